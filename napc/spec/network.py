@@ -1,0 +1,122 @@
+"""A checked network: every name resolved, every default filled in, every repeat expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napc.spec.algebra import Expr
+
+Pair = tuple[int, int]  # rows, columns
+# A number is a constant border; `zero` is 0.0.
+Border = float | Literal["wrap", "reflect", "symmetric", "edge", "fade"]
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]  # as users see it
+    start: NDArray[np.float64] | None  # of that shape; None starts at random
+    fan_in: int = 1  # of its feature, which scales a random start
+    sign: Literal["positive", "negative"] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Weights, a bias, a gain or an initial activity. Exactly one of `fixed` and `parameter` is set.
+
+    Weights have the shape [phase rows, phase columns, K, C, rows, columns] and a projection's bias
+    [phase rows, phase columns, K]; the others [K]. The phase axes are 1 long where there are no phases,
+    where they are `shared`, and where a fixed value was written without them.
+    """
+
+    shape: tuple[int, ...]
+    fixed: NDArray[np.float64] | None = None  # of that shape
+    parameter: Parameter | None = None  # reshapes to that shape
+
+
+@dataclass(frozen=True)
+class Source:
+    """Channels `start` to `stop` (half-open) of a feature."""
+
+    feature: str  # layer.feature
+    start: int
+    stop: int
+    delayed: bool = False  # reads step t-1
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    name: str
+    sources: tuple[Source, ...]
+    direction: Literal["lateral", "forward", "backward"]
+    ratio: Pair  # with a global layer, the other layer's shape at the usual size
+    window: Pair
+    offset: Pair
+    channelwise: bool
+    weights: Value
+    bias: Value
+    gain: Value
+    transfer: Expr  # in Var("x")
+    # Set where a global layer reads a whole layer with one fixed scalar weight, which works at any size.
+    # It is that weight, in Var("mean") = 1 / cells, and `weights` is then ones, [1, 1, K, C, 1, 1].
+    uniform: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    name: str  # layer.feature
+    layer: str
+    scale: int | None  # None is global
+    count: int
+    border: Border
+    input: str | None  # the name of the input that it is clamped to; the fields below then keep their defaults
+    projections: tuple[Projection, ...]
+    combine: Expr  # in a Var for each projection's name; their sum unless the spec says otherwise
+    bias: Value
+    transfer: Expr  # in Var("x")
+    initial: Value | str  # or the layer.feature of the input whose first frame it is
+    range: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    scale: int | None  # None is global
+    features: tuple[str, ...]  # layer.feature
+    repeat_of: str | None = None  # the name under which a repeated layer was written
+
+    def shape(self, size: Pair) -> Pair:
+        return (1, 1) if self.scale is None else (-(-size[0] // self.scale), -(-size[1] // self.scale))
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    name: str
+    size: Pair  # the usual one
+    tied: bool  # a global layer's weights or windows allow no other size
+    steps: int
+    layers: tuple[Layer, ...]
+    features: Mapping[str, Feature]  # by layer.feature, as listed
+    order: tuple[str, ...]  # the computed features, in update order
+    outputs: Mapping[str, Source]
+    train: Mapping[str, Any] = field(default_factory=dict)
+    layout: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message
+
+    @cached_property
+    def inputs(self) -> dict[str, Feature]:
+        return {f.input: f for f in self.features.values() if f.input is not None}
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        values: list[Value | str] = []
+        for feature in self.features.values():
+            values += [v for p in feature.projections for v in (p.weights, p.bias, p.gain)]
+            values += [feature.bias, feature.initial]
+        return {v.parameter.name: v.parameter for v in values if isinstance(v, Value) and v.parameter}
