@@ -1,0 +1,88 @@
+"""A feature, from its declaration to everything that its update needs."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from napc.spec.algebra import ZERO, Expr, Var, X, substitute
+from napc.spec.document import Node
+from napc.spec.errors import attempt, need
+from napc.spec.network import Border, Feature, Projection, Value
+from napc.spec.projections import Context, read_projections
+from napc.spec.scope import Scope
+from napc.spec.stack import FeatureDraft
+from napc.spec.values import read_per_channel
+
+
+def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Context) -> Feature:
+    node, scope = draft.node, draft.layer.scope
+    border = attempt(scope.border, node["border"]) if "border" in node else outer_border
+    drawn_range = attempt(_range, node["range"], scope) if "range" in node else (0.0, 1.0)
+    if draft.is_input:
+        for key in ("projections", "combine", "bias", "transfer", "initial"):
+            if key in node and not node[key].faulty:
+                node.report.add(node.key_place(key), f"an input is clamped, so it has no `{key}`; remove it")
+    projections = () if draft.is_input else attempt(_projections, draft, context)
+    combine = attempt(_combine, node, scope, projections)
+    transfer = attempt(scope.transfer, node["transfer"]) if "transfer" in node else X
+    bias = attempt(_per_channel, draft, "bias", context)
+    initial = _initial(draft, context)
+    return Feature(
+        name=draft.name,
+        layer=need(draft.layer.name),
+        scale=need(draft.layer.scale) or None,
+        count=need(draft.count),
+        border=need(border),
+        input=node["name"].data if draft.is_input else None,
+        projections=need(projections),
+        combine=need(combine),
+        bias=need(bias),
+        transfer=need(transfer),
+        initial=initial,
+        range=need(drawn_range),
+    )
+
+
+def _range(node: Node, scope: Scope) -> tuple[float, float]:
+    low, high = map(scope.number, node.value)
+    if low >= high:
+        node.fail(f"the range [{low:g}, {high:g}] is empty; write [low, high] with low < high")
+    return low, high
+
+
+def _projections(draft: FeatureDraft, context: Context) -> tuple[Projection, ...]:
+    if "projections" not in draft.node:
+        name = draft.node["name"]
+        cause = f'feature "{name.data}" reads nothing'
+        name.report.add(name.place, f"{cause}; add `projections`, or make it an input with `input: true`")
+        return ()
+    return read_projections(draft, context)
+
+
+def _combine(node: Node, scope: Scope, projections: tuple[Projection, ...] | None) -> Expr:
+    if "combine" not in node:
+        return sum((Var(p.name) for p in need(projections)), start=cast(Expr, ZERO))
+    written = {name: Var(name) for name in need(node.get("projections").value)}
+    combine = scope.with_names(written).expression(node["combine"])
+    present = {p.name for p in need(projections)}
+    return substitute(combine, {var: ZERO for name, var in written.items() if name not in present})
+
+
+def _per_channel(draft: FeatureDraft, key: str, context: Context) -> Value:
+    node, scope = draft.node.get(key, 0), draft.layer.scope
+    return read_per_channel(node, scope, 0.0, f"{draft.name}.{key}", draft.count, context.budget)
+
+
+def _initial(draft: FeatureDraft, context: Context) -> Value | str:
+    node = draft.node.get("initial", 0)
+    if not (isinstance(node.value, dict) and "from" in node):
+        return _per_channel(draft, "initial", context)
+    source = context.stack.feature(node["from"], draft.layer, node["from"].value)
+    if not source.is_input:
+        node["from"].fail(
+            f"{source.name} is not an input; a feature can start only from an input of its layer"
+        )
+    if need(source.count) != need(draft.count):
+        counts = f"{source.name} has a count of {source.count}, and {draft.name} of {draft.count}"
+        node["from"].fail(f"{counts}; give them the same count")
+    return source.name

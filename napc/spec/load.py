@@ -1,0 +1,86 @@
+"""The front end's driver: text, tree, schema, constants, stack, features, network."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+from napc.spec import limits
+from napc.spec.document import Node, from_mapping
+from napc.spec.errors import Report, attempt, need
+from napc.spec.features import read_feature
+from napc.spec.network import Feature, Network, Pair, Source
+from napc.spec.projections import Context
+from napc.spec.reach import first_steps
+from napc.spec.schema import check_schema
+from napc.spec.scope import Scope, read_constants
+from napc.spec.shipped import find_spec
+from napc.spec.stack import Stack
+from napc.spec.yaml_reader import read_yaml
+
+
+def load(source: str | PathLike[str] | Mapping[str, Any], constants: Mapping[str, float]) -> Network:
+    report = Report()
+    if isinstance(source, Mapping):
+        root, name = from_mapping(source, report), "network"
+    else:
+        path = find_spec(source)
+        # A file may be called anything, and the name goes into generated code.
+        root, name = read_yaml(path, report), re.sub(r"\W|^(?=\d)", "_", path.stem, flags=re.ASCII)
+    check_schema(root)
+    network = attempt(_read_network, root, name, constants)
+    if report.errors:
+        raise report.error()
+    return need(network)
+
+
+def _read_network(root: Node, default_name: str, constants: Mapping[str, float]) -> Network:
+    scope = read_constants(root.get("constants", {}), constants)
+    size = attempt(_size, root["size"], scope)
+    steps = attempt(scope.integer, root["steps"], "steps", 1, limits.STEPS)
+    border = attempt(scope.border, root["border"]) if "border" in root else 0.0
+    stack = Stack(root["layers"], scope)
+    context = Context(stack, size, attempt(stack.update_order, root.get("order")))
+    attempts: dict[str, Feature | None] = {}
+    for layer in stack.by_name.values():
+        inner = attempt(layer.scope.border, layer.node["border"]) if "border" in layer.node else border
+        attempts |= {f.name: attempt(read_feature, f, inner, context) for f in layer.features.values()}
+    outputs = _outputs(root["outputs"], stack, scope)
+    features = {name: need(feature) for name, feature in attempts.items()}
+    return Network(
+        name=root.get("name", default_name).value,
+        size=need(size),
+        tied=context.tied,
+        steps=need(steps),
+        layers=tuple(layer.finish() for layer in stack.layers),
+        features=features,
+        order=tuple(need(context.turns)),
+        outputs=outputs,
+        train=root.get("train", {}).plain(),
+        layout=root.get("layout", {}).plain(),
+        warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),
+    )
+
+
+def _size(node: Node, scope: Scope) -> Pair:
+    height, width = (attempt(scope.integer, node[key], key, 1, limits.SIZE) for key in ("height", "width"))
+    return need(height), need(width)
+
+
+def _outputs(node: Node, stack: Stack, scope: Scope) -> dict[str, Source]:
+    attempts = {name: attempt(stack.source, entry, scope, None) for name, entry in node.value.items()}
+    return {name: need(source) for name, source in attempts.items()}
+
+
+def _warnings(
+    node: Node, outputs: Mapping[str, Source], features: Mapping[str, Feature], steps: int
+) -> Iterator[str]:
+    reached = first_steps(features)
+    for name, source in outputs.items():
+        start = f'{node[name].place}: warning: no input reaches output "{name}"'
+        if source.feature not in reached:
+            yield f"{start}; add a projection that leads from an input to {source.feature}"
+        elif (needed := reached[source.feature]) > steps:
+            yield f"{start} by step {steps}; it takes {needed} steps, so raise `steps` or change `order`"

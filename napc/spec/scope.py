@@ -1,0 +1,114 @@
+"""Reads numbers and expressions out of nodes, with the constants and `level` that hold there."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from numbers import Real
+from typing import cast, get_args
+
+from napc.spec import limits
+from napc.spec.algebra import Const, Expr, Var, X
+from napc.spec.document import Node, describe
+from napc.spec.errors import attempt, quoted, suggest
+from napc.spec.expressions import TRANSFER_SIGNATURES, ExpressionError, names_in, parse
+from napc.spec.network import Border, Pair
+
+MEAN = Var("mean")
+_BORDERS = ("zero", *get_args(get_args(Border)[1]))
+
+
+@dataclass(frozen=True)
+class Scope:
+    names: ChainMap[str, Expr | None]  # None where the definition is faulty
+
+    def with_names(self, names: Mapping[str, Expr | None]) -> Scope:
+        return Scope(self.names.new_child(dict(names)))
+
+    def is_word(self, node: Node, word: str) -> bool:
+        """Whether the node is this built-in word. A constant of the same name shadows it."""
+        return node.value == word and word not in self.names
+
+    def parse(self, node: Node, text: str, *, in_weights: bool = False) -> Expr:
+        names = (
+            self.names.new_child({MEAN.name: MEAN})
+            if in_weights and MEAN.name not in self.names
+            else self.names
+        )
+        try:
+            return parse(text, names, with_stencils=in_weights)
+        except ExpressionError as error:
+            node.fail(str(error) if text.isidentifier() else f"in {quoted(text)}: {error}")
+
+    def expression(self, node: Node, *, in_weights: bool = False) -> Expr:
+        if isinstance(node.value, str):
+            return self.parse(node, node.value, in_weights=in_weights)
+        if not isinstance(node.value, int | float) or isinstance(node.value, bool):
+            node.fail(
+                f"expected a number or an expression, not {describe(node.plain())}; write one, like 0.5"
+            )
+        return Const(float(node.value))
+
+    def number(self, node: Node) -> float:
+        return cast(Const, self.expression(node)).value  # it folds, as every name here is a constant
+
+    def integer(self, node: Node, key: str, low: int, high: int) -> int:
+        number = self.number(node)
+        if not (number.is_integer() and low <= number <= high):
+            node.fail(f'"{key}" is {number:.12g}; use a whole number from {low:,} to the limit of {high:,}')
+        return int(number)
+
+    def pair(self, node: Node, key: str, low: int, high: int) -> Pair:
+        rows, columns = node.value if isinstance(node.value, list) else (node, node)
+        return self.integer(rows, key, low, high), self.integer(columns, key, low, high)
+
+    def condition(self, node: Node) -> bool:
+        return node.value if isinstance(node.value, bool) else self.number(node) != 0
+
+    def transfer(self, node: Node) -> Expr:
+        text = node.value.strip()
+        is_bare_function = text in TRANSFER_SIGNATURES and text not in self.names
+        return self.with_names({X.name: X}).parse(node, f"{text}(x)" if is_bare_function else text)
+
+    def border(self, node: Node) -> Border:
+        word = node.value
+        if isinstance(word, str) and word.isidentifier() and word not in self.names and word != "pi":
+            if word not in _BORDERS:
+                node.fail(f"unknown border {quoted(word)}; {suggest(word, _BORDERS)}")
+            return 0.0 if word == "zero" else cast(Border, word)
+        return self.number(node)
+
+
+def read_constants(node: Node, overrides: Mapping[str, float]) -> Scope:
+    """The top-level scope. Constants may use each other, in any order."""
+    written: dict[str, Node] = node.value
+    scope = Scope(ChainMap(dict.fromkeys(written)))
+    for name in written.keys() & {"x", "level", "learn"}:
+        node.report.add(node.key_place(name), f'a constant cannot be named "{name}"; rename it')
+    uses = {name: names_in(n.data) if isinstance(n.data, str) else set() for name, n in written.items()}
+    try:
+        order = list(TopologicalSorter({n: sorted(uses[n] & written.keys()) for n in written}).static_order())
+    except CycleError as error:
+        cycle = error.args[1]
+        written[cycle[0]].fail(f"constants depend on each other ({' -> '.join(cycle)}); make one a number")
+    valid = _valid_overrides(node, overrides)
+    for name in order:
+        value = attempt(scope.expression, written[name])
+        scope.names[name] = valid.get(name, value)
+    return scope
+
+
+def _valid_overrides(node: Node, overrides: Mapping[str, float]) -> dict[str, Expr]:
+    valid: dict[str, Expr] = {}
+    for name, value in overrides.items():
+        if name not in node:
+            fix = suggest(str(name), node.value) if node.value else "declare it under `constants`"
+            node.report.add(node.place, f"there is no constant {quoted(str(name))} to set; {fix}")
+        elif isinstance(value, Real) and -limits.NUMBER <= value <= limits.NUMBER:
+            valid[name] = Const(float(value))
+        else:
+            fix = f"give a number within +-{limits.NUMBER:.2g}"
+            node.report.add(node.key_place(name), f'the constant "{name}" cannot be set to {value!r}; {fix}')
+    return valid
