@@ -1,0 +1,183 @@
+"""Small seeded specs that between them use the whole language, and synthetic data to feed them.
+
+Every transfer is smooth, so finite differences are accurate, and every activity is bounded.
+"""
+
+import random
+
+import numpy as np
+
+from napc.spec import initial_parameters
+
+BORDERS = ["zero", 0.3, "wrap", "reflect", "symmetric", "edge", "fade"]
+SCALES = [[1], [1, 1], [1, 2], [1, 2], [1, 3], [1, 2, 4], [1, 2, 6], [1, 3, 6], [2, 4]]
+BOUNDED = [
+    "tanh",
+    "sigmoid",
+    "sigmoid(x, beta=2)",
+    "pn_sigmoid",
+    "softplus(tanh(x), beta=3)",
+    "x / (1 + x**2)",
+]
+SMOOTH = [
+    *BOUNDED,
+    "square",
+    "softplus",
+    "x * sigmoid(x)",
+    "exp(-x * x)",
+    "sqrt(1 + x * x)",
+    "log(2 + square(x))",
+]
+COMBINES = ["{0} * {1}", "sigmoid({0}) * {1} - 0.5 * {0}", "{0} / (2 + tanh({1}))"]
+
+
+def random_spec(seed):
+    rng = random.Random(seed)
+    size = {"height": rng.choice([1, 2, 3, 5, 6, 7, 9]), "width": rng.choice([1, 2, 4, 5, 7, 8, 11, 19])}
+    scales = rng.choice(SCALES) + ["global"] * (rng.random() < 0.45)
+    layers = [{"name": f"layer{i}", "scale": scale, "features": []} for i, scale in enumerate(scales)]
+    for layer in layers:
+        if rng.random() < 0.3:
+            layer["border"] = rng.choice(BORDERS)
+
+    def declare(layer, name, **keys):
+        layer["features"].append({"name": name, "count": rng.choice([1, 1, 2, 2, 3, 5]), **keys})
+        if rng.random() < 0.5:
+            layer["features"][-1]["border"] = rng.choice(BORDERS)
+        return layer, layer["features"][-1]
+
+    # With an input in the finest layer, the inputs alone give every layer's shape.
+    inputs = [declare(layers[0], "image", input=True)]
+    if rng.random() < 0.35:
+        inputs.append(declare(rng.choice(layers), "hint", input=True))
+    homes = layers + rng.choices(layers, k=rng.randint(max(0, 2 - len(layers)), 5 - len(layers)))
+    computed = [declare(layer, f"f{i}") for i, layer in enumerate(homes)]
+
+    spec = {"napc": 1, "name": f"random{seed}", "size": size, "steps": rng.randint(1, 4), "layers": layers}
+    spec["border"] = rng.choice(BORDERS)
+    order = sorted(computed, key=lambda pair: pair[0]["name"])
+    if rng.random() < 0.4:
+        rng.shuffle(order)
+        spec["order"] = [_name(pair) for pair in order]
+    for turn, target in enumerate(order):
+        _define(rng, target, inputs + order[:turn], inputs + computed, size)
+    shown = [order[-1], *rng.sample(order[:-1], rng.randint(0, 1))]
+    spec["outputs"] = {f"out{i}": _slice(rng, pair)[0] for i, pair in enumerate(shown)}
+    return spec
+
+
+def _name(pair):
+    return f"{pair[0]['name']}.{pair[1]['name']}"
+
+
+def _slice(rng, pair):
+    """A source, and its number of channels."""
+    count = pair[1]["count"]
+    if rng.random() < 0.7:
+        return _name(pair), count
+    start = rng.randrange(count)
+    stop = rng.randint(start + 1, count)
+    return _name(pair) + (f"[{start}]" if stop == start + 1 else f"[{start}:{stop}]"), stop - start
+
+
+def _numbers(rng, *shape, bound=0.6):
+    """A nested list with a few zeros and ones, which fixed weights are folded for."""
+    if shape:
+        return [_numbers(rng, *shape[1:], bound=bound) for _ in range(shape[0])]
+    return rng.choices([round(rng.uniform(-bound, bound), 3), 0, 1], [16, 3, 1])[0]
+
+
+def _per_channel(rng, count):
+    return rng.choice(["learn", "learn", {"learn": _numbers(rng, count)}, _numbers(rng, count), -0.4])
+
+
+def _define(rng, target, ready, everything, size):
+    layer, feature = target
+    # The first projection reads the feature updated last, so that the outputs depend on most of the network.
+    origins = [
+        ready[-1] if "input" not in ready[-1][1] else ready[0],
+        *rng.choices(everything, k=rng.randint(0, 2)),
+    ]
+    feature["projections"] = projections = {}
+    for i, origin in enumerate(origins):
+        neighbours = [pair for pair in everything if pair[0] is origin[0]]
+        sources = [origin, *rng.choices(neighbours, k=rng.choice([0, 0, 0, 1, 2]))]
+        projections[f"p{i}"] = _projection(rng, target, sources, size)
+        if rng.random() < 0.25:
+            can_be_direct = all(_name(pair) in map(_name, ready) for pair in sources)
+            projections[f"p{i}"]["access"] = rng.choice(["buffered", "direct"][: 1 + can_be_direct])
+    if len(projections) > 1 and rng.random() < 0.35:
+        feature["combine"] = " + ".join([rng.choice(COMBINES).format(*projections), *list(projections)[2:]])
+    feature["transfer"] = rng.choice(BOUNDED)
+    if rng.random() < 0.7 or len(ready) == len(everything) - 1:
+        # The last feature is an output, so every spec has a parameter with a gradient.
+        feature["bias"] = (
+            "learn" if len(ready) == len(everything) - 1 else _per_channel(rng, feature["count"])
+        )
+    twins = [f["name"] for f in layer["features"] if "input" in f and f["count"] == feature["count"]]
+    if twins and rng.random() < 0.6:
+        feature["initial"] = {"from": rng.choice(twins)}
+    elif rng.random() < 0.5:
+        feature["initial"] = _per_channel(rng, feature["count"])
+
+
+def _projection(rng, target, sources, size):
+    count = target[1]["count"]
+    names, counts = zip(*(_slice(rng, pair) for pair in sources), strict=True)
+    projection, channels = {"from": list(names) if len(names) > 1 else names[0]}, sum(counts)
+    projection["channelwise"] = channels == count and rng.random() < 0.5
+    channels = 1 if projection["channelwise"] else channels
+    here, there = target[0]["scale"], sources[0][0]["scale"]
+    phases = []
+    if here != "global" and (there == "global" or there > here):
+        phases = [-(-side // here) for side in size.values()] if there == "global" else [there // here] * 2
+        if rng.random() < 0.35:
+            projection["shared"], phases = True, []
+
+    if here == "global" and there != "global" and rng.random() < 0.75:
+        projection["weights"] = rng.choice(["learn", "learn", "mean", "0.05 - 0.5 * mean"])
+    else:
+        window = rng.choice([[1, 1], [2, 2], [3, 3], [3, 3], [4, 4], [1, 3], [2, 1], [3, 5], [7, 2], [1, 9]])
+        kind = rng.choice(["learn"] * 5 + ["mean", "stencil", "list", "start"])
+        if kind in ("learn", "mean"):
+            projection |= {"weights": kind} | ({"window": window} if rng.random() < 0.8 else {})
+        elif kind == "stencil":
+            projection["weights"] = rng.choice(
+                ["binomial(3)", "binomial(3) - gaussian(5, 1)", "binomial(2, 3)"]
+            )
+        else:
+            shape = [*phases * (rng.random() < 0.5), count, channels, *window]
+            weights = _numbers(rng, *shape, bound=(channels * window[0] * window[1]) ** -0.5)
+            projection["weights"] = weights if kind == "list" else {"learn": weights}
+        if rng.random() < 0.25:
+            projection["offset"] = [rng.randint(-4, 2), rng.randint(-4, 2)]
+    if projection["weights"] == "learn" and rng.random() < 0.1:
+        projection["sign"] = rng.choice(["positive", "negative"])
+    if rng.random() < 0.4:
+        projection["bias"] = rng.choice([_per_channel(rng, count), "learn", _numbers(rng, *phases, count)])
+    if rng.random() < 0.3:
+        projection["gain"] = _per_channel(rng, count)
+    if rng.random() < 0.3:
+        projection["transfer"] = rng.choice(SMOOTH)
+    return projection
+
+
+def random_case(network, seed, batch, sequence=False, size=None):
+    """Float32 inputs, targets and parameters. With `sequence`, the first two have `network.steps` frames."""
+    rng = np.random.default_rng(seed)
+    shapes = {layer.name: layer.shape(size or network.size) for layer in network.layers}
+
+    def array(feature, channels):
+        shape = (batch, *[network.steps] * sequence, channels, *shapes[feature.layer])
+        return rng.random(shape, np.float32)
+
+    inputs = {name: array(feature, feature.count) for name, feature in network.inputs.items()}
+    targets = {
+        name: array(network.features[o.feature], o.stop - o.start) for name, o in network.outputs.items()
+    }
+    parameters = initial_parameters(network, seed)
+    for name, parameter in network.parameters.items():
+        # A bias of 0 or a gain of 1 would hide a kernel that ignores it.
+        if parameter.start is not None and parameter.sign is None:
+            parameters[name] += rng.uniform(-0.2, 0.2, parameter.shape).astype(np.float32)
+    return inputs, targets, parameters
