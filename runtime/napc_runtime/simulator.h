@@ -66,7 +66,8 @@ inline float max(float a, float b) { return fmaxf(a, b); }
 template <class T> inline T __ldg(const T *address) { return *address; }
 
 template <class T> inline T napc_sim_shuffle_as(unsigned members, T value, int lane_mask, int line) {
-    return __builtin_bit_cast(T, napc_sim_shuffle(members, __builtin_bit_cast(unsigned, value), lane_mask, line));
+    unsigned bits = napc_sim_shuffle(members, __builtin_bit_cast(unsigned, value), lane_mask, line);
+    return __builtin_bit_cast(T, bits);
 }
 #define __shfl_xor_sync(members, value, lane_mask) napc_sim_shuffle_as(members, value, lane_mask, __LINE__)
 
@@ -261,7 +262,8 @@ static bool run_block(long shared_bytes) {
 static bool allocate_stacks() {
     for (int i = 0; i < launch.threads; i++) {
         if (fibers[i].stack) continue;
-        void *pages = mmap(nullptr, STACK_GUARD + STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+        void *pages =
+            mmap(nullptr, STACK_GUARD + STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
         if (pages == MAP_FAILED || mprotect(pages, STACK_GUARD, PROT_NONE)) return false;
         fibers[i].stack = (char *)pages + STACK_GUARD;
     }

@@ -28,7 +28,7 @@ def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -
     """Load `source` as a shared library, compiling it unless the cache has it."""
     command, options = compiler(language), list(flags)
     if language == "c":
-        options = [*_C_FLAGS, *options, *shlex.split(os.environ.get("NAPC_CFLAGS", ""))]
+        options = [*_C_FLAGS, *options, *_words("NAPC_CFLAGS")]
     if unsafe := _FAST_MATH.intersection(command + options):
         raise BackendError(
             f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC"
@@ -52,7 +52,7 @@ def compiler(language: Language) -> list[str]:
 
     variable, default, package = ("CC", "cc", "gcc") if language == "c" else ("CXX", "c++", "g++")
     value = os.environ.get(variable, "").strip() or default
-    words = [value] if shutil.which(value) else shlex.split(value)
+    words = [value] if shutil.which(value) else _words(variable) or [default]
     if not shutil.which(words[0]):
         raise BackendError(
             f'this backend needs a {language.upper()} compiler, and "{words[0]}" was not found; install one '
@@ -132,6 +132,13 @@ def _private(folder: Path) -> Path:
     if swappable or status.st_uid not in (0, os.getuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise BackendError(f"other users can change the cache folder {folder}, which holds code; {fix}")
     return folder
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BackendError(f"cannot read {variable}: {error}") from None
 
 
 def _stamp(word: str) -> str:
