@@ -40,7 +40,8 @@ class Place(NamedTuple):
     column: int = 0
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.line}:{self.column}" if self.line else self.name
+        name = self.name if self.name.isprintable() else ascii(self.name)
+        return f"{name}:{self.line}:{self.column}" if self.line else name
 
 
 @dataclass

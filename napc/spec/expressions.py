@@ -11,7 +11,7 @@ from functools import cache, lru_cache, reduce
 
 from napc.spec import limits, stencils
 from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Const, Expr, call
-from napc.spec.errors import need, quoted, suggest
+from napc.spec.errors import closest, need, quoted, suggest
 from napc.spec.yaml_reader import QUOTES
 
 # Written over the algebra's primitives. A tie in `max` or `min` sends the gradient to the first argument, so
@@ -83,7 +83,7 @@ def names_in(text: str) -> set[str]:
 
 @lru_cache(maxsize=4096)
 def _syntax_tree(text: str, operators: frozenset[str] = _OPERATOR_WORDS) -> ast.expr:
-    """Every name in the tree has gained a leading "_", so that Python's keywords, like `lambda`, are names."""
+    """Every name in the tree gains a leading "_", so that Python's keywords, like `lambda`, are names."""
     if len(text) > limits.EXPRESSION:
         raise ExpressionError(f"it is longer than the limit of {limits.EXPRESSION} characters; shorten it")
     if foreign := _FOREIGN_CHARACTER.search(text):
@@ -225,6 +225,8 @@ class _Reader:
         if name in self.functions():
             raise ExpressionError(f'"{name}" is a function; write {self.functions()[name]}')
         known = [*self.names, "pi", *(self.functions() if self.with_stencils or "x" in self.names else ())]
+        if closest(name, [*known, "learn"]) == "learn":
+            known = ["learn"]
         raise ExpressionError(f"unknown name {quoted(name)}; {_ELSEWHERE.get(name) or suggest(name, known)}")
 
     def apply(self, name: str, positional: list[Expr], named: list[tuple[str, Expr]]) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from napc.spec.algebra import ZERO, Expr, Var, X, substitute
+from napc.spec.algebra import ZERO, Expr, Var, X
 from napc.spec.document import Node
 from napc.spec.errors import attempt, need
 from napc.spec.network import Border, Feature, Projection, Value
@@ -62,10 +62,10 @@ def _projections(draft: FeatureDraft, context: Context) -> tuple[Projection, ...
 def _combine(node: Node, scope: Scope, projections: tuple[Projection, ...] | None) -> Expr:
     if "combine" not in node:
         return sum((Var(p.name) for p in need(projections)), start=cast(Expr, ZERO))
-    written = {name: Var(name) for name in need(node.get("projections").value)}
-    combine = scope.with_names(written).expression(node["combine"])
-    present = {p.name for p in need(projections)}
-    return substitute(combine, {var: ZERO for name, var in written.items() if name not in present})
+    written = need(node.get("projections").value)
+    present = written if projections is None else {p.name for p in projections}
+    names = {name: Var(name) if name in present else ZERO for name in written}
+    return scope.with_names(names).expression(node["combine"])
 
 
 def _per_channel(draft: FeatureDraft, key: str, context: Context) -> Value:

@@ -98,6 +98,6 @@ def _explain_keys(node: Node, schema: Any) -> None:
     for key in schema.get("required", []):
         if key not in entries:
             description = known[key]["description"].partition(". ")[0].rstrip(".")
-            fix = f"add it: {description[0].lower()}{description[1:]}"
+            fix = f"add it ({description[0].lower()}{description[1:]})"
             node.report.add(node.place, f'the key "{key}" is missing; {fix}')
             entries[key] = Node(None, node.place, node.report, faulty=True)

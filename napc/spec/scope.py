@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from typing import cast, get_args
@@ -23,24 +24,24 @@ _BORDERS = ("zero", *get_args(get_args(Border)[1]))
 @dataclass(frozen=True)
 class Scope:
     names: ChainMap[str, Expr | None]  # None where the definition is faulty
+    _parsed: dict[tuple[str, bool], Expr] = field(default_factory=dict)  # large specs repeat a few texts
 
     def with_names(self, names: Mapping[str, Expr | None]) -> Scope:
         return Scope(self.names.new_child(dict(names)))
 
-    def is_word(self, node: Node, word: str) -> bool:
-        """Whether the node is this built-in word. A constant of the same name shadows it."""
-        return node.value == word and word not in self.names
+    @cached_property
+    def _with_x(self) -> Scope:
+        return self.with_names({X.name: X})
 
     def parse(self, node: Node, text: str, *, in_weights: bool = False) -> Expr:
-        names = (
-            self.names.new_child({MEAN.name: MEAN})
-            if in_weights and MEAN.name not in self.names
-            else self.names
-        )
-        try:
-            return parse(text, names, with_stencils=in_weights)
-        except ExpressionError as error:
-            node.fail(str(error) if text.isidentifier() else f"in {quoted(text)}: {error}")
+        if (text, in_weights) not in self._parsed:
+            has_mean = in_weights and MEAN.name not in self.names
+            names = self.names.new_child({MEAN.name: MEAN} if has_mean else {})
+            try:
+                self._parsed[text, in_weights] = parse(text, names, with_stencils=in_weights)
+            except ExpressionError as error:
+                node.fail(str(error) if text.isidentifier() else f"in {quoted(text)}: {error}")
+        return self._parsed[text, in_weights]
 
     def expression(self, node: Node, *, in_weights: bool = False) -> Expr:
         if isinstance(node.value, str):
@@ -70,15 +71,22 @@ class Scope:
     def transfer(self, node: Node) -> Expr:
         text = node.value.strip()
         is_bare_function = text in TRANSFER_SIGNATURES and text not in self.names
-        return self.with_names({X.name: X}).parse(node, f"{text}(x)" if is_bare_function else text)
+        return self._with_x.parse(node, f"{text}(x)" if is_bare_function else text)
 
     def border(self, node: Node) -> Border:
+        word = self.word(node, "border", _BORDERS)
+        if word is None:
+            return self.number(node)
+        return 0.0 if word == "zero" else cast(Border, word)
+
+    def word(self, node: Node, key: str, words: tuple[str, ...]) -> str | None:
+        """Which of these words stands where a number may; None for a number. Constants shadow them."""
         word = node.value
-        if isinstance(word, str) and word.isidentifier() and word not in self.names and word != "pi":
-            if word not in _BORDERS:
-                node.fail(f"unknown border {quoted(word)}; {suggest(word, _BORDERS)}")
-            return 0.0 if word == "zero" else cast(Border, word)
-        return self.number(node)
+        if not isinstance(word, str) or not word.isidentifier() or word in self.names or word == "pi":
+            return None
+        if word not in words:
+            node.fail(f"unknown {key} {quoted(word)}; {suggest(word, [*words, *self.names])}")
+        return word
 
 
 def read_constants(node: Node, overrides: Mapping[str, float]) -> Scope:

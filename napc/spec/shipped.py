@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from napc.spec.errors import SpecError, closest, listing
+from napc.spec.errors import Place, SpecError, closest, listing
 
 
 def find_spec(name_or_path: str | os.PathLike[str]) -> Path:
@@ -21,7 +21,9 @@ def find_spec(name_or_path: str | os.PathLike[str]) -> Path:
     if name in shipped:
         return shipped[name]
     if is_folder:
-        raise SpecError(f"{name}: this is a folder; name a spec's YAML file")
+        raise SpecError(f"{Place(name)}: this is a folder; name a spec's YAML file")
     if match := closest(Path(name).stem, shipped):
-        raise SpecError(f'{name}: no such file; did you mean the shipped spec "{match}"?')
-    raise SpecError(f"{name}: no such file; check the path, or name a shipped spec: {listing(list(shipped))}")
+        raise SpecError(f'{Place(name)}: no such file; did you mean the shipped spec "{match}"?')
+    raise SpecError(
+        f"{Place(name)}: no such file; check the path, or name a shipped spec: {listing(list(shipped))}"
+    )

@@ -85,11 +85,8 @@ class Stack:
 
     def _first_scale(self, node: Node, scope: Scope, copies: int) -> int:
         if "scale" in node:
-            word = node["scale"].value
-            if scope.is_word(node["scale"], "global"):
+            if scope.word(node["scale"], "scale", ("global",)):
                 return 0
-            if isinstance(word, str) and word.isidentifier() and word not in scope.names:
-                node["scale"].fail(f"unknown scale {quoted(word)}; write a whole number, or global")
             scale = scope.integer(node["scale"], "scale", 1, limits.SCALE)
         else:
             scale = 2 * need(self.layers[-1].scale) if self.layers else 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,6 +74,7 @@ def centred(stencil: Array, shape: tuple[int, ...]) -> Array:
     return np.pad(stencil, [((new - old) // 2,) * 2 for new, old in zip(shape, stencil.shape, strict=True)])
 
 
+@lru_cache(maxsize=64)
 def evaluate_stencils(root: Expr, mean: float) -> Array:
     """The value of an expression over stencils and `mean`, its only variable."""
     values: dict[Expr, Array] = {}

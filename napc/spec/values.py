@@ -48,7 +48,7 @@ def read_value(node: Node, scope: Scope, default: float | None) -> Written:
     if node.value == "learn":
         return Written(node, True, () if default is None else (Const(default),))
     learned = isinstance(node.value, dict)
-    node = node["learn"] if learned else node
+    node = need(node.value.get("learn")) if learned else node
     list_shape, items = _flatten(node)
     attempts = [attempt(scope.expression, item, in_weights=default is None) for item in items]
     cells = tuple(map(need, attempts))

@@ -37,7 +37,7 @@ _TAGS = {
 
 
 def read_yaml(path: Path, report: Report) -> Node:
-    name = str(path) if str(path).isprintable() else ascii(str(path))
+    name = str(path)
     try:
         with path.open("rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
@@ -56,16 +56,23 @@ def read_yaml(path: Path, report: Report) -> Node:
         raise report.stop(place, f"this is not YAML text ({error.reason}); save the spec as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         place = _place(name, error.problem_mark)
-        raise report.stop(place, _syntax_message(error, data.split(b"\n")[place.line - 1 :])) from None
+        raise report.stop(place, _syntax_message(error, data.split(b"\n")[: place.line])) from None
 
 
 def _place(name: str, mark: Any) -> Place:
     return Place(name, mark.line + 1, mark.column + 1)
 
 
-def _syntax_message(error: yaml.MarkedYAMLError, lines_from_there: list[bytes]) -> str:
-    if lines_from_there and re.match(rb"[\0 -]*\t", lines_from_there[0]):
+def _syntax_message(error: yaml.MarkedYAMLError, lines: list[bytes]) -> str:
+    """The cause and the fix, from the parser's complaint and the lines up to the one that it stopped on."""
+    if re.match(rb"[\0 -]*\t", lines[-1]):
         return "a tab cannot indent YAML; use spaces"
+    if any("\N{NO-BREAK SPACE}".encode() in line.partition(b"#")[0] for line in lines[-2:]):
+        return "this line or the one before has a no-break space; type an ordinary space"
+    if lines[-1].startswith(b"```"):
+        return "a Markdown fence is not YAML; remove this line"
+    if "nesting depth" in str(error.problem):
+        return TOO_DEEP
     problem = str(error.problem)
     if error.context_mark:
         problem += f" {error.context} that starts on line {error.context_mark.line + 1}"
@@ -160,7 +167,8 @@ class _Composer:
                 raise self.report.stop(key_node.place, "a key must be a name; write `name: value`")
             value = self.node(next(self.events), depth)
             if key in places:
-                lines = f"on lines {places[key].line} and {key_node.place.line}"
+                first, second = places[key].line, key_node.place.line
+                lines = f"on line {first}" if first == second else f"on lines {first} and {second}"
                 self.report.add(key_node.place, f"{quoted(key)} is written twice, {lines}; keep one")
             else:
                 entries[key], places[key] = value, key_node.place
