@@ -1,0 +1,22 @@
+"""napc compiles Neural Abstraction Pyramids from YAML specs into CUDA and SIMD C."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from napc.driver import compile
+    from napc.spec import SpecError
+    from napc_runtime import ArgumentError, BackendError, BundleError, NapcError, Net
+
+__all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "SpecError", "compile"]
+
+_HOMES = {**dict.fromkeys(__all__, "napc_runtime"), "compile": "napc.driver", "SpecError": "napc.spec"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports late, so that each command starts with only what it uses."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'napc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

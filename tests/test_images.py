@@ -5,11 +5,11 @@ import zlib
 
 import numpy as np
 import pytest
-from napc_runtime.errors import ArgumentError
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from napc.images import read_picture, write_picture
+from napc_runtime.errors import ArgumentError
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (4, 5, 7), dtype=np.uint16)
 BYTES = (DEEP >> 8).astype(np.uint8)

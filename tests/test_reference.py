@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from cases import NAMES, load_case, relative_error
-from random_specs import random_case, random_spec
 
+from cases import NAMES, load_case, relative_error
 from napc import reference
 from napc.spec import load_network
+from random_specs import random_case, random_spec
 
 
 def output_of(projection, frames, **keys):

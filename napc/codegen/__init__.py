@@ -1,0 +1,1 @@
+"""From a program to C and CUDA source with its launch plan."""

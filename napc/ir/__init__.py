@@ -1,0 +1,1 @@
+"""The intermediate representation, and the passes from a network to an optimised program."""

@@ -121,7 +121,11 @@ def call(op: str, *arguments: Expr | float) -> Expr:
     match op, args:
         case ("add", (Const(0.0), a)) | ("add" | "sub", (a, Const(0.0))):
             return a
-        case ("mul", (Const(1.0), a)) | ("mul" | "div" | "pow", (a, Const(1.0))) | ("neg", (Call("neg", (a,)),)):
+        case (
+            ("mul", (Const(1.0), a))
+            | ("mul" | "div" | "pow", (a, Const(1.0)))
+            | ("neg", (Call("neg", (a,)),))
+        ):
             return a
         case ("mul", (Const(-1.0), a) | (a, Const(-1.0))) | ("sub", (Const(0.0), a)):
             return call("neg", a)

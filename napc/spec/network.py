@@ -75,7 +75,9 @@ class Feature:
     scale: int | None  # None is global
     count: int
     border: Border
-    input: str | None  # the name of the input that it is clamped to; the fields below then keep their defaults
+    input: (
+        str | None
+    )  # the name of the input that it is clamped to; the fields below then keep their defaults
     projections: tuple[Projection, ...]
     combine: Expr  # in a Var for each projection's name; their sum unless the spec says otherwise
     bias: Value

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from napc_runtime import pool, toolchain
 
 WORK = r"""

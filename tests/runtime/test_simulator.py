@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+
 from napc_runtime import simulator
 from napc_runtime.errors import BackendError
 

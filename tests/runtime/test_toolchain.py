@@ -8,10 +8,10 @@ import sys
 import tempfile
 
 import pytest
-from napc_runtime import toolchain
-from napc_runtime.errors import BackendError
 
 from napc.codegen.nvrtc import compile_cuda, disassemble
+from napc_runtime import toolchain
+from napc_runtime.errors import BackendError
 
 SOURCE = "#ifndef VALUE\n#define VALUE 1\n#endif\nint value(void) { return VALUE; }"
 BUILD = f"from napc_runtime import toolchain; print(toolchain.build({SOURCE!r}).value())"

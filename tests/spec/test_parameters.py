@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from random_specs import random_case
 from small_specs import layer, one_projection, spec_of
 
 from napc import reference
 from napc.spec import initial_parameters, load_network
+from random_specs import random_case
 
 
 def start(spec, seed=0):

@@ -1,0 +1,51 @@
+"""A network and its plans as the runtime takes them: a bundle, in memory or as a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from napc.codegen.choices import choices
+from napc.codegen.layout import Layout
+from napc.ir.lower import carried
+from napc.spec.network import Feature, Network
+from napc_runtime.bundle import FORMAT, Bundle, Code
+
+
+def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[Any]]) -> Bundle:
+    """A plan is generated when it is first asked for. `start` holds the untrained parameters."""
+    offered = {(choice.target, choice.name): choice for choice in choices(network, layout)}
+
+    @cache
+    def code(target: str, name: str) -> Code:
+        plan = offered[target, name].build()
+        return Code(plan.manifest(), plan.source, plan.tables)
+
+    def array(feature: Feature, channels: int | None = None) -> dict[str, Any]:
+        return {"channels": channels or feature.count, "scale": feature.scale, "range": list(feature.range)}
+
+    # Lists, because the kernels number these, and tools that write JSON may sort mappings.
+    manifest = {
+        "format": FORMAT,
+        "name": network.name,
+        "size": list(network.size),
+        "tied": network.tied,
+        "steps": network.steps,
+        "inputs": [{"name": name, **array(feature)} for name, feature in network.inputs.items()],
+        "outputs": [
+            {"name": name, **array(network.features[source.feature], source.stop - source.start)}
+            for name, source in network.outputs.items()
+        ],
+        "states": [{"name": feature.name, **array(feature)} for feature in carried(network)],
+        "parameters": [
+            {"name": p.name, "shape": list(p.shape), "sign": p.sign} for p in network.parameters.values()
+        ],
+        "plans": [
+            {"name": c.name, "target": c.target, "entry": c.entry, "guard": c.guard.bare("python")}
+            for c in offered.values()
+        ],
+    }
+    return Bundle(manifest, code, start)

@@ -1,0 +1,276 @@
+"""The CPU plans. A team of threads takes a group of examples through all steps, so that its state stays in
+their caches; the team's members share the rows of each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import ceil
+
+from napc.codegen.correlate import Position, Work, build_correlation
+from napc.codegen.cpu_target import TEAM, ColumnLanes, CpuTarget, ExampleLanes, Memory, lay_out
+from napc.codegen.history import History, drive, segment_length
+from napc.codegen.layout import ChannelOrder, Layout
+from napc.codegen.loops import Place, build_update
+from napc.codegen.module import Module, products
+from napc.codegen.plan import BARRIERS, Launch, Plan
+from napc.codegen.schedule import in_order, in_sweep
+from napc.codegen.target import BATCH
+from napc.codegen.tiles import Machine, choose_weight_tile
+from napc.codegen.writer import Writer
+from napc.ir.index import Int, ceil_div, maximum, minimum, select, variable
+from napc.ir.program import STEPS, Array, Correlation, Operation, Program, T, Update
+from napc.ir.window import Grid, Window
+from napc.spec.network import Network
+
+THREADS, TEAMS, MEMBERS = variable("threads"), variable("teams"), variable("members")
+BEGIN, END, MEMBER, EXAMPLE = variable("begin"), variable("end"), variable("member"), variable("example")
+
+_BARRIER_COST = 1500  # vector operations in the time that a team takes to meet, its waiting included
+_THREAD_COST = 40_000  # and in the time that it takes to start the other threads
+_BLOCK = 256  # vectors of cells that a correlation goes over again and again, from the cache
+_FEW_CELLS = 32  # below which a weight gradient is summed over all steps at once
+_SWEEP_CACHE = 10 << 20  # bytes of rows that a sweep keeps in use
+_SWEEP_BAND = 32  # rows of pixels by which it advances
+
+
+def machine(kind: str, lanes: int) -> Machine:
+    registers = 32 if lanes == 16 else 16
+    if kind == "examples":
+        return Machine(registers, 16, tuple((y, x) for y in (1, 2) for x in range(1, 15)))
+    # A load from another column straddles two cache lines. A sweep's tiles are low, since each adds to its lag.
+    heights = (1, 2, 4) if kind == "sweep" else range(1, 9)
+    return Machine(registers, 16, tuple((y, 1) for y in heights), step=lanes, load=2)
+
+
+def vector_work(program: Program, step: int) -> Int:
+    """Roughly the vector operations of one step of a group, with `step` columns in a vector."""
+    cells = (op.grid.rows * ceil_div(op.grid.columns, step) * products(op) for op in program.operations)
+    return sum(cells, Int(0))
+
+
+def build_cpu(name: str, network: Network, program: Program, layout: Layout, kind: str, lanes: int) -> Plan:
+    """`kind` is examples, columns or sweep; `lanes` the floats in a vector."""
+    return _CpuModule(name, network, program, layout, kind, lanes).build()
+
+
+class _CpuModule(Module):
+    def __init__(
+        self, name: str, network: Network, program: Program, layout: Layout, kind: str, lanes: int
+    ) -> None:
+        super().__init__(name, network, program, layout, layout.cpu)
+        self.integers += ["teams", "members", "segment", "sweep_steps"]
+        self.kind, self.lanes, self.machine = kind, lanes, machine(kind, lanes)
+        self.step = self.machine.step
+        self.group = lanes // self.step  # examples
+        self.tiles = {update: self.tile(update, self.machine) for update in program.updates}
+        self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.correlations}
+        self.deferred = [
+            c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS
+        ]
+        heights = {update: tile.rows for update, tile in self.tiles.items()}
+        self.schedule = in_sweep(program.forward, heights) if kind == "sweep" else in_order(program.forward)
+        history = History(program, {**self.schedule.depth, **in_order(program.backward).depth}, self.deferred)
+        storage = {
+            tensor: lay_out(
+                symbol, tensor, program.readers[tensor], self.channel_order(tensor.grid), self.step
+            )
+            for tensor, symbol in self.symbols.items()
+        }
+        self.memory = Memory(self.tables, history, storage, lanes)
+
+    def channel_order(self, grid: Grid) -> ChannelOrder:
+        return self.own.of(grid.layer).channel_order or "hcw"
+
+    def vectors(self, work: Work, rows: int) -> int:
+        return rows * ceil(self.usual(work.columns) / self.step)
+
+    def target(self, w: Writer, operation: Operation, t: Int = T) -> CpuTarget:
+        """With the operation's pointers declared here, outside its loops."""
+        target = (ExampleLanes if self.kind == "examples" else ColumnLanes)(w, self.memory, operation.grid, t)
+        for tensor, read in operation.reads:
+            target.view(tensor, read.lag)
+        for place in operation.stores if isinstance(operation, Update) else ():
+            _ = target.array_view(place) if isinstance(place, Array) else target.view(place, 0)
+        return target
+
+    def build(self) -> Plan:
+        program = self.program
+        for update in program.updates:
+            self.update(update)
+        offsets = {c: self.tables.reserve(work.parameters, 1) for c, work in self.works.items()}
+        for correlation, offset in offsets.items():
+            self.correlation(correlation, offset)
+        with self.function("kernel", "napc_main", ["One thread's share of a call."], "thread") as w:
+            w.line(
+                f"const idx team = {variable('thread') // MEMBERS}, member = {variable('thread') % MEMBERS};"
+            )
+            if program.backward:
+                with w.loop("i", 0, self.tables.partials) as i:
+                    w.line(f"call->partials[{variable('thread') * self.tables.partials + i}] = 0;")
+            with w.loop("example", TEAM * self.group, BATCH, TEAMS * self.group):
+                forward = self.sweep if self.kind == "sweep" else self.forward
+                drive(w, program, lambda a, b: forward(w, a, b), lambda a, b: self.backward(w, a, b))
+        self.allocate()
+        self.used.update(("teams", "members"))
+        self.steps.add(Launch("napc_main", Int(1), TEAMS * MEMBERS))
+        if program.backward:
+            self.steps.add(Launch("napc_reduce", Int(1), Int(1)))
+        kernels = {"napc_main": list(program.operations)}
+        context = {"lanes": self.lanes, "examples": self.kind == "examples", "partials": self.tables.partials}
+        return self.finish("cpu/module.c.j2", kernels, **context)
+
+    def allocate(self) -> None:
+        """Decides how threads form teams, and sizes the buffers for them."""
+        memory, cell_bytes = self.memory, 4 * self.group
+        groups, work = ceil_div(BATCH, self.group), variable("work")
+        self.derived["work"] = vector_work(self.program, self.step)
+        self.derived["useful"] = minimum(THREADS, groups * STEPS * work // _THREAD_COST + 1)
+        useful, meetings = variable("useful"), _BARRIER_COST * len(self.program.operations)
+        members = minimum(useful, work // meetings + 1)
+        apart, together = (
+            ceil_div(groups, useful) * work,
+            groups * (work // members + meetings) // (useful // members),
+        )
+        members = select(together < apart, minimum(members, maximum(useful // groups, members)), 1)
+        self.derived["members"] = members if self.own.threads is None else minimum(THREADS, self.own.threads)
+        self.derived["teams"] = maximum(minimum(useful // MEMBERS, groups), 1)
+
+        for tensor, storage in memory.storage.items():
+            # The last tiles of an operation read past their rows and columns; nothing comes of it.
+            slack = Int(2 * self.lanes)
+            for operation, read in self.program.readers[tensor]:
+                tile = self.tiles.get(operation) if isinstance(operation, Update) else None
+                rows, columns = (tile.rows, tile.columns) if tile else (1, 1)
+                down, across = (max(a.stride, 1) for a in read.axes) if isinstance(read, Window) else (1, 1)
+                if isinstance(operation, Correlation):
+                    across = max(across, operation.window.axes[1].ratio)
+                past = (
+                    rows * down * storage.strides[1] + (columns + 1) * across * self.step * storage.strides[2]
+                )
+                slack = maximum(slack, past) if (past - slack).value is not None else slack + past
+            self.buffers[storage.symbol] = cell_bytes * (
+                TEAMS * memory.history.slots(tensor) * storage.size + slack
+            )
+        if self.program.backward:
+            self.derived["segment"] = segment_length(self.layout, sum(self.buffers.values(), Int(0)))
+            self.buffers["partials"] = 8 * TEAMS * MEMBERS * self.tables.partials
+        if self.kind == "sweep":
+            per_row = sum(self.buffers.values(), Int(0)) // (TEAMS * self.pixel_rows()) + 1
+            most = maximum(Int(_SWEEP_CACHE) // (per_row * self.schedule.period), 2)
+            self.derived["sweep_steps"] = ceil_div(STEPS + 1, ceil_div(STEPS + 1, most))
+        self.buffers[BARRIERS] = 128 * TEAMS
+
+    def pixel_rows(self) -> Int:
+        coarsest = max((update.grid for update in self.program.forward), key=lambda grid: grid.scale or 0)
+        return coarsest.rows * (coarsest.scale or 1)
+
+    def update(self, update: Update) -> None:
+        tile, grid = self.tiles[update], update.grid
+        layout = f"Lanes hold {'examples' if self.kind == 'examples' else 'columns'}; registers {tile}"
+        with self.operation(update, layout, "team", "example", "t", "begin", "end") as w:
+            target = self.target(w, update)
+            with (
+                w.loop("tile_y", BEGIN, END) as row,
+                w.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k,
+                w.loop("tile_x", 0, ceil_div(grid.columns, tile.columns * self.step)) as column,
+            ):
+                build_update(
+                    target, update, tile, Place(k, row * tile.rows, column * tile.columns * self.step)
+                )
+            for tensor in update.tensors:
+                target.fill_frame(tensor, BEGIN * tile.rows, minimum(END * tile.rows, grid.rows))
+
+    def correlation(self, correlation: Correlation, offset: int) -> None:
+        work, deferred = self.works[correlation], correlation in self.deferred
+        times = ("first_step", "last_step") if deferred else ("t",)
+        layout = f"Registers {work.tile}, over {'all steps of a segment' if deferred else 'one step'}"
+        with self.operation(correlation, layout, "thread", "team", "example", *times, "begin", "end") as w:
+            block = max(_BLOCK // self.vectors(work, 1), 1)
+            now = None if deferred else self.target(w, correlation)
+
+            def cells(target: CpuTarget, rows: Int, columns: Int) -> Iterator[Position]:
+                with w.loop("row", rows, minimum(rows + block, END)) as row:
+                    whole = w.let("whole", columns // self.step)
+                    if whole.value != 0:
+                        with w.loop("column", 0, whole) as column:
+                            lanes = (
+                                f"first_lanes({{}}, {BATCH - EXAMPLE})" if self.kind == "examples" else "{}"
+                            )
+                            yield Position(target, row, column * self.step, lanes.format)
+                    if (rest := columns % self.step).value != 0:
+                        with w.when(rest >= 1):
+                            mask = f"first_lanes({{}}, {rest.bare()})".format
+                            yield Position(target, row, whole * self.step, mask, mask)
+
+            with w.loop("rows", BEGIN, END, block) as rows, w.loop("item", 0, work.items) as item:
+
+                def positions(columns: Int) -> Iterator[Position]:
+                    if now is not None:
+                        yield from cells(now, rows, columns)
+                        return
+                    with (
+                        w.loop("t", variable("first_step"), variable("last_step") + 1) as t,
+                        w.when(correlation.active),
+                    ):
+                        yield from cells(self.target(w, correlation, t), rows, columns)
+
+                target = now or ColumnLanes(w, self.memory, correlation.grid, T)
+                sums = build_correlation(target, work, item, positions)
+                first = variable("thread") * self.tables.partials + offset + item * work.tile.size
+                with w.loop("i", 0, work.tile.size, unroll=True) as i:
+                    w.line(f"call->partials[{first + i}] += lane_sum({sums}[{i}]);")
+
+    def share(self, w: Writer, operation: Operation, times: str, begin: Int, end: Int) -> None:
+        """Calls an operation on this member's part of its rows of tiles."""
+        thread = "thread, " if isinstance(operation, Correlation) else ""
+        rows = ", ".join(f"share({begin.bare()}, {end.bare()}, {m}, members)" for m in (MEMBER, MEMBER + 1))
+        w.line(f"{self.names[operation]}(call, {thread}team, example, {times}, {rows});")
+
+    def run(self, w: Writer, update: Update) -> None:
+        with w.when(update.active):
+            self.share(w, update, "t", Int(0), ceil_div(update.grid.rows, self.tiles[update].rows))
+            _meet(w)
+
+    def forward(self, w: Writer, first: Int, last: Int) -> None:
+        with w.loop("t", first, last + 1):
+            for update in self.program.forward:
+                self.run(w, update)
+
+    def backward(self, w: Writer, first: Int, last: Int) -> None:
+        with w.block(f"for (idx t = {last}; t >= {first}; --t)"):
+            for update in self.program.backward:
+                self.run(w, update)
+            for correlation, work in self.works.items():
+                if correlation not in self.deferred:
+                    with w.when(correlation.active):
+                        self.share(w, correlation, "t", Int(0), work.rows)
+            _meet(w)
+        for correlation in self.deferred:
+            self.share(w, correlation, f"{first}, {last}", Int(0), self.works[correlation].rows)
+        _meet(w)
+
+    def sweep(self, w: Writer, first: Int, last: Int) -> None:
+        schedule, together = self.schedule, variable("sweep_steps")
+        travel = self.pixel_rows() + max(schedule.delay.values()) + schedule.period * together
+        travel += max((update.grid.scale or 1) * tile.rows for update, tile in self.tiles.items())
+        with (
+            w.loop("lead", first, last + 1, together) as lead,
+            w.loop("front", 0, travel, _SWEEP_BAND) as front,
+            w.loop("t", lead, minimum(lead + together, last + 1)) as t,
+        ):
+            time = w.let("time", front - schedule.period * (t - lead))
+            for update, delay in schedule.delay.items():
+                rows = self.tiles[update].rows
+                with w.when(update.active), w.block():
+                    count, height = ceil_div(update.grid.rows, rows), rows * (update.grid.scale or 1)
+                    begin, end = (
+                        w.let(hint, minimum(maximum(time - delay + ahead, 0) // height, count))
+                        for hint, ahead in (("begin", 0), ("end", _SWEEP_BAND))
+                    )
+                    with w.when(begin < end):
+                        self.share(w, update, "t", begin, end)
+                        _meet(w)
+
+
+def _meet(w: Writer) -> None:
+    w.line("meet(call->barriers, team, members);")

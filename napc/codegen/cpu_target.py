@@ -1,0 +1,155 @@
+"""Memory access on the CPU. Tensors are stored with their frames, so that no load needs a check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from napc.codegen.history import History
+from napc.codegen.layout import ChannelOrder
+from napc.codegen.tables import Tables
+from napc.codegen.target import BATCH, Cell, Strides, Tap, Target, View, border_name, strides_of
+from napc.codegen.writer import Writer, literal
+from napc.ir.index import Index, Int, round_up, variable
+from napc.ir.program import Array, Operation, Read
+from napc.ir.window import Grid, Tensor, Window
+from napc.spec.network import Pair
+
+TEAM = variable("team")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One step of a tensor, in cells: floats where lanes hold columns, vectors where they hold examples."""
+
+    symbol: str
+    frame: tuple[Pair, Pair]  # rows above and below, columns left and right
+    strides: Strides
+    origin: Int  # of channel 0 at row 0, column 0
+    size: Int
+
+
+def lay_out(
+    symbol: str, tensor: Tensor, readers: Iterable[tuple[Operation, Read]], order: ChannelOrder, step: int
+) -> Storage:
+    reaches = [read.reach(op.grid) for op, read in readers if isinstance(read, Window)]
+    (above, below), (left, right) = np.max([((0, 0), (0, 0)), *reaches], axis=0).tolist()
+    # Rows start on a vector, so that stores and the loads of a cell's own column are aligned.
+    front = round_up(left, step)
+    rows, columns = tensor.grid.rows + above + below, front + round_up(tensor.grid.columns + right, step)
+    strides = strides_of(order, tensor.channels, rows, columns)
+    origin = above * strides[1] + front * strides[2]
+    return Storage(symbol, ((above, below), (left, right)), strides, origin, tensor.channels * rows * columns)
+
+
+@dataclass(frozen=True)
+class Memory:
+    tables: Tables
+    history: History
+    storage: dict[Tensor, Storage]
+    lanes: int
+
+
+class CpuTarget(Target):
+    def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int) -> None:
+        super().__init__(writer, memory.tables, grid, t, variable("example"))
+        self.memory = memory
+
+    def view(self, tensor: Tensor, lag: int) -> View:
+        storage, history = self.memory.storage[tensor], self.memory.history
+        slot = self.w.let("slot", TEAM * history.slots(tensor) + history.slot(tensor, self.t - lag))
+        offset = slot * self.w.let("slot_size", storage.size) + storage.origin
+        hint = storage.symbol + {0: "", 1: "_before", -1: "_after"}[lag]
+        pointer = self.w.constant("cell *", hint, f"call->{storage.symbol} + {offset}")
+        channel, row, column = map(
+            self.w.let, ("channel_stride", "row_stride", "column_stride"), storage.strides
+        )
+        return View(pointer, (channel, row, column))
+
+    def broadcast(self, scalar: str) -> str:
+        return f"splat({scalar})"
+
+    def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str:
+        return f"splat(weights[{self.weight_offset(window, cell, source, row, column).bare()}])"
+
+    def fill_frame(self, tensor: Tensor, begin: Int, end: Int) -> None:
+        """Writes the part of the frame that depends on these rows."""
+        frame, view = self.memory.storage[tensor].frame, self.view(tensor, 0)
+        if np.any(frame):
+            sides = zip(tensor.grid.extents, frame, view.strides[1:], strict=True)
+            extents = ", ".join(f"extent({cells}, {a}, {b}, {stride})" for cells, (a, b), stride in sides)
+            value = literal(0.0 if isinstance(tensor.border, str) else tensor.border)
+            head = f"{view.pointer}, {tensor.channels}, {view.strides[0]}, {extents}"
+            self.w.line(f"fill_frame({head}, {border_name(tensor.border)}, {value}, {begin}, {end});")
+
+
+class ExampleLanes(CpuTarget):
+    """Each lane holds another example, so strides, phases and global layers need no shuffle."""
+
+    def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
+        return view.at(channel, row.source, column.source)
+
+    def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
+        self.w.line(f"{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)} = {value};")
+
+    def _across_examples(self, array: Array, cell: Cell) -> str:
+        stride = array.frames * array.channels * array.grid.rows * array.grid.columns
+        return f"&{self.array_view(array).at(cell.channel, cell.row, cell.column)}, {stride}, {BATCH - self.example}"
+
+    def read_array(self, array: Array, cell: Cell) -> str:
+        return f"gather({self._across_examples(array, cell)})"
+
+    def write_array(self, array: Array, cell: Cell, value: str) -> None:
+        added = f" + {self.read_array(array, cell)}" if array.accumulates else ""
+        self.w.line(
+            f"scatter({self._across_examples(array, cell)}, {f'({value})' if added else value}{added});"
+        )
+
+
+class ColumnLanes(CpuTarget):
+    """The lanes hold neighbouring columns of one example."""
+
+    def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int) -> None:
+        super().__init__(writer, memory, grid, t)
+        self.step = memory.lanes
+
+    def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
+        axis, first = column.axis, column.source
+        if axis.stride == 0 or column.cells.value == 1:
+            return f"splat({view.at(channel, row.source, first)})"
+        if axis.ratio > 1:
+            return f"load_repeated(&{view.at(channel, row.source, first)}, {axis.ratio}, {axis.phase(column.position)})"
+        if axis.stride == 1:
+            return f"load(&{view.at(channel, row.source, first)})"
+        # Two taps of a stride-2 window share their loads if both start from the even column.
+        skip = first % 2 if column.unrolled and axis.stride == 2 else Int(0)
+        return f"load_strided(&{view.at(channel, row.source, first - skip)}, {axis.stride}, {skip.bare()})"
+
+    def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
+        self.w.line(f"store(&{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)}, {value});")
+
+    def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str:
+        axis, columns = window.axes[1], self.grid.columns.value
+        if window.weights.array.shape[1] == 1:
+            return super().weight(window, cell, source, row, column)
+        if columns is not None and columns + axis.shift <= axis.ratio:
+            phases = range(axis.ratio)  # no cell comes round to the first phase again
+        else:
+            phases = range(self.step + (axis.shift if self.step % axis.ratio == 0 else axis.ratio - 1))
+        return (
+            f"load(&weights[{self.weight_offset(window, cell, source, row, column, phases=phases).bare()}])"
+        )
+
+    def _across_columns(self, array: Array, cell: Cell) -> str:
+        return f"&{self.array_view(array).at(cell.channel, cell.row, cell.column)}, {array.grid.columns - cell.column}"
+
+    def read_array(self, array: Array, cell: Cell) -> str:
+        return f"load_some({self._across_columns(array, cell)})"
+
+    def write_array(self, array: Array, cell: Cell, value: str) -> None:
+        added = f" + {self.read_array(array, cell)}" if array.accumulates else ""
+        self.w.line(
+            f"store_some({self._across_columns(array, cell)}, {f'({value})' if added else value}{added});"
+        )

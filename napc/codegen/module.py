@@ -1,0 +1,150 @@
+"""What building a plan takes on any target: names, tables, functions, and the template that prints them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from napc.codegen.layout import Layout, TargetLayout
+from napc.codegen.loops import gather_sums
+from napc.codegen.plan import BARRIERS, Part, Plan, Steps
+from napc.codegen.tables import Tables
+from napc.codegen.tiles import Machine, Tile, choose_tile, fit
+from napc.codegen.writer import Writer, identifier
+from napc.ir.index import Int
+from napc.ir.program import Operation, Program, Update
+from napc.ir.window import Grid
+from napc.spec.algebra import walk
+from napc.spec.network import Network, Pair
+
+_CALL_INTEGERS = ("batch", "height", "width", "steps", "first_output", "moving", "resumed", "pullback")
+
+
+@dataclass(frozen=True)
+class Function:
+    kind: str  # the macro of the target's template that prints it
+    name: str
+    comment: list[str]
+    parameters: list[str]  # integers, after the call
+    body: str
+    threads: int  # the most that a CUDA kernel is launched with
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("napc.templates", "")
+    return jinja2.Environment(
+        loader=loader, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+
+
+class Module:
+    def __init__(
+        self, name: str, network: Network, program: Program, layout: Layout, own: TargetLayout
+    ) -> None:
+        self.name, self.network, self.program, self.layout, self.own = name, network, program, layout, own
+        self.tables = Tables(program.parameters)
+        self.symbols = {tensor: identifier(f"b{n}", tensor.name) for n, tensor in enumerate(program.tensors)}
+        self.names = {
+            op: identifier(
+                f"{'update' if isinstance(op, Update) else 'correlate'}{n}", op.title.split(",")[0]
+            )
+            for n, op in enumerate(program.operations)
+        }
+        self.integers = [*_CALL_INTEGERS, *(str(array.frames) for array in program.arrays)]
+        self.derived: dict[str, Int] = {}
+        self.buffers: dict[str, Int] = {}
+        self.steps = Steps()
+        self.functions: list[Function] = []
+        self.parts: dict[Operation, Part] = {}
+        self.used: set[str] = set()
+
+    def usual(self, size: Int) -> int:
+        """A size at the spec's usual image size, which tiles are chosen for."""
+        return size.substitute({"height": self.network.size[0], "width": self.network.size[1]}).constant
+
+    def usual_shape(self, grid: Grid) -> Pair:
+        return self.usual(grid.rows), self.usual(grid.columns)
+
+    def tile(self, update: Update, machine: Machine) -> Tile:
+        sums = gather_sums(update)[1]
+        if sums and (chosen := self.own.of(update.grid.layer).registers):
+            tile = Tile(min(chosen[0], update.channels), *chosen[1:])
+            return fit(tile, len(sums), machine) or tile
+        windows = [window for node in sums for _, window in node.parts]
+        return choose_tile(windows, len(sums), update.channels, self.usual_shape(update.grid), machine)
+
+    @contextmanager
+    def function(
+        self, kind: str, name: str, comment: list[str], *parameters: str, threads: int = 0
+    ) -> Iterator[Writer]:
+        writer = Writer(*parameters, "call", "weights", "shared", "cell", "real", "idx", "wide")
+        yield writer
+        body = "\n".join(writer.lines)
+        words = set(re.findall(r"\w+", re.sub(r"/\*.*?\*/", "", body)))
+        used = [n for n in self.integers if n in words and n not in parameters and f"idx {n} =" not in body]
+        self.used.update(used)
+        head = "".join(f"    const idx {n} = call->{n};\n" for n in used)
+        head += "    const float *weights = call->weights;\n" * ("weights[" in body)
+        self.functions.append(Function(kind, name, comment, list(parameters), head + body, threads))
+
+    @contextmanager
+    def operation(self, operation: Operation, layout: str, *parameters: str) -> Iterator[Writer]:
+        name = self.names[operation]
+        self.parts[operation] = Part(operation, name, layout)
+        verb = "Updates" if isinstance(operation, Update) else "Sums the gradient of"
+        with self.function(
+            "operation", name, [f"{verb} {operation.title}.", f"{layout}."], *parameters
+        ) as writer:
+            yield writer
+
+    def finish(
+        self, template: str, kernels: dict[str, list[Operation]], shared: int = 0, **context: Any
+    ) -> Plan:
+        tables, program = self.tables.arrays(), self.program
+        fields = [("const float", "weights"), *(("float", array.symbol) for array in program.arrays)]
+        if program.backward:
+            fields += [("const float", "step_weights"), ("float", "gradient")]
+            fields += [("const int", "sum_starts"), ("const int", "sum_runs")]
+        kinds = {"partials": "partial", BARRIERS: "int"}
+        fields += [(kinds.get(name, "cell"), name) for name in self.buffers]
+        integers = [name for name in self.integers if name in self.used]
+        source = (
+            _environment()
+            .get_template(template)
+            .render(
+                network=self.network.name,
+                plan=self.name,
+                fields=fields,
+                integers=integers,
+                functions=self.functions,
+                parameters=program.parameters,
+                gradient=bool(program.backward),
+                **context,
+            )
+        )
+        return Plan(
+            self.name,
+            program,
+            source + "\n",
+            tuple(name for _, name in fields),
+            tuple(integers),
+            self.derived,
+            self.buffers,
+            tables,
+            self.steps.steps,
+            {name: [self.parts[op] for op in operations] for name, operations in kernels.items()},
+            shared,
+        )
+
+
+def products(operation: Operation) -> int:
+    """Roughly the arithmetic for one cell, over all its channels."""
+    nodes = walk(*operation.roots)
+    return operation.channels * sum(getattr(node, "products", 2) for node in nodes)

@@ -1,0 +1,45 @@
+"""The compiler, whole:
+
+spec -> Network                      napc.spec
+     -> Program, forward and back    napc.ir.pipeline
+     -> plans, each with its guard   napc.codegen.choices, then cpu or cuda
+     -> bundle                       napc.codegen.bundle
+     -> Net                          napc_runtime
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from napc.codegen.bundle import make_bundle
+from napc.codegen.layout import Layout
+from napc.spec import Network, initial_parameters, load_network
+from napc_runtime import Net
+from napc_runtime.parameters import WeightsSource
+
+Document = str | PathLike[str] | Mapping[str, Any]
+
+
+def compile(
+    spec: Document | Network,
+    backend: str = "auto",
+    weights: WeightsSource | None = None,
+    constants: Mapping[str, float] | None = None,
+    layout: Layout | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+) -> Net:
+    """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
+
+    Without `weights`, learned parameters start at random, from `seed`. Kernels are generated and built when a
+    call first needs them. A fault in the spec raises `SpecError`.
+    """
+    network = spec if isinstance(spec, Network) else load_network(spec, constants)
+    bundle = make_bundle(network, layout or Layout(), initial_parameters(network, seed))
+    if backend == "reference":
+        from napc.reference_net import ReferenceNet
+
+        return ReferenceNet(network, bundle, weights)
+    return Net(bundle, backend, weights, threads)

@@ -1,0 +1,190 @@
+"""Backpropagation through time (section 6.3), derived from the forward program.
+
+Going back, a tensor's gradient gathers the adjoints of the windows that read it, and passes through the
+derivative of its update. That is again window sums and a pointwise expression: an update like any other.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from napc.ir.derivatives import pull_back, recoverable
+from napc.ir.index import Int
+from napc.ir.program import (
+    PULLBACK,
+    STEPS,
+    Array,
+    Correlation,
+    Fold,
+    Program,
+    StepWeight,
+    T,
+    Update,
+    summands,
+    total,
+    when,
+)
+from napc.ir.window import Grid, Tensor, Weights, Window, adjoint, load
+from napc.spec.algebra import Call, Expr, Var, call, substitute, walk
+
+_GRADIENT = Var("gradient")  # stands for an update's gradient until all its readers are known
+
+
+def differentiate(program: Program) -> Program:
+    """Takes a pruned forward program with one store to an update. Afterwards it reads targets in place of
+    writing outputs, and computes the loss and the gradients of all parameters and, on request, inputs."""
+    return _Backward(program).program()
+
+
+class _Backward:
+    def __init__(self, forward: Program) -> None:
+        self.forward = forward
+        self.correlations: list[Correlation] = []
+        self.varies: dict[Tensor, Int] = {}
+        # For each tensor, the windows that read it: the reader, and the tensor that holds the window's error.
+        self.flows: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
+        self.learned = _depends_on_parameters(forward)
+
+    def program(self) -> Program:
+        computed = [update for update in self.forward.forward if update.tensors]
+        backward = [u for output in self.forward.forward if not output.tensors for u in self.seed(output)]
+        derived = [self.derive(update) for update in computed]
+        for update, (_, stores) in reversed(list(zip(computed, derived, strict=True))):
+            if stores:
+                active = update.active if update in self.learned else update.active & PULLBACK
+                folds, gradient = self.gather(update, active)
+                stores = {place: substitute(value, {_GRADIENT: gradient}) for place, value in stores.items()}
+                backward += [*folds, replace(update, stores=stores, active=active)]
+        forward = tuple(update for update, _ in derived)
+        return Program(
+            forward, self.forward.parameters, tuple(backward), tuple(self.correlations), self.varies
+        )
+
+    def seed(self, export: Update) -> list[Update]:
+        """The error of one output, gamma_t (output - target), and its share of the loss (equation 6.14)."""
+        ((output, value),) = export.stores.items()
+        assert isinstance(output, Array) and isinstance(value, Window) and value.source is not None
+        given = replace(output, role="target")
+        active, moving = export.active & (given.frames >= 1), given.frames >= 2
+        target = Tensor(f"target of {output.name}", output.grid, output.channels)
+        error = Tensor(f"error of {output.name}", output.grid, output.channels)
+        self.varies[target] = moving
+        gamma = StepWeight()
+        difference = when(PULLBACK, load(target)) + when(~PULLBACK, gamma * (value - load(target)))
+        seed = replace(export, stores={error: call("if_equal", gamma, 0, 0, difference)}, active=active)
+        self.flows[value.source].append((seed, value, error))
+
+        loss = Weights(np.full((1, 1, output.channels, 1, 1, 1), self.forward.parameters), True, "loss")
+        share = call("if_equal", gamma, 0, 0, load(error) * (load(error) * (call("div", 0.5, gamma))))
+        self.correlations.append(Correlation(output.grid, Window(None, loss), share, active & ~PULLBACK))
+        return [replace(export, stores={target: given}, active=active & (moving | T.equals(STEPS))), seed]
+
+    def derive(self, update: Update) -> tuple[Update, dict[Tensor | Array, Expr]]:
+        """The forward update, now also saving the sums that its derivative needs; and what its backward
+        update stores, in terms of _GRADIENT: one error for each group of windows that share theirs."""
+        (tensor,), (root,) = update.tensors, update.roots
+        stores: dict[Tensor | Array, Expr] = {}
+        groups: dict[Expr, list[Window]] = defaultdict(list)
+        for leaf, gradient in pull_back(root, _GRADIENT).items():
+            if isinstance(leaf, Window) and (leaf.source is not None or leaf.weights.learned):
+                groups[gradient].append(leaf)
+            elif isinstance(leaf, Array):
+                stores[replace(leaf, role="input_gradient")] = gradient
+        for number, (gradient, windows) in enumerate(groups.items()):
+            name = f"{'initial ' * update.is_start}{tensor.name} error{f' {number + 1}' * bool(number)}"
+            error = Tensor(name, update.grid, update.channels)
+            if _wraps(windows, error):
+                error = replace(error, border="wrap")
+            stores[error] = gradient
+            for window in windows:
+                if window.source is not None:
+                    self.flows[window.source].append((update, window, error))
+                if window.weights.learned:
+                    self.correlations.append(Correlation(update.grid, window, load(error), update.active))
+
+        known = recoverable(root, load(tensor)) if isinstance(root, Call) and not update.is_start else {}
+        saved = dict(update.stores)
+        forward_nodes, pending, seen = set(walk(root)), list(stores.values()), set()
+        while pending:
+            node = pending.pop()
+            if node in known or node in seen:
+                continue
+            seen.add(node)
+            if node in forward_nodes and any(
+                isinstance(s, Window) and not s.is_single for s in summands(node)
+            ):
+                kept = Tensor(f"{tensor.name} sum {len(saved)}", update.grid, update.channels)
+                saved[kept], known[node] = node, load(kept)
+            else:
+                pending.extend(node.operands)
+        return replace(update, stores=saved), {place: substitute(g, known) for place, g in stores.items()}
+
+    def gather(self, update: Update, active: Int) -> tuple[list[Update], Expr]:
+        """The gradient of what `update` stores, and the update that it needs first if a border copies cells."""
+        (tensor,) = update.tensors
+        direct: list[Expr] = []
+        framed: list[tuple[Int, Window, Tensor]] = []
+        reach = np.zeros((2, 2), int)
+        for reader, window, error in self.flows[tensor]:
+            if update.is_start != reader.is_start and not (update.is_start and window.lag):
+                continue
+            read = reader.active.substitute({"t": T + window.lag})
+            read = Int(1) if read == update.active else read
+            outside = np.array(window.reach(reader.grid))
+            if isinstance(tensor.border, str) and outside.any() and error.border != "wrap":
+                framed.append((read, window, error))
+                reach = np.maximum(reach, outside)
+            else:
+                direct.append(when(read, adjoint(window, error)))
+        if not framed:
+            return [], total(direct)
+
+        margin = int(reach[0, 0]), int(reach[1, 0])
+        grid = update.grid
+        grid = replace(grid, rows=grid.rows + int(reach[0].sum()), columns=grid.columns + int(reach[1].sum()))
+        wide = Tensor(
+            f"{'initial ' * update.is_start}{tensor.name} gradient with frame", grid, tensor.channels
+        )
+        value = total(when(read, adjoint(window, error, margin)) for read, window, error in framed)
+        first = Update(grid, tensor.channels, {wide: value}, active, update.is_start)
+        return [first], total(direct) + Fold(wide, tensor.border, margin)
+
+
+def _wraps(windows: list[Window], error: Tensor) -> bool:
+    """Whether `error` can wrap around, which makes the adjoints of wrapped windows exact without a fold."""
+    wanted = False
+    for window in windows:
+        if window.source is None:
+            continue
+        outside = np.any(window.reach(error.grid))
+        if window.source.border == "wrap" and _is_periodic(window, error.grid):
+            wanted |= bool(outside)
+        elif outside or np.any(adjoint(window, error).reach(window.source.grid)):
+            return False
+    return wanted
+
+
+def _is_periodic(window: Window, grid: Grid) -> bool:
+    assert window.source is not None
+    sides = zip(window.axes, grid.extents, window.source.grid.extents, strict=True)
+    return all(cells * axis.stride == source_cells * axis.ratio for axis, cells, source_cells in sides)
+
+
+def _depends_on_parameters(program: Program) -> set[Update]:
+    """The updates whose errors some parameter's gradient needs."""
+    found = {
+        update
+        for update in program.forward
+        if any(isinstance(node, Window) and node.weights.learned for node in walk(*update.roots))
+    }
+    pending = list(found)
+    while pending:
+        for tensor in pending.pop().tensors:
+            for reader, _ in program.readers[tensor]:
+                if isinstance(reader, Update) and reader not in found:
+                    found.add(reader)
+                    pending.append(reader)
+    return found

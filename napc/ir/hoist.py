@@ -1,0 +1,75 @@
+"""Computes once what depends on the inputs alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+from napc.ir.index import Int, select
+from napc.ir.program import MOVING, Program, T, Update, shared_nodes, summands, total
+from napc.ir.window import Grid, Tensor, Window, load
+from napc.spec.algebra import Call, Const, Expr, walk
+
+_WORTH_A_LOAD = 4  # products for each value, below which computing it again is quicker than storing it
+
+
+def hoist(program: Program) -> Program:
+    """Afterwards whatever is the same at every step, given still inputs, is in updates of its own. They run
+    at step 1 alone unless the call brings a sequence, so one program serves both kinds of call."""
+    hoisting = _Hoisting()
+    for update in program.forward:
+        hoisting.add(update)
+    varies = {**program.varies, **dict.fromkeys(hoisting.still, MOVING)}
+    return replace(program, forward=tuple(hoisting.updates), varies=varies)
+
+
+class _Hoisting:
+    def __init__(self) -> None:
+        self.updates: list[Update] = []
+        self.still: set[Tensor] = set()
+        self.parts: dict[tuple[Expr, Grid, Int], Tensor] = {}
+
+    def add(self, update: Update) -> None:
+        changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.still}
+        if update.is_start or not update.tensors:
+            self.updates.append(update)
+        elif not changing:
+            self.add_once(update)
+        else:
+            self.updates.append(self.split(update, changing))
+
+    def add_once(self, update: Update) -> None:
+        self.still.update(update.tensors)
+        self.updates.append(replace(update, active=select(MOVING, update.active, T.equals(1))))
+
+    def split(self, update: Update, changing: set[Expr]) -> Update:
+        for node in walk(*update.roots):
+            if not changing.isdisjoint(node.operands):
+                changing.add(node)
+        shared = shared_nodes(update.roots)
+
+        @cache
+        def visit(node: Expr) -> Expr:
+            if node not in changing:
+                return self.extract(node, update)
+            terms = summands(node, shared)
+            if len(terms) == 1:
+                return node.with_operands(*map(visit, node.operands))
+            still = total(term for term in terms if term not in changing)
+            return total(visit(term) for term in terms if term in changing) + self.extract(still, update)
+
+        return update.map(visit)
+
+    def extract(self, value: Expr, user: Update) -> Expr:
+        if sum(n.products for n in walk(value) if isinstance(n, Window) and n.source) < _WORTH_A_LOAD:
+            return value
+        match value:
+            case Call("neg", _) | Call("max" | "min", (Const(), _)):
+                # Left in the loop it costs one instruction, and relu(c) and relu(-c) share one stored c.
+                return value.with_operands(*(self.extract(operand, user) for operand in value.operands))
+        key = value, user.grid, user.active
+        if key not in self.parts:
+            name = f"{user.tensors[0].name} still part {len(self.parts) + 1}"
+            self.parts[key] = Tensor(name, user.grid, user.channels)
+            self.add_once(replace(user, stores={self.parts[key]: value}))
+        return load(self.parts[key])

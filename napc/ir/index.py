@@ -1,0 +1,271 @@
+"""Integer expressions: sizes, addresses and conditions, known now or only when a kernel runs.
+
+An `Int` is kept as a sum of multiples of atoms, so that equal addresses compare equal and a known size
+folds away. It prints as C for kernels and as Python for launch plans. A condition is an `Int` that is 0 or 1.
+Whatever is divided must not be negative, since the two languages round it differently.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Literal
+
+Language = Literal["c", "python"]
+
+_FORMS: dict[str, tuple[str, str]] = {
+    "div": ("({0} / {1})", "({0} // {1})"),
+    "mod": ("({0} % {1})", "({0} % {1})"),
+    "le": ("({0} <= {1})", "({0} <= {1})"),
+    "eq": ("({0} == {1})", "({0} == {1})"),
+    "and": ("({0} && {1})", "({0} and {1})"),
+    "or": ("({0} || {1})", "({0} or {1})"),
+    "if": ("({0} ? {1} : {2})", "({1} if {0} else {2})"),
+    "min": ("least({0}, {1})", "min({0}, {1})"),
+    "max": ("most({0}, {1})", "max({0}, {1})"),
+    "isqrt": ("whole_root({0})", "isqrt({0})"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Atom:
+    op: str  # a key of _FORMS, "mul", or a variable's name
+    args: tuple[Int, ...] = ()
+
+    def text(self, language: Language) -> str:
+        if not self.args:
+            return self.op
+        if self.op == "mul":
+            return " * ".join(a.text(language) for a in self.args)
+        texts = [a.text(language) for a in self.args]
+        if self.op in ("div", "mod"):
+            texts = [t if a.is_simple else f"({t})" for a, t in zip(self.args, texts, strict=True)]
+        elif self.op in ("min", "max"):
+            texts = [a.bare(language) for a in self.args]
+        return _FORMS[self.op][language == "python"].format(*texts)
+
+    @cached_property
+    def key(self) -> str:
+        return self.text("c")
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+
+@dataclass(frozen=True)
+class Int:
+    constant: int
+    terms: tuple[tuple[Atom, int], ...] = ()
+
+    @property
+    def value(self) -> int | None:
+        """The number, if it is known now."""
+        return None if self.terms else self.constant
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the text binds tighter than any operator."""
+        if not self.terms:
+            return self.constant >= 0
+        (atom, factor), *rest = self.terms
+        return not rest and not self.constant and factor == 1 and atom.op != "mul"
+
+    def __add__(self, other: Index) -> Int:
+        if isinstance(other, int):
+            return Int(self.constant + other, self.terms)
+        factors = dict(self.terms)
+        for atom, factor in other.terms:
+            factors[atom] = factors.get(atom, 0) + factor
+        terms = sorted(
+            ((a, f) for a, f in factors.items() if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key)
+        )
+        return Int(self.constant + other.constant, tuple(terms))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Index) -> Int:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Int:
+        return self * -1 + other
+
+    def __mul__(self, other: Index) -> Int:
+        if isinstance(other, int):
+            return Int(0) + Int(self.constant * other, tuple((a, f * other) for a, f in self.terms))
+        total = self * other.constant + Int(0, other.terms) * self.constant
+        for left, f in self.terms:
+            for right, g in other.terms:
+                parts = [
+                    p for a in (left, right) for p in (a.args if a.op == "mul" else (Int(0, ((a, 1),)),))
+                ]
+                total += _atom("mul", *sorted(parts, key=str)) * (f * g)
+        return total
+
+    __rmul__ = __mul__
+
+    def _split(self, divisor: int) -> tuple[Int, Int]:
+        """(q, r) with self = divisor * q + r, r holding what is not a known multiple."""
+        if any(f < 0 and f % divisor for _, f in self.terms):
+            return Int(0), self  # r alone could be negative
+        whole = tuple((a, f // divisor) for a, f in self.terms if f % divisor == 0)
+        rest = tuple((a, f) for a, f in self.terms if f % divisor)
+        return Int(self.constant // divisor) + Int(0, whole), Int(self.constant % divisor, rest)
+
+    def __floordiv__(self, other: Index) -> Int:
+        divisor = index(other).value
+        if divisor is None:
+            return _atom("div", self, index(other))
+        whole, rest = self._split(divisor)
+        return whole + _atom("div", rest, Int(divisor)) if rest.terms else whole
+
+    def __mod__(self, other: Index) -> Int:
+        divisor = index(other).value
+        if divisor is None:
+            return _atom("mod", self, index(other))
+        rest = self._split(divisor)[1]
+        return _atom("mod", rest, Int(divisor)) if rest.terms else rest
+
+    def __le__(self, other: Index) -> Int:
+        gap = (index(other) - self).value
+        return _atom("le", self, index(other)) if gap is None else Int(int(gap >= 0))
+
+    def __ge__(self, other: Index) -> Int:
+        return index(other) <= self
+
+    def __lt__(self, other: Index) -> Int:
+        return self <= index(other) - 1
+
+    def __gt__(self, other: Index) -> Int:
+        return index(other) < self
+
+    def equals(self, other: Index) -> Int:
+        gap = (self - other).value
+        return _atom("eq", self, index(other)) if gap is None else Int(int(gap == 0))
+
+    def __and__(self, other: Int) -> Int:
+        if self.value is not None:
+            return other if self.value else self
+        return other & self if other.value is not None else _atom("and", self, other)
+
+    def __or__(self, other: Int) -> Int:
+        if self.value is not None:
+            return self if self.value else other
+        return other | self if other.value is not None else _atom("or", self, other)
+
+    def __invert__(self) -> Int:
+        return self.equals(0)
+
+    def __bool__(self) -> bool:
+        if self.terms:
+            raise TypeError(f"{self} is not known until the kernel runs")
+        return bool(self.constant)
+
+    def substitute(self, values: Mapping[str, Index]) -> Int:
+        total = Int(self.constant)
+        for atom, factor in self.terms:
+            if atom.args:
+                total += _BUILD[atom.op](*(a.substitute(values) for a in atom.args)) * factor
+            else:
+                total += index(values.get(atom.op, variable(atom.op))) * factor
+        return total
+
+    def atoms(self) -> Iterator[Atom]:
+        for atom, _ in self.terms:
+            yield atom
+            for argument in atom.args:
+                yield from argument.atoms()
+
+    def text(self, language: Language) -> str:
+        parts = [
+            (f, a.text(language) if abs(f) == 1 else f"{abs(f)} * {a.text(language)}") for a, f in self.terms
+        ]
+        if self.constant or not parts:
+            parts.append((self.constant, str(abs(self.constant))))
+        text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)
+        return text[2:] if text[0] == "+" else "-" + text[2:]
+
+    def bare(self, language: Language = "c") -> str:
+        """The text without parentheses around the whole."""
+        text = self.text(language)
+        return text[1:-1] if self.is_simple and text[0] == "(" else text
+
+    def __str__(self) -> str:
+        return self.text("c")
+
+
+Index = Int | int
+TRUE, FALSE = Int(1), Int(0)
+
+
+def index(value: Index) -> Int:
+    return Int(value) if isinstance(value, int) else value
+
+
+def _atom(op: str, *args: Int) -> Int:
+    return Int(0, ((Atom(op, args), 1),))
+
+
+def variable(name: str) -> Int:
+    return _atom(name)
+
+
+def ceil_div(a: Index, b: Index) -> Int:
+    return (index(a) + b - 1) // b
+
+
+def round_up(a: Index, b: int) -> Int:
+    return ceil_div(a, b) * b
+
+
+def minimum(a: Index, b: Index) -> Int:
+    gap = (index(b) - a).value
+    return _atom("min", index(a), index(b)) if gap is None else index(a if gap >= 0 else b)
+
+
+def maximum(a: Index, b: Index) -> Int:
+    gap = (index(b) - a).value
+    return _atom("max", index(a), index(b)) if gap is None else index(b if gap >= 0 else a)
+
+
+def select(condition: Int, then: Index, otherwise: Index) -> Int:
+    if condition.value is not None or index(then) == index(otherwise):
+        return index(otherwise if condition.value == 0 else then)
+    return _atom("if", condition, index(then), index(otherwise))
+
+
+def isqrt(a: Int) -> Int:
+    return _atom("isqrt", a) if a.value is None else Int(math.isqrt(a.value))
+
+
+def upper_bound(expression: Int) -> int:
+    """The largest value of an expression that is periodic in its variables, such as 2 * ceil(H / 2) - H."""
+    if expression.value is not None:
+        return expression.value
+    period, rest = 1, list(expression.atoms())
+    for atom in rest:
+        if atom.op == "div":
+            inner = [a.args[1].constant for a in atom.args[0].atoms() if a.op == "div"]
+            period = math.lcm(period, atom.args[1].constant * math.prod(inner))
+    names = {atom.op for atom in rest if not atom.args}
+    code = compile(expression.text("python"), "<size>", "eval")
+    return max(int(eval(code, dict.fromkeys(names, size))) for size in range(period, 2 * period))
+
+
+_BUILD: dict[str, Callable[..., Int]] = {
+    "mul": lambda *parts: reduce(Int.__mul__, parts),
+    "div": Int.__floordiv__,
+    "mod": Int.__mod__,
+    "le": Int.__le__,
+    "eq": Int.equals,
+    "and": Int.__and__,
+    "or": Int.__or__,
+    "if": select,
+    "min": minimum,
+    "max": maximum,
+    "isqrt": isqrt,
+}

@@ -1,0 +1,172 @@
+"""From a network to its forward program: one update for each feature, as equations 4.1 and 4.2 have it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from napc.ir.index import Int, ceil_div
+from napc.ir.program import FIRST_OUTPUT, RESUMED, Array, Count, Program, T, Update, total, when
+from napc.ir.window import SAME, SPREAD, TOTAL, Axis, Grid, Tensor, Weights, Window, load, select_channels
+from napc.spec.algebra import ONE, Expr, Var, X, substitute
+from napc.spec.network import Feature, Layer, Network, Projection, Value
+
+Size = tuple[Int, Int]
+
+
+def lower(network: Network, size: Size, resumable: bool = False) -> Program:
+    """Afterwards every feature is computed at every step, whether or not an output needs it.
+
+    A `resumable` program also hands out, and can start from, the features in `carried(network)`.
+    """
+    return _Lowering(network, size).program(resumable)
+
+
+def carried(network: Network) -> list[Feature]:
+    """The features that are read a step later: all the state that a network has."""
+    delayed = {
+        s.feature for f in network.features.values() for p in f.projections for s in p.sources if s.delayed
+    }
+    return [feature for feature in network.features.values() if feature.name in delayed]
+
+
+def parameter_offsets(network: Network) -> dict[str, int]:
+    """Where each parameter starts in the vector of all of them."""
+    sizes = (prod(parameter.shape) for parameter in network.parameters.values())
+    return dict(zip(network.parameters, accumulate(sizes, initial=0), strict=False))
+
+
+def _grid(layer: Layer, size: Size) -> Grid:
+    rows, columns = (Int(1) if layer.scale is None else ceil_div(side, layer.scale) for side in size)
+    return Grid(layer.name, layer.scale, rows, columns)
+
+
+class _Lowering:
+    def __init__(self, network: Network, size: Size) -> None:
+        self.network = network
+        self.offsets = parameter_offsets(network)
+        grids = {layer.name: _grid(layer, size) for layer in network.layers}
+        self.tensors = {
+            f.name: Tensor(f.name, grids[f.layer], f.count, f.border) for f in network.features.values()
+        }
+        self.updates: list[Update] = []
+
+    def program(self, resumable: bool) -> Program:
+        network = self.network
+        inputs = {
+            f.name: self.array("input", name, n, f) for n, (name, f) in enumerate(network.inputs.items())
+        }
+        states = {f.name: n for n, f in enumerate(carried(network) if resumable else [])}
+        for feature in [*network.inputs.values(), *(network.features[name] for name in network.order)]:
+            tensor = self.tensors[feature.name]
+            start: Expr
+            if feature.input is not None:
+                start = inputs[feature.name]
+            elif isinstance(feature.initial, str):
+                start = load(self.tensors[feature.initial])
+            else:
+                start = self.coefficient(feature.initial)
+            if feature.name in states:
+                state = self.array("state", feature.name, states[feature.name], feature)
+                start = when(RESUMED, state) + when(~RESUMED, start)
+            self.updates.append(
+                Update(tensor.grid, tensor.channels, {tensor: start}, T.equals(0), is_start=True)
+            )
+            self.store(tensor, inputs[feature.name] if feature.input is not None else self.activity(feature))
+
+        for number, (name, source) in enumerate(network.outputs.items()):
+            tensor = self.tensors[source.feature]
+            output = Array("output", name, number, tensor.grid, source.stop - source.start)
+            self.store(output, select_channels(tensor, source.start, source.stop), T >= FIRST_OUTPUT)
+        for name, number in states.items():
+            state = self.array("next_state", name, number, network.features[name])
+            self.store(state, load(self.tensors[name]), T >= FIRST_OUTPUT)
+        return Program(tuple(self.updates), sum(prod(p.shape) for p in network.parameters.values()))
+
+    def array(self, role: str, name: str, number: int, feature: Feature) -> Array:
+        return Array(role, name, number, self.tensors[feature.name].grid, feature.count)
+
+    def store(self, place: Tensor | Array, value: Expr, active: Int = T >= 1) -> None:
+        self.updates.append(Update(place.grid, place.channels, {place: value}, active))
+
+    def temporary(self, name: str, grid: Grid, value: Expr, channels: int) -> Window:
+        tensor = Tensor(name, grid, channels)
+        self.store(tensor, value)
+        return load(tensor)
+
+    def activity(self, feature: Feature) -> Expr:
+        potentials: dict[Expr, Expr] = {Var(p.name): self.potential(feature, p) for p in feature.projections}
+        summed = substitute(feature.combine, potentials) + self.coefficient(feature.bias)
+        return substitute(feature.transfer, {X: summed})
+
+    def potential(self, feature: Feature, projection: Projection) -> Expr:
+        summed = total(self.windows(feature, projection)) + self.coefficient(projection.bias, projection)
+        return self.coefficient(projection.gain) * substitute(projection.transfer, {X: summed})
+
+    def weights(self, value: Value) -> Weights:
+        if value.parameter is None:
+            assert value.fixed is not None
+            return Weights(value.fixed, learned=False)
+        positions = self.offsets[value.parameter.name] + np.arange(prod(value.shape))
+        return Weights(positions.reshape(value.shape), learned=True, name=value.parameter.name)
+
+    def coefficient(self, value: Value, projection: Projection | None = None) -> Expr:
+        """A bias, gain or initial activity."""
+        weights = self.weights(value)
+        shape = (1, 1, *value.shape)[-3:]
+        ratios = projection.ratio if projection and shape[:2] != (1, 1) else (1, 1)
+        weights = replace(weights, array=weights.array.reshape(*shape, 1, 1, 1))
+        return Window(None, weights, (Axis(ratio=ratios[0]), Axis(ratio=ratios[1])))
+
+    def windows(self, feature: Feature, projection: Projection) -> Iterator[Expr]:
+        """One term for each source."""
+        weights, joined = self.weights(projection.weights), 0
+        axes = _axis(projection, 0), _axis(projection, 1)
+        for number, source in enumerate(projection.sources):
+            tensor, count = self.tensors[source.feature], source.stop - source.start
+            if projection.channelwise:
+                span = joined, joined + count
+                window = Window(tensor, weights, axes, int(source.delayed), source.start - joined, span)
+            else:
+                part = replace(weights, array=weights.array[:, :, :, joined : joined + count])
+                window = Window(tensor, part, axes, int(source.delayed), source.start)
+            joined += count
+            name, grid = f"{feature.name}.{projection.name}.{number}", self.tensors[feature.name].grid
+            if projection.uniform is not None:
+                mean = ONE / Count(tensor.grid.rows * tensor.grid.columns)
+                yield substitute(projection.uniform, {Var("mean"): mean}) * self.gather(name, window)
+            elif tensor.grid.scale is None and grid.scale is not None and weights.array.shape[:2] == (1, 1):
+                yield self.spread(name, window, grid)
+            else:
+                yield window
+
+    # A global layer that works at any size is reached one axis at a time. One running sum over all the cells
+    # of a photograph would stop growing in float32, and so would the adjoint of spreading in one go.
+
+    def gather(self, name: str, window: Window) -> Window:
+        assert window.source is not None
+        column = replace(window.source.grid, columns=Int(1))
+        rows = self.temporary(f"{name}.rows", column, replace(window, axes=(SAME, TOTAL)), window.channels)
+        return replace(rows, axes=(TOTAL, SAME))
+
+    def spread(self, name: str, window: Window, grid: Grid) -> Window:
+        assert window.source is not None
+        lateral = replace(window, axes=(replace(window.axes[0], ratio=1), replace(window.axes[1], ratio=1)))
+        cell = self.temporary(f"{name}.cell", window.source.grid, lateral, window.channels)
+        column = replace(grid, columns=Int(1))
+        rows = self.temporary(f"{name}.rows", column, replace(cell, axes=(SPREAD, SAME)), window.channels)
+        return replace(rows, axes=(SAME, SPREAD))
+
+
+def _axis(projection: Projection, dimension: int) -> Axis:
+    ratio = projection.ratio[dimension]
+    return Axis(
+        stride=ratio if projection.direction == "forward" else 1,
+        ratio=ratio if projection.direction == "backward" else 1,
+        offset=projection.offset[dimension],
+        taps=projection.window[dimension],
+    )

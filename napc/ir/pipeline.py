@@ -1,0 +1,41 @@
+"""The passes from a network to the program of one entry point, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from napc.ir.backward import differentiate
+from napc.ir.fuse import Allowed, inline, merge
+from napc.ir.hoist import hoist
+from napc.ir.index import Int
+from napc.ir.lower import Size, lower
+from napc.ir.program import FIRST_OUTPUT, Program
+from napc.ir.prune import drop_unread, prune
+from napc.ir.simplify import simplify
+from napc.spec.network import Network
+
+# `run` computes outputs; `gradient` the loss and its gradients; `step` one frame of a stream.
+Entry = Literal["run", "gradient", "step"]
+ENTRIES: tuple[Entry, ...] = ("run", "gradient", "step")
+
+
+def passes(network: Network, entry: Entry, size: Size, fuse: Allowed) -> Iterator[tuple[str, Program]]:
+    """The program after each pass. The last is the one to compile."""
+    program = lower(network, size, resumable=entry == "step")
+    yield "lower", program
+    yield "simplify", (program := simplify(program))
+    # Before differentiating, so that what is not computed gets no derivative either.
+    yield "prune", (program := prune(program, FIRST_OUTPUT if entry == "run" else Int(1)))
+    if entry == "gradient":
+        yield "differentiate", (program := drop_unread(differentiate(program)))
+    if entry != "step":
+        yield "hoist", (program := hoist(program))
+    # After hoisting, which leaves features cheap whose windows read only the inputs.
+    yield "inline", (program := inline(program, fuse))
+    yield "merge", merge(program, fuse)
+
+
+def build_program(network: Network, entry: Entry, size: Size, fuse: Allowed) -> Program:
+    *_, (_, program) = passes(network, entry, size, fuse)
+    return program

@@ -1,0 +1,261 @@
+"""A program: updates that run at each step going forward, and for a gradient, going back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from napc.ir.index import TRUE, Int, variable
+from napc.ir.window import Grid, Tensor, Window
+from napc.spec.algebra import ZERO, Call, Expr, walk
+from napc.spec.network import Border, Pair
+
+# What a call tells its kernels.
+HEIGHT, WIDTH, STEPS = variable("height"), variable("width"), variable("steps")
+FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
+MOVING = variable("moving")  # some input is a sequence
+RESUMED = variable("resumed")  # step 0 is the state that an earlier call left
+PULLBACK = variable(
+    "pullback"
+)  # the targets are the outputs' gradients; the inputs' gradients are wanted too
+T = variable("t")  # the step; 0 holds the initial activities
+
+
+@dataclass(frozen=True)
+class Array(Expr):
+    """The caller's [N, frames, C, H, W] array. Its last frame is the last step, and its first one stands for
+    all steps before. As an expression, it is its value at this step, channel and cell."""
+
+    role: str  # input, output, target, input_gradient, state or next_state
+    name: str
+    number: int  # among those of its role
+    grid: Grid
+    channels: int
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.role}{self.number}"
+
+    @property
+    def frames(self) -> Int:
+        """0 when the caller left it out."""
+        return variable(f"{self.symbol}_frames")
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a store adds: every step contributes to the gradient of a still input."""
+        return self.role == "input_gradient"
+
+    def __str__(self) -> str:
+        return f"{self.role}({self.name})"
+
+
+@dataclass(frozen=True)
+class StepWeight(Expr):
+    """gamma_t of equation 6.14."""
+
+    def __str__(self) -> str:
+        return "gamma[t]"
+
+
+@dataclass(frozen=True)
+class Count(Expr):
+    """An integer as a real number."""
+
+    number: Int
+
+    def __str__(self) -> str:
+        return f"({self.number})"
+
+
+@dataclass(frozen=True)
+class When(Expr):
+    """`value` if the condition holds; otherwise zero, and nothing is read."""
+
+    condition: Int
+    value: Expr
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def with_operands(self, *operands: Expr) -> Expr:
+        return when(self.condition, *operands)
+
+    def __str__(self) -> str:
+        return f"({self.value} if {self.condition.bare()})"
+
+
+def when(condition: Int, value: Expr) -> Expr:
+    if condition.value == 0 or value == ZERO:
+        return ZERO
+    return value if condition == TRUE else When(condition, value)
+
+
+@dataclass(frozen=True)
+class Fold(Expr):
+    """The adjoint of a border. `source` covers this grid and a frame, of which `margin` rows and columns lie
+    in front; a cell gets its own value and those of the frame's cells that copy it."""
+
+    source: Tensor
+    border: Border
+    margin: Pair
+    lag: int = 0
+
+    def __str__(self) -> str:
+        return f"fold({self.source.name}, {self.border})"
+
+
+Read = Window | Fold
+
+
+def reads(*roots: Expr) -> Iterator[tuple[Tensor, Read]]:
+    for node in walk(*roots):
+        if isinstance(node, Window | Fold) and node.source is not None:
+            yield node.source, node
+
+
+def shared_nodes(roots: Iterable[Expr]) -> set[Expr]:
+    """The nodes whose value is used more than once."""
+    uses = Counter(roots)
+    uses.update(operand for node in walk(*list(uses)) for operand in node.operands)
+    return {node for node, count in uses.items() if count > 1}
+
+
+def summands(root: Expr, whole: Iterable[Expr] = ()) -> list[Expr]:
+    """The terms of a sum, however it is nested. Inner sums that are in `whole` stay one term."""
+    terms, stack = [], [root]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Call) and node.op == "add" and (node is root or node not in whole):
+            stack.extend(reversed(node.args))
+        else:
+            terms.append(node)
+    return terms
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    return sum(terms, ZERO)
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """Computes expressions for every channel and cell of a grid, and stores them, at the steps where it is
+    `active`. A tensor has one update for step 0 at most, and one for the other steps."""
+
+    grid: Grid
+    channels: int
+    stores: Mapping[Tensor | Array, Expr]
+    active: Int
+    is_start: bool = False  # it is active at step 0 alone
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return tuple(self.stores.values())
+
+    @cached_property
+    def reads(self) -> list[tuple[Tensor, Read]]:
+        return list(reads(*self.roots))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [place for place in self.stores if isinstance(place, Tensor)]
+
+    @property
+    def title(self) -> str:
+        names = [place.name if isinstance(place, Tensor) else str(place) for place in self.stores]
+        return ("initial " if self.is_start else "") + ", ".join(names)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Update:
+        return replace(self, stores={place: change(value) for place, value in self.stores.items()})
+
+    def __str__(self) -> str:
+        lines = [f"update {self.channels} x {self.grid.rows} x {self.grid.columns} if {self.active.bare()}:"]
+        lines += [
+            f"    {p.name if isinstance(p, Tensor) else p} = {value}" for p, value in self.stores.items()
+        ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation:
+    """The gradient of the learned weights of `window`: to each, it adds `error` times the source value that
+    the weight multiplies, over all examples, active steps and cells."""
+
+    grid: Grid
+    window: Window
+    error: Expr  # reads only its own cell
+    active: Int
+
+    @property
+    def channels(self) -> int:
+        return self.window.channels
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return self.error, self.window
+
+    @cached_property
+    def reads(self) -> list[tuple[Tensor, Read]]:
+        return list(reads(*self.roots))
+
+    @property
+    def title(self) -> str:
+        return self.window.weights.name
+
+    def __str__(self) -> str:
+        return f"correlate if {self.active.bare()}:\n    {self.error} with {self.window}"
+
+
+Operation = Update | Correlation
+
+
+@dataclass(frozen=True)
+class Program:
+    """`forward` runs for t = 0..T, then `backward` and `correlations` for t = T..0, each list in order."""
+
+    forward: tuple[Update, ...]
+    parameters: int  # how many there are; a correlation that points just past them sums the loss
+    backward: tuple[Update, ...] = ()
+    correlations: tuple[Correlation, ...] = ()
+    # Tensors that differ from step to step only under a condition, and are otherwise computed once.
+    varies: Mapping[Tensor, Int] = field(default_factory=dict)
+
+    @property
+    def updates(self) -> tuple[Update, ...]:
+        return self.forward + self.backward
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return self.forward + self.backward + self.correlations
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(tensor for update in self.updates for tensor in update.tensors))
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[tuple[Operation, Read]]]:
+        found: dict[Tensor, list[tuple[Operation, Read]]] = {tensor: [] for tensor in self.tensors}
+        for operation in self.operations:
+            for tensor, read in operation.reads:
+                found[tensor].append((operation, read))
+        return found
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        stored = [place for update in self.updates for place in update.stores]
+        nodes = walk(*(root for update in self.updates for root in update.roots))
+        return list(dict.fromkeys(a for a in (*nodes, *stored) if isinstance(a, Array)))
+
+    def __str__(self) -> str:
+        sections = [
+            ("for t = 0..steps", self.forward),
+            ("for t = steps..0", self.backward + self.correlations),
+        ]
+        return "\n".join(
+            f"{head}:\n" + "\n".join("  " + line for op in body for line in str(op).splitlines())
+            for head, body in sections
+            if body
+        )

@@ -1,0 +1,79 @@
+"""A bundle: the manifest of a compiled network, and the source and tables of each of its plans."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napc_runtime.errors import BundleError
+
+FORMAT = 1
+MANIFEST, TABLES, WEIGHTS = "manifest.json", "tables.npz", "weights.safetensors"
+
+
+class Code(NamedTuple):
+    plan: Mapping[str, Any]  # what the manifest says of it beyond its guard
+    source: str
+    tables: Mapping[str, NDArray[Any]]
+
+
+class Bundle(NamedTuple):
+    manifest: Mapping[str, Any]
+    code: Callable[[str, str], Code]  # of a target's plan
+    start: Mapping[str, NDArray[Any]]  # the parameters before training
+    weights: Path | None = None
+
+
+def source_file(target: str, plan: str) -> str:
+    return f"{target}/{plan}.{'cu' if target == 'cuda' else 'c'}"
+
+
+def checksum(content: bytes | Mapping[str, Any]) -> str:
+    """Of a file, whatever became of its line ends; or of a manifest, however it is indented."""
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def read_bundle(folder: Path) -> Bundle:
+    """Reads it whole, so that the folder may change or go afterwards."""
+    fix = "compile the spec again"
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (found := manifest["format"]) > FORMAT:
+            raise BundleError(
+                f"{folder} has bundle format {found}, and this napc reads up to {FORMAT}; upgrade napc"
+            )
+        if manifest.pop("checksum") != checksum(manifest):
+            raise BundleError(f"{folder / MANIFEST} is damaged: its checksum does not match; {fix}")
+        files = {name: (folder / name).read_bytes() for name in manifest["files"]}
+    except BundleError:
+        raise
+    except OSError as error:
+        raise BundleError(
+            f"{folder} is not a whole bundle: {error.filename}: {error.strerror}; {fix}"
+        ) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BundleError(f"{folder / MANIFEST} is damaged ({error!r}); {fix}") from None
+    for name, content in files.items():
+        if checksum(content) != manifest["files"][name]:
+            raise BundleError(f"{folder / name} is damaged: its checksum does not match; {fix}")
+    weights = folder / WEIGHTS
+    if manifest["trained"] and not weights.exists():
+        raise BundleError(f"{folder} is not a whole bundle: {weights} is missing; {fix}")
+
+    def tables(prefix: str) -> dict[str, NDArray[Any]]:
+        with np.load(io.BytesIO(files[TABLES])) as stored:
+            return {key.removeprefix(prefix): stored[key] for key in stored.files if key.startswith(prefix)}
+
+    def code(target: str, name: str) -> Code:
+        (plan,) = (p for p in manifest["plans"] if (p["target"], p["name"]) == (target, name))
+        return Code(plan, files[source_file(target, name)].decode(), tables(f"{target}/{name}/"))
+
+    return Bundle(manifest, code, tables("start/"), weights if weights.exists() else None)

@@ -1,0 +1,154 @@
+"""A network's parameters, and the weights files that hold them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napc_runtime.arguments import unknown
+from napc_runtime.errors import ArgumentError, BundleError
+
+FORMAT = 1
+WeightsSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Gradients(dict[str, Any]):
+    """Gradients by parameter name. They are views of `vector`, which is laid out like `Parameters.vector`."""
+
+    vector: Any
+
+
+class Parameters(MutableMapping[str, NDArray[np.float32]]):
+    """Arrays by name, all views of one `vector`. Assigning one, or changing it in place, holds from the next call."""
+
+    def __init__(self, described: Sequence[Mapping[str, Any]]) -> None:
+        self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
+        size = 0
+        for entry in described:
+            start, size = size, size + math.prod(entry["shape"])
+            self._places[entry["name"]] = slice(start, size), tuple(entry["shape"])
+        self._memory = bytearray(4 * size)
+        self._seen = self._initial = bytes(self._memory)
+        self.vector = np.frombuffer(self._memory, np.float32)
+
+    def start_from(self, values: Mapping[str, Any]) -> None:
+        self.load(values)
+        self._initial = self.snapshot()
+
+    @property
+    def untrained(self) -> bool:
+        """Whether there are parameters, and all still have their starting values."""
+        return bool(self._initial) and self.snapshot() is self._initial
+
+    def snapshot(self) -> bytes:
+        """The values now: the same object for as long as they stay the same."""
+        if self._memory != self._seen:
+            self._seen = bytes(self._memory)
+        return self._seen
+
+    def split(self, vector: Any) -> Gradients:
+        named = Gradients({name: vector[part].reshape(shape) for name, (part, shape) in self._places.items()})
+        named.vector = vector
+        return named
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        if name not in self._places:
+            raise _UnknownParameterError(unknown("parameter", name, self._places))
+        part, shape = self._places[name]
+        return self.vector[part].reshape(shape)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self[name][...] = self._checked(name, value)
+
+    def _checked(self, name: str, value: Any) -> NDArray[Any]:
+        shape = self[name].shape
+        array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+        if array.shape != shape:
+            raise ArgumentError(f'parameter "{name}" has shape {list(shape)}, but got {list(array.shape)}')
+        if array.dtype.kind not in "fiu":
+            raise ArgumentError(f'parameter "{name}" holds real numbers, but got {array.dtype}')
+        return array
+
+    def __delitem__(self, name: str) -> None:
+        raise ArgumentError("the spec decides which parameters there are; assign to one instead")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __repr__(self) -> str:
+        return (
+            f"Parameters({', '.join(f'{name}: {list(shape)}' for name, (_, shape) in self._places.items())})"
+        )
+
+    def load(self, source: WeightsSource) -> None:
+        """Takes all parameters from a weights file or a mapping, or none if it does not fit."""
+        values = source if isinstance(source, Mapping) else read_weights(Path(source))[0]
+        where = "the weights" if isinstance(source, Mapping) else f"the weights in {source}"
+        odd = {
+            "lack": [n for n in self if n not in values],
+            "have the unknown": [n for n in values if n not in self],
+        }
+        faults = [
+            f"{fault} {', '.join(names[:3])}{', ...' * (len(names) > 3)}"
+            for fault, names in odd.items()
+            if names
+        ]
+        try:
+            if faults:
+                raise ArgumentError(f"they {' and '.join(faults)}")
+            checked = {name: self._checked(name, values[name]) for name in self}
+        except ArgumentError as error:
+            raise BundleError(f"{where} are for another network: {error}") from None
+        self.update(checked)
+        self._initial = b""
+
+
+class _UnknownParameterError(ArgumentError, KeyError):
+    __str__ = ArgumentError.__str__
+
+
+def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    """The arrays and the metadata of a safetensors file. One from another program counts as the first format."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+            metadata = file.metadata() or {}
+            if (found := int(metadata.get("napc_weights", 1))) > FORMAT:
+                raise BundleError(
+                    f"{path} has weights format {found}, and this napc reads up to {FORMAT}; upgrade napc"
+                )
+            return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
+    except BundleError:
+        raise
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
+        raise BundleError(f"cannot read the weights in {path}: {error}") from None
+
+
+def write_weights(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> None:
+    """Writes, then renames, so that an earlier file stays whole if this fails."""
+    from safetensors.numpy import save
+
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(save(dict(arrays), {**metadata, "napc_weights": str(FORMAT)}))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
