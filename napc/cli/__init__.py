@@ -1,0 +1,67 @@
+"""The command line. The command NAME is the function NAME in NAME.py, imported only when it is called."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import napc
+
+# Each with its line in `napc --help`.
+COMMANDS: dict[str, str] = {
+    "check": "Report every fault in a spec.",
+    "compile": "Write a spec's CUDA and C kernels as a bundle.",
+    "run": "Run a network on pictures.",
+    "bench": "Time a network, beside PyTorch and JAX.",
+    "doctor": "Say which backends work here, and how to get the others.",
+}
+
+BAD_INPUT = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command. The exit status is 0, 2 after bad input, or 130 after Ctrl-C."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        _application(next((word for word in words if not word.startswith("-")), None))(words, "napc")
+    except SystemExit as done:  # Typer always ends this way
+        return int(done.code or 0)
+    except KeyboardInterrupt:
+        return 130
+    except (napc.SpecError, napc.NapcError) as error:
+        print(error, file=sys.stderr)
+        return BAD_INPUT
+    return 0
+
+
+def _application(called: str | None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # help and messages hold brackets, such as [N, C, H, W]
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_napc)
+    for name, summary in COMMANDS.items():
+        command = getattr(import_module(f"napc.cli.{name}"), name) if name == called else lambda: None
+        app.command(name, short_help=summary)(command)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"napc {version('napc')}")
+        raise typer.Exit
+
+
+def _napc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compiles Neural Abstraction Pyramids from YAML specs into CUDA and SIMD C, and runs them."""

@@ -9,9 +9,17 @@ from typing import Any
 from napc.spec.errors import SpecError
 from napc.spec.network import Network
 from napc.spec.parameters import initial_parameters
-from napc.spec.shipped import find_spec
+from napc.spec.shipped import find_spec, find_weights, shipped_weights
 
-__all__ = ["Network", "SpecError", "find_spec", "initial_parameters", "load_network"]
+__all__ = [
+    "Network",
+    "SpecError",
+    "find_spec",
+    "find_weights",
+    "initial_parameters",
+    "load_network",
+    "shipped_weights",
+]
 
 
 def load_network(

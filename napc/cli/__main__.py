@@ -1,0 +1,5 @@
+import sys
+
+from napc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""The arguments that several commands take, and what turns them into networks and weights.
+
+A command's parameter is annotated with one of these types, and has the default that stands beside it.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from napc.spec import Network, find_weights, load_network, shipped_weights
+
+Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML file, or the name of a shipped spec.")]
+Constants = Annotated[  # = None
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Override one of the spec's constants. Repeatable."),
+]
+LayoutFile = Annotated[  # = None
+    Path | None, typer.Option("--layout", metavar="FILE", help="A kernel layout, in place of the spec's own.")
+]
+Weights = Annotated[  # = None
+    str | None,
+    typer.Option("--weights", metavar="FILE", help="A safetensors file, or the name of shipped weights."),
+]
+Backend = Annotated[  # = "auto"
+    str, typer.Option("--backend", metavar="NAME", help="auto, cpu, cuda, cuda-sim or reference.")
+]
+Steps = Annotated[  # = None
+    int | None, typer.Option("--steps", metavar="T", min=1, help="Steps to run, in place of the spec's own.")
+]
+Threads = Annotated[  # = None
+    int | None, typer.Option("--threads", metavar="N", min=1, help="CPU threads; by default, one a core.")
+]
+Seed = Annotated[  # = 0
+    int, typer.Option("--seed", metavar="N", min=0, help="Seeds whatever is drawn at random.")
+]
+
+
+def parse_constants(settings: list[str] | None) -> dict[str, float]:
+    constants = {}
+    for setting in settings or ():
+        name, _, text = setting.partition("=")
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise typer.BadParameter(f"{setting!r} is not NAME=NUMBER, as in floor=0.1", param_hint="--set")
+        constants[name.strip()] = value
+    return constants
+
+
+def read_network(spec: str, settings: list[str] | None) -> Network:
+    """The checked network, with its warnings printed."""
+    network = load_network(spec, parse_constants(settings))
+    for warning in network.warnings:
+        print(warning, file=sys.stderr)
+    return network
+
+
+def choose_weights(spec: str, weights: str | None) -> Path | None:
+    """The file that --weights names; else the weights that come with a shipped spec; else None."""
+    return shipped_weights(spec) if weights is None else find_weights(weights)
