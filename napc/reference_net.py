@@ -24,9 +24,7 @@ class ReferenceNet(Net):
         self, inputs: Arrays, steps: int | None = None, every_step: bool = False, *, parameters: Any = None
     ) -> dict[str, Any]:
         arrays = arrays_of(inputs, "input", self.inputs, self.backend)
-        sizes = sizes_of(
-            self.bundle.manifest, {name: a.shape for name, a in arrays.items()}, {}, steps, "target"
-        )
+        sizes = sizes_of(self.bundle.manifest, {name: a.shape for name, a in arrays.items()}, {}, steps, "target")
         arrays = {name: a.reshape(full_shape(a.shape, self.inputs[name], name)) for name, a in arrays.items()}
         if parameters is None or isinstance(parameters, bytes):
             parameters = self.parameters.vector
@@ -35,6 +33,4 @@ class ReferenceNet(Net):
         return {name: output if every_step else output[:, -1] for name, output in outputs.items()}
 
     def _call(self, kind: str, *_: Any, **__: Any) -> dict[str, Any]:
-        raise BackendError(
-            "the reference backend has `run` alone; use the backend cpu for gradients and streams"
-        )
+        raise BackendError("the reference backend has `run` alone; use the backend cpu for gradients and streams")

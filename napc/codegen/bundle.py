@@ -40,9 +40,7 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
             for name, source in network.outputs.items()
         ],
         "states": [{"name": feature.name, **array(feature)} for feature in carried(network)],
-        "parameters": [
-            {"name": p.name, "shape": list(p.shape), "sign": p.sign} for p in network.parameters.values()
-        ],
+        "parameters": [{"name": p.name, "shape": list(p.shape), "sign": p.sign} for p in network.parameters.values()],
         "plans": [
             {"name": c.name, "target": c.target, "entry": c.entry, "guard": c.guard.bare("python")}
             for c in offered.values()

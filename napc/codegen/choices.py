@@ -47,11 +47,8 @@ class _Sizes:
 
 def choices(network: Network, layout: Layout) -> list[Choice]:
     chooser = _Chooser(network, layout)
-    return [
-        c
-        for entry in ENTRIES
-        for c in (*chooser.cpu(entry, 16), *chooser.cpu(entry, 8), *chooser.cuda(entry))
-    ]
+    entries = [entry for entry in ENTRIES if entry != "gradient" or not chooser.is_ordered]
+    return [c for entry in entries for c in (*chooser.cpu(entry, 16), *chooser.cpu(entry, 8), *chooser.cuda(entry))]
 
 
 def fusing(own: TargetLayout) -> Callable[..., bool]:
@@ -75,9 +72,7 @@ class _Chooser:
             return [self.usual]
         features = self.network.features.values()
         unit = lcm(*(feature.scale or 1 for feature in features))
-        even = _Sizes(
-            "even", (HEIGHT // unit * unit, WIDTH // unit * unit), (HEIGHT % unit + WIDTH % unit).equals(0)
-        )
+        even = _Sizes("even", (HEIGHT // unit * unit, WIDTH // unit * unit), (HEIGHT % unit + WIDTH % unit).equals(0))
         wraps = entry == "gradient" and unit > 1 and any(feature.border == "wrap" for feature in features)
         return [*[even] * wraps, _Sizes("any", (HEIGHT, WIDTH), TRUE)]
 
@@ -102,11 +97,15 @@ class _Chooser:
     @cached_property
     def is_local(self) -> bool:
         """Whether every cell depends on nearby rows alone."""
-        return all(f.scale is not None and f.border != "wrap" for f in self.network.features.values())
+        features = self.network.features.values()
+        return not self.is_ordered and all(f.scale is not None and f.border != "wrap" for f in features)
 
-    def choice(
-        self, target: str, entry: Entry, kind: str, sizes: _Sizes, guard: Int, lanes: int = 0
-    ) -> Choice:
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether some feature is updated a cell at a time, and so has no gradient."""
+        return any(feature.update != "parallel" for feature in self.network.features.values())
+
+    def choice(self, target: str, entry: Entry, kind: str, sizes: _Sizes, guard: Int, lanes: int = 0) -> Choice:
         name = "_".join([entry, kind, sizes.name, *[f"x{lanes}"] * bool(lanes)])
         builder = partial(build_cpu, lanes=lanes) if target == "cpu" else build_cuda
 
@@ -120,15 +119,13 @@ class _Chooser:
         wanted, fits = self.layout.cpu.plan, LANES.equals(16) if lanes == 16 else TRUE
         for sizes in self.general(entry):
             values = self.values(sizes.size)
-            if wanted == "examples":
+            if wanted == "examples" and not self.is_ordered:
                 yield self.choice("cpu", entry, "examples", sizes, fits, lanes)
                 continue
-            if wanted is None and entry != "step":
+            if wanted is None and entry != "step" and not self.is_ordered:
                 # Either way a thread's share is whole groups; loads across columns cost a little more.
                 groups = ceil_div(BATCH, lanes)
-                across_examples = (
-                    ceil_div(groups, minimum(groups, THREADS)) * lanes * self.products(sizes.size)
-                )
+                across_examples = ceil_div(groups, minimum(groups, THREADS)) * lanes * self.products(sizes.size)
                 across_columns = ceil_div(BATCH, THREADS) * self.products(sizes.size, lanes)
                 better = (values <= _EXAMPLES_UP_TO) & (8 * across_examples <= 9 * across_columns)
                 yield self.choice("cpu", entry, "examples", sizes, fits & better, lanes)
@@ -150,9 +147,7 @@ class _Chooser:
             better = idle * self.products(usual.size) <= 4 * _LAUNCH_PRODUCTS * PROCESSORS
             yield self.choice("cuda", entry, "resident", usual, TRUE if wanted else better)
         if entry == "run":
-            yield self.choice(
-                "cuda", entry, "latency", usual, BATCH * self.values(usual.size) <= 32 * DEVICE_THREADS
-            )
+            yield self.choice("cuda", entry, "latency", usual, BATCH * self.values(usual.size) <= 32 * DEVICE_THREADS)
         if entry != "step" and not self.network.tied:
             yield self.choice("cuda", entry, "tiled", usual, TRUE)
         for sizes in self.general(entry):

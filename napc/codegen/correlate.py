@@ -82,11 +82,7 @@ class Work:
         array = np.pad(array, padding, constant_values=-1)
         array = np.broadcast_to(array, (phase_y, phase_x, *array.shape[2:]))
         split = tile_k, tile.channels, tile_c, tile.depth, tile_v, tile.taps[0], tile_u, tile.taps[1]
-        return (
-            array.reshape(phase_y, phase_x, *split)
-            .transpose(2, 4, 6, 8, 0, 1, 5, 7, 9, 3)
-            .reshape(self.items, -1)
-        )
+        return array.reshape(phase_y, phase_x, *split).transpose(2, 4, 6, 8, 0, 1, 5, 7, 9, 3).reshape(self.items, -1)
 
 
 def build_correlation(target: Target, work: Work, item: Int, positions: Positions) -> str:
@@ -112,9 +108,7 @@ def build_correlation(target: Target, work: Work, item: Int, positions: Position
             if exists != TRUE:
                 w.line(f"{errors}[{y}][{k}] = {target.broadcast('0.0f')};")
             with w.when(exists):
-                value = _error(
-                    at.target, work, cell, Tap(Axis(stride=across.ratio), at.column, phase_x, work.columns)
-                )
+                value = _error(at.target, work, cell, Tap(Axis(stride=across.ratio), at.column, phase_x, work.columns))
                 w.line(f"{errors}[{y}][{k}] = {at.mask_error(value)};")
 
         with w.unrolled(c=tile.depth, v=tile.taps[0], u=tile.taps[1], y=tile.rows) as (c, v, u, y):

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from math import ceil
 
 from napc.codegen.correlate import Position, Work, build_correlation
-from napc.codegen.cpu_target import TEAM, ColumnLanes, CpuTarget, ExampleLanes, Memory, lay_out
+from napc.codegen.cpu_target import TEAM, ColumnLanes, CpuTarget, ExampleLanes, Memory, OneLane, lay_out
 from napc.codegen.history import History, drive, segment_length
 from napc.codegen.layout import ChannelOrder, Layout
 from napc.codegen.loops import Place, build_update
 from napc.codegen.module import Module, products
+from napc.codegen.ordered import build_ordered
 from napc.codegen.plan import BARRIERS, Launch, Plan
 from napc.codegen.schedule import in_order, in_sweep
 from napc.codegen.target import BATCH
@@ -54,9 +55,7 @@ def build_cpu(name: str, network: Network, program: Program, layout: Layout, kin
 
 
 class _CpuModule(Module):
-    def __init__(
-        self, name: str, network: Network, program: Program, layout: Layout, kind: str, lanes: int
-    ) -> None:
+    def __init__(self, name: str, network: Network, program: Program, layout: Layout, kind: str, lanes: int) -> None:
         super().__init__(name, network, program, layout, layout.cpu)
         self.integers += ["teams", "members", "segment", "sweep_steps"]
         self.kind, self.lanes, self.machine = kind, lanes, machine(kind, lanes)
@@ -64,16 +63,12 @@ class _CpuModule(Module):
         self.group = lanes // self.step  # examples
         self.tiles = {update: self.tile(update, self.machine) for update in program.updates}
         self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.correlations}
-        self.deferred = [
-            c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS
-        ]
+        self.deferred = [c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS]
         heights = {update: tile.rows for update, tile in self.tiles.items()}
         self.schedule = in_sweep(program.forward, heights) if kind == "sweep" else in_order(program.forward)
         history = History(program, {**self.schedule.depth, **in_order(program.backward).depth}, self.deferred)
         storage = {
-            tensor: lay_out(
-                symbol, tensor, program.readers[tensor], self.channel_order(tensor.grid), self.step
-            )
+            tensor: lay_out(symbol, tensor, program.readers[tensor], self.channel_order(tensor.grid), self.step)
             for tensor, symbol in self.symbols.items()
         }
         self.memory = Memory(self.tables, history, storage, lanes)
@@ -86,7 +81,9 @@ class _CpuModule(Module):
 
     def target(self, w: Writer, operation: Operation, t: Int = T) -> CpuTarget:
         """With the operation's pointers declared here, outside its loops."""
-        target = (ExampleLanes if self.kind == "examples" else ColumnLanes)(w, self.memory, operation.grid, t)
+        lanes = ExampleLanes if self.kind == "examples" else ColumnLanes
+        ordered = isinstance(operation, Update) and operation.order
+        target = (OneLane if ordered else lanes)(w, self.memory, operation.grid, t)
         for tensor, read in operation.reads:
             target.view(tensor, read.lag)
         for place in operation.stores if isinstance(operation, Update) else ():
@@ -96,14 +93,12 @@ class _CpuModule(Module):
     def build(self) -> Plan:
         program = self.program
         for update in program.updates:
-            self.update(update)
+            (self.ordered if update.order else self.update)(update)
         offsets = {c: self.tables.reserve(work.parameters, 1) for c, work in self.works.items()}
         for correlation, offset in offsets.items():
             self.correlation(correlation, offset)
         with self.function("kernel", "napc_main", ["One thread's share of a call."], "thread") as w:
-            w.line(
-                f"const idx team = {variable('thread') // MEMBERS}, member = {variable('thread') % MEMBERS};"
-            )
+            w.line(f"const idx team = {variable('thread') // MEMBERS}, member = {variable('thread') % MEMBERS};")
             if program.backward:
                 with w.loop("i", 0, self.tables.partials) as i:
                     w.line(f"call->partials[{variable('thread') * self.tables.partials + i}] = 0;")
@@ -144,13 +139,9 @@ class _CpuModule(Module):
                 down, across = (max(a.stride, 1) for a in read.axes) if isinstance(read, Window) else (1, 1)
                 if isinstance(operation, Correlation):
                     across = max(across, operation.window.axes[1].ratio)
-                past = (
-                    rows * down * storage.strides[1] + (columns + 1) * across * self.step * storage.strides[2]
-                )
+                past = rows * down * storage.strides[1] + (columns + 1) * across * self.step * storage.strides[2]
                 slack = maximum(slack, past) if (past - slack).value is not None else slack + past
-            self.buffers[storage.symbol] = cell_bytes * (
-                TEAMS * memory.history.slots(tensor) * storage.size + slack
-            )
+            self.buffers[storage.symbol] = cell_bytes * (TEAMS * memory.history.slots(tensor) * storage.size + slack)
         if self.program.backward:
             self.derived["segment"] = segment_length(self.layout, sum(self.buffers.values(), Int(0)))
             self.buffers["partials"] = 8 * TEAMS * MEMBERS * self.tables.partials
@@ -174,11 +165,16 @@ class _CpuModule(Module):
                 w.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k,
                 w.loop("tile_x", 0, ceil_div(grid.columns, tile.columns * self.step)) as column,
             ):
-                build_update(
-                    target, update, tile, Place(k, row * tile.rows, column * tile.columns * self.step)
-                )
+                build_update(target, update, tile, Place(k, row * tile.rows, column * tile.columns * self.step))
             for tensor in update.tensors:
                 target.fill_frame(tensor, BEGIN * tile.rows, minimum(END * tile.rows, grid.rows))
+
+    def ordered(self, update: Update) -> None:
+        layout = f"One cell at a time, in {update.order} order"
+        with self.operation(update, layout, "team", "example", "t", "begin", "end") as w, w.when(BEGIN < END):
+            target = self.target(w, update)
+            build_ordered(target, update, self.scratch(update, TEAM, TEAMS))
+            target.fill_frame(update.tensors[0], Int(0), update.grid.rows)
 
     def correlation(self, correlation: Correlation, offset: int) -> None:
         work, deferred = self.works[correlation], correlation in self.deferred
@@ -193,9 +189,7 @@ class _CpuModule(Module):
                     whole = w.let("whole", columns // self.step)
                     if whole.value != 0:
                         with w.loop("column", 0, whole) as column:
-                            lanes = (
-                                f"first_lanes({{}}, {BATCH - EXAMPLE})" if self.kind == "examples" else "{}"
-                            )
+                            lanes = f"first_lanes({{}}, {BATCH - EXAMPLE})" if self.kind == "examples" else "{}"
                             yield Position(target, row, column * self.step, lanes.format)
                     if (rest := columns % self.step).value != 0:
                         with w.when(rest >= 1):
@@ -228,7 +222,8 @@ class _CpuModule(Module):
 
     def run(self, w: Writer, update: Update) -> None:
         with w.when(update.active):
-            self.share(w, update, "t", Int(0), ceil_div(update.grid.rows, self.tiles[update].rows))
+            tiles = Int(1) if update.order else ceil_div(update.grid.rows, self.tiles[update].rows)
+            self.share(w, update, "t", Int(0), tiles)
             _meet(w)
 
     def forward(self, w: Writer, first: Int, last: Int) -> None:

@@ -63,9 +63,7 @@ class CpuTarget(Target):
         offset = slot * self.w.let("slot_size", storage.size) + storage.origin
         hint = storage.symbol + {0: "", 1: "_before", -1: "_after"}[lag]
         pointer = self.w.constant("cell *", hint, f"call->{storage.symbol} + {offset}")
-        channel, row, column = map(
-            self.w.let, ("channel_stride", "row_stride", "column_stride"), storage.strides
-        )
+        channel, row, column = map(self.w.let, ("channel_stride", "row_stride", "column_stride"), storage.strides)
         return View(pointer, (channel, row, column))
 
     def broadcast(self, scalar: str) -> str:
@@ -75,7 +73,6 @@ class CpuTarget(Target):
         return f"splat(weights[{self.weight_offset(window, cell, source, row, column).bare()}])"
 
     def fill_frame(self, tensor: Tensor, begin: Int, end: Int) -> None:
-        """Writes the part of the frame that depends on these rows."""
         frame, view = self.memory.storage[tensor].frame, self.view(tensor, 0)
         if np.any(frame):
             sides = zip(tensor.grid.extents, frame, view.strides[1:], strict=True)
@@ -103,9 +100,7 @@ class ExampleLanes(CpuTarget):
 
     def write_array(self, array: Array, cell: Cell, value: str) -> None:
         added = f" + {self.read_array(array, cell)}" if array.accumulates else ""
-        self.w.line(
-            f"scatter({self._across_examples(array, cell)}, {f'({value})' if added else value}{added});"
-        )
+        self.w.line(f"scatter({self._across_examples(array, cell)}, {f'({value})' if added else value}{added});")
 
 
 class ColumnLanes(CpuTarget):
@@ -138,9 +133,7 @@ class ColumnLanes(CpuTarget):
             phases = range(axis.ratio)  # no cell comes round to the first phase again
         else:
             phases = range(self.step + (axis.shift if self.step % axis.ratio == 0 else axis.ratio - 1))
-        return (
-            f"load(&weights[{self.weight_offset(window, cell, source, row, column, phases=phases).bare()}])"
-        )
+        return f"load(&weights[{self.weight_offset(window, cell, source, row, column, phases=phases).bare()}])"
 
     def _across_columns(self, array: Array, cell: Cell) -> str:
         return f"&{self.array_view(array).at(cell.channel, cell.row, cell.column)}, {array.grid.columns - cell.column}"
@@ -150,6 +143,18 @@ class ColumnLanes(CpuTarget):
 
     def write_array(self, array: Array, cell: Cell, value: str) -> None:
         added = f" + {self.read_array(array, cell)}" if array.accumulates else ""
-        self.w.line(
-            f"store_some({self._across_columns(array, cell)}, {f'({value})' if added else value}{added});"
-        )
+        self.w.line(f"store_some({self._across_columns(array, cell)}, {f'({value})' if added else value}{added});")
+
+
+class OneLane(ColumnLanes):
+    """For cells that have to be computed one at a time."""
+
+    def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int) -> None:
+        super().__init__(writer, memory, grid, t)
+        self.step = 1
+
+    def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
+        return f"splat({view.at(channel, row.source, column.source)})"
+
+    def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
+        self.w.line(f"{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)} = ({value})[0];")

@@ -14,12 +14,13 @@ from napc.codegen.history import History, drive, memory_limit, segment_length
 from napc.codegen.layout import Layout
 from napc.codegen.loops import Place, build_update, gather_sums
 from napc.codegen.module import Module
+from napc.codegen.ordered import build_ordered
 from napc.codegen.plan import Launch, Plan
 from napc.codegen.schedule import Schedule, in_waves
 from napc.codegen.target import BATCH
 from napc.codegen.tiles import Machine, Tile, choose_weight_tile
 from napc.codegen.writer import Writer
-from napc.ir.index import TRUE, Int, ceil_div, maximum, minimum, round_up, select, variable
+from napc.ir.index import TRUE, Index, Int, ceil_div, maximum, minimum, round_up, select, variable
 from napc.ir.program import STEPS, Array, Correlation, Operation, Program, T, Update
 from napc.ir.window import Tensor, Window
 from napc.spec.network import Network
@@ -35,9 +36,7 @@ _SUM_THREADS = 128
 _BAND = 2048  # tiles of cells that a warp correlates in one go
 
 # A load from shared memory moves a quarter as many values in a cycle as the multipliers take.
-_MACHINE = Machine(
-    48, 8, ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (7, 1), (8, 1)), load=4, overlap=False, latency=1
-)
+_MACHINE = Machine(48, 8, ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (7, 1), (8, 1)), load=4, overlap=False, latency=1)
 
 
 @dataclass(frozen=True)
@@ -134,18 +133,14 @@ class _CudaModule(Module):
             else:
                 drive(steps, program, self.launcher(self.passes[0]), self.launcher(self.passes[-1]))
         if program.backward:
-            steps.add(
-                Launch("napc_reduce", ceil_div(program.parameters + 1, _SUM_THREADS), Int(_SUM_THREADS))
-            )
+            steps.add(Launch("napc_reduce", ceil_div(program.parameters + 1, _SUM_THREADS), Int(_SUM_THREADS)))
         shared = max([self.shared, *self.stages.values()])
         return self.finish("cuda/module.cu.j2", self.kernels, shared, sum_threads=_SUM_THREADS)
 
     def allocate(self) -> None:
         """Keeps within the memory by taking the batch in portions, and only then by keeping less history."""
         stored = [tensor for tensor in self.program.tensors if tensor in self.memory.in_global]
-        sizes = {
-            self.symbols[tensor]: 4 * self.memory.history.slots(tensor) * size_of(tensor) for tensor in stored
-        }
+        sizes = {self.symbols[tensor]: 4 * self.memory.history.slots(tensor) * size_of(tensor) for tensor in stored}
         each = sum(sizes.values(), Int(1))
         if self.program.backward:
             self.derived["segment"] = STEPS if self.is_resident else segment_length(self.layout, each)
@@ -158,7 +153,12 @@ class _CudaModule(Module):
     def block_of(self, update: Update, tile: Tile) -> Block | None:
         """The shape of block that wastes the fewest threads, or None if staging does not pay."""
         windows = [window for node in gather_sums(update)[1] for _, window in node.parts]
-        if self.is_resident or tile.split > 1 or not any(stage_shape(window, (1, 1)) for window in windows):
+        if (
+            self.is_resident
+            or update.order
+            or tile.split > 1
+            or not any(stage_shape(window, (1, 1)) for window in windows)
+        ):
             return None
         rows, columns = self.usual_shape(update.grid)
         rows, columns = ceil(rows / tile.rows), ceil(columns / tile.columns)
@@ -175,14 +175,13 @@ class _CudaModule(Module):
 
         widths = {8, 16, WARP, min(columns, WARP)} if update.grid.columns.value else {WARP}
         shapes = product(sorted(widths), (k for k in range(1, 5) if tiles % k == 0))
-        best = max(
-            (Block(self.threads // (x * k), x, k) for x, k in shapes if x * k <= self.threads), key=use
-        )
+        best = max((Block(self.threads // (x * k), x, k) for x, k in shapes if x * k <= self.threads), key=use)
         return best if use(best) >= 0.6 else None
 
     def update(self, update: Update, each: _Pass) -> None:
         tile, grid = self.tiles[update], update.grid
         rows, columns = ceil_div(grid.rows, tile.rows), ceil_div(grid.columns, tile.columns)
+        rows, columns = (Int(1), Int(1)) if update.order else (rows, columns)
         channels, block = ceil(update.channels / tile.channels), self.block_of(update, tile)
         where = "Sources in shared memory" if self.is_resident else "Sources from global memory"
         if block:
@@ -200,12 +199,8 @@ class _CudaModule(Module):
                 block_x, block_y, block_k, example = w.unflatten(BLOCK, **blocks)
                 self.sizes[update] = blocks["block_x"] * blocks["block_y"] * blocks["block_k"] * EXAMPLES
                 used = block.rows * block.columns * block.channels
-                thread, counts = (
-                    (THREAD, TRUE) if used == self.threads else (minimum(THREAD, used - 1), used > THREAD)
-                )
-                x, y, k = w.unflatten(
-                    thread, thread_x=block.columns, thread_y=block.rows, thread_k=block.channels
-                )
+                thread, counts = (THREAD, TRUE) if used == self.threads else (minimum(THREAD, used - 1), used > THREAD)
+                x, y, k = w.unflatten(thread, thread_x=block.columns, thread_y=block.rows, thread_k=block.channels)
                 shape = block.rows * tile.rows, block.columns * tile.columns
                 patch = Patch(block_y * shape[0], block_x * shape[1], shape, self.threads)
                 row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
@@ -216,9 +211,7 @@ class _CudaModule(Module):
             else:
                 examples = Int(1) if self.is_resident else EXAMPLES
                 count = tile.split * columns * rows * channels * examples
-                self.sizes[update] = (
-                    round_up(count, WARP) if self.is_resident else ceil_div(count, self.threads)
-                )
+                self.sizes[update] = round_up(count, WARP) if self.is_resident else ceil_div(count, self.threads)
                 item, beyond = (
                     ITEM if self.is_resident else w.let("item", BLOCK * self.threads + THREAD),
                     None,
@@ -227,7 +220,7 @@ class _CudaModule(Module):
                     item, beyond = w.let("clamped", minimum(item, count - 1)), item < count
                 elif (count % (WARP if self.is_resident else self.threads)).value != 0:
                     w.line(f"if ({(item >= count).bare()}) return;")
-                extents = {"part": tile.split, "tile_x": columns, "tile_y": rows, "tile_k": channels}
+                extents: dict[str, Index] = {"part": tile.split, "tile_x": columns, "tile_y": rows, "tile_k": channels}
                 part, x, y, k, which = w.unflatten(item, **extents, example=examples)
                 example = EXAMPLE if self.is_resident else which
                 place = Place(k, y * tile.rows, x * tile.columns, part, beyond)
@@ -240,7 +233,10 @@ class _CudaModule(Module):
                 target.view(tensor, read.lag)
             for store in update.stores:
                 _ = target.array_view(store) if isinstance(store, Array) else target.homes(store)
-            build_update(target, update, tile, place)
+            if update.order:
+                build_ordered(target, update, self.scratch(update, example, variable("chunk")))
+            else:
+                build_update(target, update, tile, place)
 
     def correlation(self, correlation: Correlation) -> None:
         """A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does."""
@@ -248,11 +244,7 @@ class _CudaModule(Module):
         rows, columns = self.usual(probe.rows), self.usual(probe.columns)
         lanes = WARP if rows * columns >= WARP // 2 else 1
         height = next((y for y in (4, 2) if rows * columns >= 2 * WARP * y), 1)
-        tile = (
-            choose_weight_tile(correlation, replace(_MACHINE, registers=84), height)
-            if lanes > 1
-            else probe.tile
-        )
+        tile = choose_weight_tile(correlation, replace(_MACHINE, registers=84), height) if lanes > 1 else probe.tile
         work = Work(correlation, tile)
         slices = min(max(4 * DEVICE_THREADS // (work.items * lanes), 1), 8 * lanes + 8)
         offset, count = self.tables.reserve(work.parameters, slices), lanes * work.items * slices
@@ -288,14 +280,10 @@ class _CudaModule(Module):
                 with w.when(lane.equals(0)):
                     w.line(f"{slot} = {fresh} ? {total} : {slot} + {total};")
 
-    def kernel(
-        self, name: str, comment: str, work: Sequence[tuple[Operation, Int, Int]], threads: int
-    ) -> Launch:
+    def kernel(self, name: str, comment: str, work: Sequence[tuple[Operation, Int, Int]], threads: int) -> Launch:
         """A kernel whose blocks are shared out among operations, each given with its step and when it runs."""
         self.kernels[name] = [operation for operation, _, _ in work]
-        with self.function(
-            "kernel", name, [comment, *(f"  {op.title}" for op, _, _ in work)], threads=threads
-        ) as w:
+        with self.function("kernel", name, [comment, *(f"  {op.title}" for op, _, _ in work)], threads=threads) as w:
             w.line("idx block = blockIdx.x;")
             for position, (operation, step, runs) in enumerate(work):
                 arguments = f"{step.bare()}, " * isinstance(operation, Update) + "block, threadIdx.x"
@@ -316,10 +304,7 @@ class _CudaModule(Module):
     def waves(self, each: _Pass, turn: Int, first: Int, last: Int) -> Iterator[list[tuple[Update, Int, Int]]]:
         """The waves of one turn. Coarse layers come first, since their few threads take the longest."""
         for residue in range(each.schedule.period):
-            steps = [
-                (update, each.step(update, turn, first, last))
-                for update in reversed(each.schedule.wave(residue))
-            ]
+            steps = [(update, each.step(update, turn, first, last)) for update in reversed(each.schedule.wave(residue))]
             if steps:
                 yield [(u, t, (t >= first) & (t <= last) & u.active.substitute({"t": t})) for u, t in steps]
 

@@ -54,9 +54,7 @@ def stage_shape(window: Window, cells: Pair) -> tuple[int, int, int] | None:
         (axis.stride * (side - 1) + axis.ratio - 1) // axis.ratio + axis.taps
         for axis, side in zip(window.axes, cells, strict=True)
     )
-    fitting = [
-        c for c in range(1, window.depth + 1) if window.depth % c == 0 and c * rows * columns <= STAGE_FLOATS
-    ]
+    fitting = [c for c in range(1, window.depth + 1) if window.depth % c == 0 and c * rows * columns <= STAGE_FLOATS]
     return (fitting[-1], rows, columns) if fitting else None
 
 
@@ -105,6 +103,10 @@ class CudaTarget(Target):
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
         places, tensor = [row.source, column.source], view.unframed
+        if tensor is not None and view.outside is not None:
+            rows, columns = tensor.grid.extents
+            test = f"inside({row.source.bare()}, {rows.bare()}) && inside({column.source.bare()}, {columns.bare()})"
+            return f"({test} ? {view.at(channel, *places)} : {self.read(view.outside, channel, row, column)})"
         tests, fades = [], ""
         for dimension, (tap, hint) in enumerate(((row, "row"), (column, "column")) if tensor else ()):
             assert tensor is not None
@@ -144,8 +146,7 @@ class CudaTarget(Target):
 
     @contextmanager
     def staged(self, window: Window) -> Iterator[tuple[View, Int, int]]:
-        assert window.source is not None
-        w, patch, whole = self.w, self.patch, self.view(window.source, window.lag)
+        w, patch, whole = self.w, self.patch, self.source(window)
         if patch is None or (shape := stage_shape(window, patch.shape)) is None:
             yield whole, Int(0), window.depth
             return

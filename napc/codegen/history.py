@@ -20,9 +20,7 @@ MEMORY = variable("memory")  # bytes that the device can spare
 
 
 class History:
-    def __init__(
-        self, program: Program, depth: Mapping[Tensor, int], deferred: Collection[Correlation]
-    ) -> None:
+    def __init__(self, program: Program, depth: Mapping[Tensor, int], deferred: Collection[Correlation]) -> None:
         """`deferred` correlations run once for each segment, after its steps, and so need all of its errors."""
         self.depth, self.varies = depth, program.varies
         forward = {tensor for update in program.forward for tensor in update.tensors}

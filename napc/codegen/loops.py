@@ -16,7 +16,7 @@ from napc.codegen.pointwise import Pointwise, unwrap
 from napc.codegen.target import Cell, Tap, Target, View
 from napc.codegen.tiles import Tile
 from napc.codegen.writer import literal
-from napc.ir.index import TRUE, Index, Int
+from napc.ir.index import FALSE, TRUE, Index, Int
 from napc.ir.program import Array, Update, When, shared_nodes, summands, total
 from napc.ir.window import SAME, Tensor, Window
 from napc.spec.algebra import Expr, walk
@@ -59,7 +59,7 @@ class Place:
     tile: Int  # which tile of channels
     row: Int
     column: Int
-    part: Int = Int(0)  # which of the threads that share its sums
+    part: Int = FALSE  # which of the threads that share its sums
     beyond: Int | None = None  # if it may lie wholly outside the grid: a further condition for it to count
 
 
@@ -131,9 +131,7 @@ class _Contraction:
         with self.target.w.unrolled(**extents) as indices:
             yield self.cell(**dict(zip(extents, indices, strict=True)))
 
-    def read(
-        self, window: Window, view: View, cell: Cell, c: Index, v: Index, u: Index, unrolled: bool
-    ) -> str:
+    def read(self, window: Window, view: View, cell: Cell, c: Index, v: Index, u: Index, unrolled: bool) -> str:
         rows, columns = self.target.grid.extents
         row = Tap(window.axes[0], cell.row, v, rows, self.whole[0])
         column = Tap(window.axes[1], cell.column, u, columns, self.whole[1], unrolled)
@@ -159,16 +157,10 @@ class _Contraction:
                 with ExitStack() as stack:
                     taps, unrolls = _taps(window, window.source), tile.unrolls(window)
                     loops = list(zip("vu", taps, unrolls, strict=True))
-                    at = {
-                        n: stack.enter_context(target.w.loop(n, 0, end))
-                        for n, end, inner in loops
-                        if not inner
-                    }
+                    at = {n: stack.enter_context(target.w.loop(n, 0, end)) for n, end, inner in loops if not inner}
                     end = first + depth
                     c = stack.enter_context(target.w.loop("c", first + self.place.part, end, tile.split))
-                    at |= {
-                        n: stack.enter_context(target.w.loop(n, 0, e, unroll=True)) for n, e, i in loops if i
-                    }
+                    at |= {n: stack.enter_context(target.w.loop(n, 0, e, unroll=True)) for n, e, i in loops if i}
                     self.multiply_add(window, view, c, at["v"], at["u"], unrolls[1])
 
     def multiply_add(self, window: Window, view: View, c: Int, v: Int, u: Int, unrolled: bool) -> None:
@@ -213,18 +205,12 @@ class _Contraction:
                         for v, weights in enumerate(plane):
                             self.add_row(f"{accumulator} +=", weights, window, view, cell, c, v)
 
-    def add_row(
-        self, head: str, weights: np.ndarray, window: Window, view: View, cell: Cell, c: int, v: Index
-    ) -> None:
-        taps = [
-            (weights[u], self.read(window, view, cell, c, v, int(u), True)) for u in np.flatnonzero(weights)
-        ]
+    def add_row(self, head: str, weights: np.ndarray, window: Window, view: View, cell: Cell, c: int, v: Index) -> None:
+        taps = [(weights[u], self.read(window, view, cell, c, v, int(u), True)) for u in np.flatnonzero(weights)]
         if taps:
             self.target.w.line(f"{head} {_weighted(taps)};")
 
-    def add_separable(
-        self, window: Window, view: View, k: Int, c: int, down: np.ndarray, across: np.ndarray
-    ) -> None:
+    def add_separable(self, window: Window, view: View, k: Int, c: int, down: np.ndarray, across: np.ndarray) -> None:
         """Each source row is summed across once, for all the rows of the tile that it reaches."""
         w, tile, stride = self.target.w, self.tile, window.axes[0].stride
         lines, count = w.name("line"), (tile.rows - 1) * stride + len(down)

@@ -39,22 +39,16 @@ class Function:
 @cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader("napc.templates", "")
-    return jinja2.Environment(
-        loader=loader, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
+    return jinja2.Environment(loader=loader, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
 
 
 class Module:
-    def __init__(
-        self, name: str, network: Network, program: Program, layout: Layout, own: TargetLayout
-    ) -> None:
+    def __init__(self, name: str, network: Network, program: Program, layout: Layout, own: TargetLayout) -> None:
         self.name, self.network, self.program, self.layout, self.own = name, network, program, layout, own
         self.tables = Tables(program.parameters)
         self.symbols = {tensor: identifier(f"b{n}", tensor.name) for n, tensor in enumerate(program.tensors)}
         self.names = {
-            op: identifier(
-                f"{'update' if isinstance(op, Update) else 'correlate'}{n}", op.title.split(",")[0]
-            )
+            op: identifier(f"{'update' if isinstance(op, Update) else 'correlate'}{n}", op.title.split(",")[0])
             for n, op in enumerate(program.operations)
         }
         self.integers = [*_CALL_INTEGERS, *(str(array.frames) for array in program.arrays)]
@@ -73,12 +67,21 @@ class Module:
         return self.usual(grid.rows), self.usual(grid.columns)
 
     def tile(self, update: Update, machine: Machine) -> Tile:
+        if update.order:
+            return Tile()
         sums = gather_sums(update)[1]
         if sums and (chosen := self.own.of(update.grid.layer).registers):
             tile = Tile(min(chosen[0], update.channels), *chosen[1:])
             return fit(tile, len(sums), machine) or tile
         windows = [window for node in sums for _, window in node.parts]
         return choose_tile(windows, len(sums), update.channels, self.usual_shape(update.grid), machine)
+
+    def scratch(self, update: Update, copy: Int, copies: Int) -> str:
+        """Room for an integer for each cell of an ordered update: one of several such copies."""
+        name, cells = f"{self.names[update]}_ranking", update.grid.rows * update.grid.columns
+        if update.order == "activity":
+            self.buffers[name] = 4 * copies * cells
+        return f"call->{name} + (wide)({copy.bare()}) * ({cells.bare()})"
 
     @contextmanager
     def function(
@@ -99,14 +102,10 @@ class Module:
         name = self.names[operation]
         self.parts[operation] = Part(operation, name, layout)
         verb = "Updates" if isinstance(operation, Update) else "Sums the gradient of"
-        with self.function(
-            "operation", name, [f"{verb} {operation.title}.", f"{layout}."], *parameters
-        ) as writer:
+        with self.function("operation", name, [f"{verb} {operation.title}.", f"{layout}."], *parameters) as writer:
             yield writer
 
-    def finish(
-        self, template: str, kernels: dict[str, list[Operation]], shared: int = 0, **context: Any
-    ) -> Plan:
+    def finish(self, template: str, kernels: dict[str, list[Operation]], shared: int = 0, **context: Any) -> Plan:
         tables, program = self.tables.arrays(), self.program
         fields = [("const float", "weights"), *(("float", array.symbol) for array in program.arrays)]
         if program.backward:
@@ -125,6 +124,7 @@ class Module:
                 integers=integers,
                 functions=self.functions,
                 parameters=program.parameters,
+                ranks=any(update.order == "activity" for update in program.forward),
                 gradient=bool(program.backward),
                 **context,
             )

@@ -30,9 +30,7 @@ _LONGEST_INLINE = 72  # characters
 
 
 class Pointwise:
-    def __init__(
-        self, target: Target, cell: Cell, roots: Iterable[Expr], given: Callable[[Expr], str | None]
-    ) -> None:
+    def __init__(self, target: Target, cell: Cell, roots: Iterable[Expr], given: Callable[[Expr], str | None]) -> None:
         """`given` names the nodes that the caller has computed, and is None for the others."""
         self.target, self.cell, self.given = target, cell, given
         self.shared = shared_nodes(roots)
@@ -89,7 +87,7 @@ class Pointwise:
             return target.weight(window, cell, 0, 0, 0)
         row, column = map(Tap, window.axes, (cell.row, cell.column), (0, 0), target.grid.extents)
         channel = cell.channel * bool(window.span) + window.first
-        source = target.read(target.view(window.source, window.lag), channel, row, column)
+        source = target.read(target.source(window), channel, row, column)
         if not window.weights.learned and (window.weights.array == 1).all():
             return source
         return f"({target.weight(window, cell, 0, 0, 0)} * {source})"
@@ -112,6 +110,4 @@ class Pointwise:
 
 def unwrap(text: str) -> str:
     """Without the parentheses that `Pointwise` puts around an operator."""
-    return (
-        text[1:-1] if text.startswith("(") and text.endswith(")") and not text.startswith("(float)") else text
-    )
+    return text[1:-1] if text.startswith("(") and text.endswith(")") and not text.startswith("(float)") else text

@@ -14,9 +14,7 @@ from napc.ir.program import Read, Update
 from napc.ir.window import Tensor, Window
 from napc.spec.network import Pair
 
-Edge = tuple[
-    Update, Update, Tensor | None, int, Pair
-]  # writer, reader, tensor, lag in steps, (ahead, behind)
+Edge = tuple[Update, Update, Tensor | None, int, Pair]  # writer, reader, tensor, lag in steps, (ahead, behind)
 # How long after a write its reader may start, and how long after the reader's start it still reads.
 Distance = Callable[[Update, Update, Read], Pair]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.ir.index import Index, Int
+from napc.ir.index import Index, Int, index
 from napc.ir.window import Weights
 
 _ALIGN = 16  # floats; the widest vector
@@ -22,7 +22,7 @@ class Packed:
     strides: tuple[int, ...]  # 0 along an axis that broadcasts
 
     def at(self, *indices: Index) -> Int:
-        return sum((i * stride for i, stride in zip(indices, self.strides, strict=True)), Int(self.offset))
+        return sum((index(i) * stride for i, stride in zip(indices, self.strides, strict=True)), Int(self.offset))
 
 
 class Tables:
@@ -42,9 +42,7 @@ class Tables:
             array = self._positions(weights)
             padding = [(0, 0), (0, 0), (0, -array.shape[2] % channels), (0, 0), (0, 0), (0, 0)]
             array = np.pad(array, padding, constant_values=self._parameters)
-            array = array.reshape(*array.shape[:2], -1, channels, *array.shape[3:]).transpose(
-                2, 4, 5, 6, 0, 1, 3
-            )
+            array = array.reshape(*array.shape[:2], -1, channels, *array.shape[3:]).transpose(2, 4, 5, 6, 0, 1, 3)
             if phases is not None:
                 array = array.take(phases, axis=5, mode="wrap").swapaxes(5, 6)
             strides = [int(np.prod(array.shape[a + 1 :])) * (array.shape[a] > 1) for a in range(7)]
@@ -82,8 +80,6 @@ class Tables:
         if self._sums:
             sums = np.concatenate(self._sums)
             sums = sums[np.argsort(sums[:, 0], kind="stable")]
-            tables["sum_starts"] = np.searchsorted(sums[:, 0], np.arange(self._parameters + 2)).astype(
-                np.int32
-            )
+            tables["sum_starts"] = np.searchsorted(sums[:, 0], np.arange(self._parameters + 2)).astype(np.int32)
             tables["sum_runs"] = np.ascontiguousarray(sums[:, 1:], np.int32)
         return tables

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from napc.codegen.layout import ChannelOrder
 from napc.codegen.tables import Tables
@@ -38,6 +38,7 @@ class View:
     strides: Strides
     origin: tuple[Index, Index, Index] = (0, 0, 0)  # the channel, row and column that `pointer` points at
     unframed: Tensor | None = None  # set if reads outside have to be mapped by this tensor's border
+    outside: View | None = None  # what such reads copy from, if not from here
 
     def offset(self, *place: Index) -> Int:
         parts = zip(place, self.origin, self.strides, strict=True)
@@ -110,8 +111,15 @@ class Target(ABC):
     @contextmanager
     def staged(self, window: Window) -> Iterator[tuple[View, Int, int]]:
         """The source of a window, in one or more rounds: its view, and the first and number of channels there."""
+        yield self.source(window), Int(0), window.depth
+
+    def source(self, window: Window) -> View:
         assert window.source is not None
-        yield self.view(window.source, window.lag), Int(0), window.depth
+        view = self.view(window.source, window.lag)
+        return replace(self.view(window.source, 0), outside=view) if window.fresh else view
+
+    def fill_frame(self, tensor: Tensor, begin: Int, end: Int) -> None:  # noqa: B027
+        """Where frames are stored, writes the part that depends on these rows."""
 
     def weight_offset(self, window: Window, cell: Cell, *tap: Index, phases: range | None = None) -> Int:
         rows, columns = window.axes

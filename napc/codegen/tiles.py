@@ -83,9 +83,7 @@ def choose_tile(windows: Sequence[Window], sums: int, channels: int, size: Pair,
 def _window_cost(window: Window, tile: Tile, size: Pair, machine: Machine) -> float:
     taps, sources, phases = 1, 1.0, 1
     sides = tile.rows, tile.columns
-    for dimension, (axis, side, unrolled) in enumerate(
-        zip(window.axes, sides, tile.unrolls(window), strict=True)
-    ):
+    for dimension, (axis, side, unrolled) in enumerate(zip(window.axes, sides, tile.unrolls(window), strict=True)):
         along = axis.taps or 64
         in_lanes = dimension == 1 and machine.step > 1
         regular = side % axis.ratio == 0 or side >= size[dimension]
@@ -94,9 +92,7 @@ def _window_cost(window: Window, tile: Tile, size: Pair, machine: Machine) -> fl
             sources *= side * along * max(axis.stride, 1)
         else:
             distinct = ceil(side / axis.ratio) if regular else side
-            sources *= (
-                min((distinct - 1) * axis.stride + along, distinct * along) if unrolled else distinct * along
-            )
+            sources *= min((distinct - 1) * axis.stride + along, distinct * along) if unrolled else distinct * along
             phases *= min(axis.ratio, side) if regular else side
     work = max(tile.channels * tile.cells, machine.latency) * taps
     sources *= tile.channels if window.span else 1
@@ -125,9 +121,7 @@ class WeightTile:
         return f"{self.channels} x {self.depth} x {self.taps[0]} x {self.taps[1]} weights"
 
 
-def choose_weight_tile(
-    correlation: Correlation, machine: Machine, rows: int = 1, taps: bool = True
-) -> WeightTile:
+def choose_weight_tile(correlation: Correlation, machine: Machine, rows: int = 1, taps: bool = True) -> WeightTile:
     """The tile with the fewest loads for each product. Without `taps`, neighbouring workers take them."""
     window = correlation.window
 
@@ -147,6 +141,4 @@ def choose_weight_tile(
     widths = [1] if window.span else range(1, min(window.channels, machine.channels) + 1)
     options = product(widths, divisors(window.depth), *map(tap_options, window.axes))
     tiles = (WeightTile(k, c, (v, u), rows) for k, c, v, u in options)
-    return min(
-        (t for t in tiles if t.size + t.channels * rows + 2 <= machine.registers or t.size == 1), key=cost
-    )
+    return min((t for t in tiles if t.size + t.channels * rows + 2 <= machine.registers or t.size == 1), key=cost)

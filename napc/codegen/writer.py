@@ -81,9 +81,7 @@ class Writer:
             yield
 
     @contextmanager
-    def loop(
-        self, hint: str, begin: Index, end: Index, step: Index = 1, unroll: bool = False
-    ) -> Iterator[Int]:
+    def loop(self, hint: str, begin: Index, end: Index, step: Index = 1, unroll: bool = False) -> Iterator[Int]:
         """Counts from `begin` to before `end`. A single pass is no loop, so its index folds away."""
         if (index(end) - begin).value == 1:
             yield index(begin)

@@ -59,9 +59,7 @@ class _Backward:
                 stores = {place: substitute(value, {_GRADIENT: gradient}) for place, value in stores.items()}
                 backward += [*folds, replace(update, stores=stores, active=active)]
         forward = tuple(update for update, _ in derived)
-        return Program(
-            forward, self.forward.parameters, tuple(backward), tuple(self.correlations), self.varies
-        )
+        return Program(forward, self.forward.parameters, tuple(backward), tuple(self.correlations), self.varies)
 
     def seed(self, export: Update) -> list[Update]:
         """The error of one output, gamma_t (output - target), and its share of the loss (equation 6.14)."""
@@ -113,9 +111,7 @@ class _Backward:
             if node in known or node in seen:
                 continue
             seen.add(node)
-            if node in forward_nodes and any(
-                isinstance(s, Window) and not s.is_single for s in summands(node)
-            ):
+            if node in forward_nodes and any(isinstance(s, Window) and not s.is_single for s in summands(node)):
                 kept = Tensor(f"{tensor.name} sum {len(saved)}", update.grid, update.channels)
                 saved[kept], known[node] = node, load(kept)
             else:
@@ -145,9 +141,7 @@ class _Backward:
         margin = int(reach[0, 0]), int(reach[1, 0])
         grid = update.grid
         grid = replace(grid, rows=grid.rows + int(reach[0].sum()), columns=grid.columns + int(reach[1].sum()))
-        wide = Tensor(
-            f"{'initial ' * update.is_start}{tensor.name} gradient with frame", grid, tensor.channels
-        )
+        wide = Tensor(f"{'initial ' * update.is_start}{tensor.name} gradient with frame", grid, tensor.channels)
         value = total(when(read, adjoint(window, error, margin)) for read, window, error in framed)
         first = Update(grid, tensor.channels, {wide: value}, active, update.is_start)
         return [first], total(direct) + Fold(wide, tensor.border, margin)

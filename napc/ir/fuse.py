@@ -27,7 +27,7 @@ def inline(program: Program, allowed: Allowed) -> Program:
         if not update.is_start:
             if any(read in values for _, read in update.reads):
                 update = update.map(partial(substitute, replacements=values))
-            for tensor in update.tensors if allowed(update.grid) else ():
+            for tensor in update.tensors if allowed(update.grid) and not update.order else ():
                 local = all(r in in_forward and read == load(tensor) for r, read in program.readers[tensor])
                 if local and _is_cheap(update.stores[tensor]):
                     values[load(tensor)] = update.stores[tensor]
@@ -69,6 +69,8 @@ def _merge(updates: tuple[Update, ...], allowed: Allowed) -> tuple[Update, ...]:
 def _join(earlier: Update, later: Update) -> Update | None:
     if (earlier.grid, earlier.channels, earlier.active) != (later.grid, later.channels, later.active):
         return None
+    if earlier.order or later.order:
+        return None
     direct = [read for tensor, read in later.reads if tensor in earlier.stores and read.lag == 0]
     if not all(isinstance(read, Window) and read.is_aligned for read in direct):
         return None
@@ -79,9 +81,7 @@ def _join(earlier: Update, later: Update) -> Update | None:
     stores = later.map(partial(substitute, replacements=values)).stores
     both = replace(earlier, stores={**earlier.stores, **stores})
     nodes = list(walk(*both.roots))
-    windows = [
-        [n for n in walk(*u.roots) if isinstance(n, Window) and not n.is_single] for u in (earlier, later)
-    ]
+    windows = [[n for n in walk(*u.roots) if isinstance(n, Window) and not n.is_single] for u in (earlier, later)]
     if all(windows):
         # Two sets of accumulators halve the register tile: a loss, unless both are stencils over the same loads.
         stencils = all(not w.weights.learned for w in windows[0] + windows[1])

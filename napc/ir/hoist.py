@@ -71,5 +71,5 @@ class _Hoisting:
         if key not in self.parts:
             name = f"{user.tensors[0].name} still part {len(self.parts) + 1}"
             self.parts[key] = Tensor(name, user.grid, user.channels)
-            self.add_once(replace(user, stores={self.parts[key]: value}))
+            self.add_once(Update(user.grid, user.channels, {self.parts[key]: value}, user.active))
         return load(self.parts[key])

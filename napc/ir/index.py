@@ -81,9 +81,7 @@ class Int:
         factors = dict(self.terms)
         for atom, factor in other.terms:
             factors[atom] = factors.get(atom, 0) + factor
-        terms = sorted(
-            ((a, f) for a, f in factors.items() if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key)
-        )
+        terms = sorted(((a, f) for a, f in factors.items() if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key))
         return Int(self.constant + other.constant, tuple(terms))
 
     __radd__ = __add__
@@ -100,9 +98,7 @@ class Int:
         total = self * other.constant + Int(0, other.terms) * self.constant
         for left, f in self.terms:
             for right, g in other.terms:
-                parts = [
-                    p for a in (left, right) for p in (a.args if a.op == "mul" else (Int(0, ((a, 1),)),))
-                ]
+                parts = [p for a in (left, right) for p in (a.args if a.op == "mul" else (Int(0, ((a, 1),)),))]
                 total += _atom("mul", *sorted(parts, key=str)) * (f * g)
         return total
 
@@ -181,9 +177,7 @@ class Int:
                 yield from argument.atoms()
 
     def text(self, language: Language) -> str:
-        parts = [
-            (f, a.text(language) if abs(f) == 1 else f"{abs(f)} * {a.text(language)}") for a, f in self.terms
-        ]
+        parts = [(f, a.text(language) if abs(f) == 1 else f"{abs(f)} * {a.text(language)}") for a, f in self.terms]
         if self.constant or not parts:
             parts.append((self.constant, str(abs(self.constant))))
         text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
@@ -10,12 +10,13 @@ from math import prod
 import numpy as np
 
 from napc.ir.index import Int, ceil_div
-from napc.ir.program import FIRST_OUTPUT, RESUMED, Array, Count, Program, T, Update, total, when
-from napc.ir.window import SAME, SPREAD, TOTAL, Axis, Grid, Tensor, Weights, Window, load, select_channels
-from napc.spec.algebra import ONE, Expr, Var, X, substitute
-from napc.spec.network import Feature, Layer, Network, Projection, Value
+from napc.ir.program import FIRST_OUTPUT, RESUMED, Array, Count, Program, T, Update, reads, total, when
+from napc.ir.window import SAME, SPREAD, TOTAL, Axis, Grid, Tensor, Weights, Window, load, ones, select_channels
+from napc.spec.algebra import ACROSS_CHANNELS, ONE, Call, Expr, Var, X, call, rewrite, substitute, walk
+from napc.spec.network import Border, Feature, Layer, Network, Projection, Value
 
 Size = tuple[Int, Int]
+_MOST_POOLED = 4  # taps of a maximum that are taken in one update
 
 
 def lower(network: Network, size: Size, resumable: bool = False) -> Program:
@@ -28,9 +29,7 @@ def lower(network: Network, size: Size, resumable: bool = False) -> Program:
 
 def carried(network: Network) -> list[Feature]:
     """The features that are read a step later: all the state that a network has."""
-    delayed = {
-        s.feature for f in network.features.values() for p in f.projections for s in p.sources if s.delayed
-    }
+    delayed = {s.feature for f in network.features.values() for p in f.projections for s in p.sources if s.delayed}
     return [feature for feature in network.features.values() if feature.name in delayed]
 
 
@@ -50,16 +49,12 @@ class _Lowering:
         self.network = network
         self.offsets = parameter_offsets(network)
         grids = {layer.name: _grid(layer, size) for layer in network.layers}
-        self.tensors = {
-            f.name: Tensor(f.name, grids[f.layer], f.count, f.border) for f in network.features.values()
-        }
+        self.tensors = {f.name: Tensor(f.name, grids[f.layer], f.count, f.border) for f in network.features.values()}
         self.updates: list[Update] = []
 
     def program(self, resumable: bool) -> Program:
         network = self.network
-        inputs = {
-            f.name: self.array("input", name, n, f) for n, (name, f) in enumerate(network.inputs.items())
-        }
+        inputs = {f.name: self.array("input", name, n, f) for n, (name, f) in enumerate(network.inputs.items())}
         states = {f.name: n for n, f in enumerate(carried(network) if resumable else [])}
         for feature in [*network.inputs.values(), *(network.features[name] for name in network.order)]:
             tensor = self.tensors[feature.name]
@@ -73,10 +68,9 @@ class _Lowering:
             if feature.name in states:
                 state = self.array("state", feature.name, states[feature.name], feature)
                 start = when(RESUMED, state) + when(~RESUMED, start)
-            self.updates.append(
-                Update(tensor.grid, tensor.channels, {tensor: start}, T.equals(0), is_start=True)
-            )
-            self.store(tensor, inputs[feature.name] if feature.input is not None else self.activity(feature))
+            self.updates.append(Update(tensor.grid, tensor.channels, {tensor: start}, T.equals(0), is_start=True))
+            value = inputs[feature.name] if feature.input is not None else self.activity(feature)
+            self.store(tensor, value, order=feature.update if any(r.fresh for _, r in reads(value)) else None)
 
         for number, (name, source) in enumerate(network.outputs.items()):
             tensor = self.tensors[source.feature]
@@ -90,18 +84,41 @@ class _Lowering:
     def array(self, role: str, name: str, number: int, feature: Feature) -> Array:
         return Array(role, name, number, self.tensors[feature.name].grid, feature.count)
 
-    def store(self, place: Tensor | Array, value: Expr, active: Int = T >= 1) -> None:
-        self.updates.append(Update(place.grid, place.channels, {place: value}, active))
+    def store(self, place: Tensor | Array, value: Expr, active: Int = T >= 1, order: str | None = None) -> None:
+        self.updates.append(Update(place.grid, place.channels, {place: value}, active, order=order))
 
-    def temporary(self, name: str, grid: Grid, value: Expr, channels: int) -> Window:
-        tensor = Tensor(name, grid, channels)
+    def temporary(self, name: str, grid: Grid, value: Expr, channels: int, border: Border = 0.0) -> Window:
+        tensor = Tensor(name, grid, channels, border)
         self.store(tensor, value)
         return load(tensor)
 
     def activity(self, feature: Feature) -> Expr:
-        potentials: dict[Expr, Expr] = {Var(p.name): self.potential(feature, p) for p in feature.projections}
+        grid, count = self.tensors[feature.name].grid, feature.count
+        potentials: dict[Expr, Expr] = {}
+        for projection in feature.projections:
+            value = self.potential(feature, projection)
+            if feature.update != "parallel" and not any(source.fresh for source in projection.sources):
+                value = self.temporary(f"{feature.name}.{projection.name}", grid, value, count)  # all cells at once
+            potentials[Var(projection.name)] = value
         summed = substitute(feature.combine, potentials) + self.coefficient(feature.bias)
-        return substitute(feature.transfer, {X: summed})
+        if not any(isinstance(node, Call) and node.op in ACROSS_CHANNELS for node in walk(feature.transfer)):
+            return substitute(feature.transfer, {X: summed})
+
+        def compete(node: Expr) -> Expr:
+            if not isinstance(node, Call) or node.op not in ACROSS_CHANNELS:
+                return node
+            if count == 1:
+                return node.args[0]
+            name = f"{feature.name} {node.op} {len(self.updates)}"
+            rivals = self.temporary(f"{name} rivals", grid, node.args[0], count).source
+            assert rivals is not None
+            value: Expr = Window(rivals, Weights(np.ones((1, 1, 1, count, 1, 1)), learned=False))
+            if node.op == "channel_max":
+                value = _largest([select_channels(rivals, k, k + 1) for k in range(count)])
+            return Window(self.temporary(name, grid, value, 1).source, ones(count))
+
+        stored = summed if count == 1 else self.temporary(f"{feature.name} sum", grid, summed, count)
+        return rewrite(substitute(feature.transfer, {X: stored}), compete)
 
     def potential(self, feature: Feature, projection: Projection) -> Expr:
         summed = total(self.windows(feature, projection)) + self.coefficient(projection.bias, projection)
@@ -111,8 +128,9 @@ class _Lowering:
         if value.parameter is None:
             assert value.fixed is not None
             return Weights(value.fixed, learned=False)
-        positions = self.offsets[value.parameter.name] + np.arange(prod(value.shape))
-        return Weights(positions.reshape(value.shape), learned=True, name=value.parameter.name)
+        own = np.arange(prod(value.shape)).reshape(value.shape) if value.positions is None else value.positions
+        positions = np.where(own < 0, -1, own + self.offsets[value.parameter.name])
+        return Weights(positions, learned=True, name=value.parameter.name)
 
     def coefficient(self, value: Value, projection: Projection | None = None) -> Expr:
         """A bias, gain or initial activity."""
@@ -136,13 +154,38 @@ class _Lowering:
                 window = Window(tensor, part, axes, int(source.delayed), source.start)
             joined += count
             name, grid = f"{feature.name}.{projection.name}.{number}", self.tensors[feature.name].grid
-            if projection.uniform is not None:
+            window = replace(window, fresh=source.fresh)
+            if projection.pool:
+                yield self.pool(name, window, grid)
+            elif projection.uniform is not None:
                 mean = ONE / Count(tensor.grid.rows * tensor.grid.columns)
                 yield substitute(projection.uniform, {Var("mean"): mean}) * self.gather(name, window)
             elif tensor.grid.scale is None and grid.scale is not None and weights.array.shape[:2] == (1, 1):
-                yield self.spread(name, window, grid)
+                lateral = replace(window, axes=(replace(axes[0], ratio=1), replace(axes[1], ratio=1)))
+                yield self.spread(name, lateral, window, grid)
             else:
                 yield window
+
+    def pool(self, name: str, window: Window, grid: Grid) -> Expr:
+        """The maximum of single taps. Taking each row's first keeps a tie's gradient on the first in scan order."""
+        assert window.source is not None
+        down, across = window.axes
+        if window.source.grid.scale is None:  # every cell of the layer has the same source cell
+            down, across = (replace(axis, ratio=1) for axis in window.axes)
+            window = replace(window, axes=(down, across))
+            if grid.scale is not None:
+                return self.spread(name, self.pool(name, window, window.source.grid), window, grid)
+
+        def taps(axis: Axis) -> list[Axis]:
+            return [replace(axis, offset=axis.offset + tap, taps=1) for tap in range(axis.taps)]
+
+        single = replace(window, weights=ones(window.channels))
+        if down.taps * across.taps <= _MOST_POOLED or window.fresh:
+            return _largest([replace(single, axes=(v, u)) for v in taps(down) for u in taps(across)])
+        rows = _largest([replace(single, axes=(SAME, u)) for u in taps(across)])
+        narrow = replace(window.source.grid, columns=grid.columns)
+        line = self.temporary(f"{name}.rows", narrow, rows, window.channels, window.source.border)
+        return _largest([replace(line, axes=(v, SAME), span=window.span) for v in taps(down)])
 
     # A global layer that works at any size is reached one axis at a time. One running sum over all the cells
     # of a photograph would stop growing in float32, and so would the adjoint of spreading in one go.
@@ -153,10 +196,10 @@ class _Lowering:
         rows = self.temporary(f"{name}.rows", column, replace(window, axes=(SAME, TOTAL)), window.channels)
         return replace(rows, axes=(TOTAL, SAME))
 
-    def spread(self, name: str, window: Window, grid: Grid) -> Window:
+    def spread(self, name: str, value: Expr, window: Window, grid: Grid) -> Window:
+        """`value`, computed once on the global layer that `window` reads, at every cell of `grid`."""
         assert window.source is not None
-        lateral = replace(window, axes=(replace(window.axes[0], ratio=1), replace(window.axes[1], ratio=1)))
-        cell = self.temporary(f"{name}.cell", window.source.grid, lateral, window.channels)
+        cell = self.temporary(f"{name}.cell", window.source.grid, value, window.channels)
         column = replace(grid, columns=Int(1))
         rows = self.temporary(f"{name}.rows", column, replace(cell, axes=(SPREAD, SAME)), window.channels)
         return replace(rows, axes=(SAME, SPREAD))
@@ -170,3 +213,8 @@ def _axis(projection: Projection, dimension: int) -> Axis:
         offset=projection.offset[dimension],
         taps=projection.window[dimension],
     )
+
+
+def _largest(values: Sequence[Expr]) -> Expr:
+    half = len(values) // 2
+    return call("max", _largest(values[:half]), _largest(values[half:])) if half else values[0]

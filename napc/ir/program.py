@@ -17,9 +17,7 @@ HEIGHT, WIDTH, STEPS = variable("height"), variable("width"), variable("steps")
 FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
 MOVING = variable("moving")  # some input is a sequence
 RESUMED = variable("resumed")  # step 0 is the state that an earlier call left
-PULLBACK = variable(
-    "pullback"
-)  # the targets are the outputs' gradients; the inputs' gradients are wanted too
+PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
 T = variable("t")  # the step; 0 holds the initial activities
 
 
@@ -103,6 +101,7 @@ class Fold(Expr):
     border: Border
     margin: Pair
     lag: int = 0
+    fresh: bool = False
 
     def __str__(self) -> str:
         return f"fold({self.source.name}, {self.border})"
@@ -150,6 +149,7 @@ class Update:
     stores: Mapping[Tensor | Array, Expr]
     active: Int
     is_start: bool = False  # it is active at step 0 alone
+    order: str | None = None  # scan or activity (section 4.3.3): its cells are updated one at a time
 
     @property
     def roots(self) -> tuple[Expr, ...]:
@@ -173,9 +173,7 @@ class Update:
 
     def __str__(self) -> str:
         lines = [f"update {self.channels} x {self.grid.rows} x {self.grid.columns} if {self.active.bare()}:"]
-        lines += [
-            f"    {p.name if isinstance(p, Tensor) else p} = {value}" for p, value in self.stores.items()
-        ]
+        lines += [f"    {p.name if isinstance(p, Tensor) else p} = {value}" for p, value in self.stores.items()]
         return "\n".join(lines)
 
 

@@ -59,13 +59,9 @@ def drop_unread(program: Program) -> Program:
             kept = []
             for update in updates:
                 needed = starts if update.is_start else steps
-                stores = {
-                    p: value for p, value in update.stores.items() if isinstance(p, Array) or p in needed
-                }
+                stores = {p: value for p, value in update.stores.items() if isinstance(p, Array) or p in needed}
                 if stores:
-                    kept.append(
-                        update if len(stores) == len(update.stores) else replace(update, stores=stores)
-                    )
+                    kept.append(update if len(stores) == len(update.stores) else replace(update, stores=stores))
             return tuple(kept)
 
         forward, backward = keep(program.forward, read_at_start, read), keep(program.backward, read, read)

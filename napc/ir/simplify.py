@@ -49,9 +49,7 @@ def _fold_weights(window: Window) -> Expr:
 
     leading = float(array.flat[np.flatnonzero(array)[0]])
     if array.size == window.channels and (array == leading).all():
-        return (
-            Const(leading) if window.source is None else leading * replace(window, weights=ones(array.size))
-        )
+        return Const(leading) if window.source is None else leading * replace(window, weights=ones(array.size))
     # A sum of several windows shares one accumulator, which a sign in front of one would prevent.
     sign = -1.0 if leading < 0 and window.channels == 1 else 1.0
     return sign * replace(window, weights=replace(window.weights, array=sign * array + 0.0))

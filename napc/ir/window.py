@@ -112,6 +112,7 @@ class Window(Expr):
     lag: int = 0  # reads step t - lag
     first: int = 0  # the first source channel; if channelwise, k reads first + k
     span: Pair | None = None  # makes it channelwise: for these channels (half-open), and zero for the others
+    fresh: bool = False  # in an ordered update, from its own tensor: cells already updated give this step's value
 
     @property
     def channels(self) -> int:
@@ -201,9 +202,7 @@ def _reverse(axis: Axis, weights: NDArray[Any], zero: float, margin: int) -> tup
         weights = np.broadcast_to(weights, (axis.ratio, axis.taps, *rest))
         taps = axis.ratio * axis.taps
         offset = -axis.ratio * (axis.offset + axis.taps - 1 + margin)
-        return Axis(axis.ratio, offset=offset, taps=taps), weights[:, ::-1].swapaxes(0, 1).reshape(
-            1, taps, *rest
-        )
+        return Axis(axis.ratio, offset=offset, taps=taps), weights[:, ::-1].swapaxes(0, 1).reshape(1, taps, *rest)
     # Taps become phases. Shifting the phases, rather than padding each to a common window, wastes no products.
     taps = -(-axis.taps // axis.stride)
     padded = np.full((taps * axis.stride, *rest), zero, weights.dtype)

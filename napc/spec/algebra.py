@@ -32,7 +32,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "log1pexp": lambda x: np.logaddexp(0.0, x),
     "if_less": lambda a, b, then, otherwise: np.where(a < b, then, otherwise),
     "if_equal": lambda a, b, then, otherwise: np.where(a == b, then, otherwise),
+    "channel_max": lambda x: np.broadcast_to(x.max(axis=1, keepdims=True), x.shape),
+    "channel_sum": lambda x: np.broadcast_to(x.sum(axis=1, keepdims=True), x.shape),
 }
+ACROSS_CHANNELS = ("channel_max", "channel_sum")
 
 
 class Expr:
@@ -115,17 +118,13 @@ def call(op: str, *arguments: Expr | float) -> Expr:
     """Applies a primitive, folding constants and the identities that hold for every float."""
     args = tuple(a if isinstance(a, Expr) else Const(float(a)) for a in arguments)
     values = [a.value for a in args if isinstance(a, Const)]
-    if len(values) == len(args):
+    if len(values) == len(args) and op not in ACROSS_CHANNELS:
         with np.errstate(all="ignore"):
             return Const(float(PRIMITIVES[op](*values)))
     match op, args:
         case ("add", (Const(0.0), a)) | ("add" | "sub", (a, Const(0.0))):
             return a
-        case (
-            ("mul", (Const(1.0), a))
-            | ("mul" | "div" | "pow", (a, Const(1.0)))
-            | ("neg", (Call("neg", (a,)),))
-        ):
+        case ("mul", (Const(1.0), a)) | ("mul" | "div" | "pow", (a, Const(1.0))) | ("neg", (Call("neg", (a,)),)):
             return a
         case ("mul", (Const(-1.0), a) | (a, Const(-1.0))) | ("sub", (Const(0.0), a)):
             return call("neg", a)

@@ -37,7 +37,9 @@ class Value:
 
     shape: tuple[int, ...]
     fixed: NDArray[np.float64] | None = None  # of that shape
-    parameter: Parameter | None = None  # reshapes to that shape
+    parameter: Parameter | None = None  # reshapes to that shape, unless there are `positions`
+    # For weights tied to another projection's parameter: each one's place in it, flattened, or -1 for a zero.
+    positions: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Source:
     start: int
     stop: int
     delayed: bool = False  # reads step t-1
+    fresh: bool = False  # delayed, but for the cells that its own `scan` or `activity` update has already done
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,7 @@ class Projection:
     # Set where a global layer reads a whole layer with one fixed scalar weight, which works at any size.
     # It is that weight, in Var("mean") = 1 / cells, and `weights` is then ones, [1, 1, K, C, 1, 1].
     uniform: Expr | None = None
+    pool: Literal["max"] | None = None  # the window's maximum replaces its weighted sum; `weights` are then ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +79,14 @@ class Feature:
     scale: int | None  # None is global
     count: int
     border: Border
-    input: (
-        str | None
-    )  # the name of the input that it is clamped to; the fields below then keep their defaults
+    input: str | None  # the name of the input that it is clamped to; the fields below then keep their defaults
     projections: tuple[Projection, ...]
     combine: Expr  # in a Var for each projection's name; their sum unless the spec says otherwise
     bias: Value
     transfer: Expr  # in Var("x")
     initial: Value | str  # or the layer.feature of the input whose first frame it is
     range: tuple[float, float]
+    update: Literal["parallel", "scan", "activity"] = "parallel"  # parallel wherever no source is fresh
 
 
 @dataclass(frozen=True)

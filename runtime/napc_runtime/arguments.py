@@ -44,19 +44,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 def as_float32(value: Any, what: str, backend: str) -> Any:
     """A contiguous float32 NumPy array or, if the value is on a GPU, such a CuPy array."""
-    if (
-        type(value) is np.ndarray
-        and value.dtype == _FLOAT32
-        and value.flags.c_contiguous
-        and value.flags.aligned
-    ):
+    if type(value) is np.ndarray and value.dtype == _FLOAT32 and value.flags.c_contiguous and value.flags.aligned:
         return value
     xp: Any = np
     if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_DLPACK:
         if backend != "cuda":
-            raise ArgumentError(
-                f"{what} is on a GPU, but the backend is {backend}; copy it, or use backend='cuda'"
-            )
+            raise ArgumentError(f"{what} is on a GPU, but the backend is {backend}; copy it, or use backend='cuda'")
         import cupy as xp  # type: ignore[no-redef]
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, xp.ndarray)
@@ -69,7 +62,7 @@ def as_float32(value: Any, what: str, backend: str) -> Any:
         raise ArgumentError(f"{what} has type {array.dtype}, and must be floating point{fix}")
     if xp is not np and array.device != xp.cuda.Device():
         raise ArgumentError(f"{what} is on GPU {array.device.id}; make the call under `with x.device:`")
-    return np.require(array, _FLOAT32, "CAE") if xp is np else xp.ascontiguousarray(array, _FLOAT32)
+    return np.require(array, _FLOAT32, ["C", "A", "E"]) if xp is np else xp.ascontiguousarray(array, _FLOAT32)
 
 
 def arrays_of(given: Any, kind: str, known: Mapping[str, Described], backend: str) -> dict[str, Any]:
@@ -109,9 +102,7 @@ def sizes_of(
     if missing := [entry["name"] for entry in manifest["inputs"] if entry["name"] not in inputs]:
         raise ArgumentError(f'input "{missing[0]}" is missing')
     given = [(f'input "{e["name"]}"', e, inputs[e["name"]]) for e in manifest["inputs"]]
-    given += [
-        (f'{kind} "{e["name"]}"', e, targets[e["name"]]) for e in manifest["outputs"] if e["name"] in targets
-    ]
+    given += [(f'{kind} "{e["name"]}"', e, targets[e["name"]]) for e in manifest["outputs"] if e["name"] in targets]
     given = [(what, entry, full_shape(shape, entry, what)) for what, entry, shape in given]
 
     height, width = manifest["size"]
@@ -124,9 +115,7 @@ def sizes_of(
             raise ArgumentError(f"{what} has shape {list(shape)}, which holds no pixel")
 
     lengths = [shape[1] for _, _, shape in given if len(shape) == 5]
-    steps = whole_number(
-        "steps", steps if steps is not None else [*lengths, manifest["steps"]][0], MOST_STEPS
-    )
+    steps = whole_number("steps", steps if steps is not None else [*lengths, manifest["steps"]][0], MOST_STEPS)
     sizes = Sizes(given[0][2][0] if given else 1, height, width, steps)
     for what, entry, shape in given:
         if len(shape) == 5 and shape[1] != steps:
@@ -153,7 +142,5 @@ def step_weights_of(given: str | Sequence[float], steps: int) -> NDArray[np.floa
     else:
         weights = np.asarray(given)
         if weights.shape != (steps,) or weights.dtype.kind not in "fiu" or not np.isfinite(weights).all():
-            raise ArgumentError(
-                f"step_weights needs one finite number for each of the {steps} steps; got {given!r}"
-            )
+            raise ArgumentError(f"step_weights needs one finite number for each of the {steps} steps; got {given!r}")
     return np.concatenate([[0], weights], dtype=np.float32)

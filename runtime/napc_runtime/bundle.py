@@ -47,18 +47,14 @@ def read_bundle(folder: Path) -> Bundle:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (found := manifest["format"]) > FORMAT:
-            raise BundleError(
-                f"{folder} has bundle format {found}, and this napc reads up to {FORMAT}; upgrade napc"
-            )
+            raise BundleError(f"{folder} has bundle format {found}, and this napc reads up to {FORMAT}; upgrade napc")
         if manifest.pop("checksum") != checksum(manifest):
             raise BundleError(f"{folder / MANIFEST} is damaged: its checksum does not match; {fix}")
         files = {name: (folder / name).read_bytes() for name in manifest["files"]}
     except BundleError:
         raise
     except OSError as error:
-        raise BundleError(
-            f"{folder} is not a whole bundle: {error.filename}: {error.strerror}; {fix}"
-        ) from None
+        raise BundleError(f"{folder} is not a whole bundle: {error.filename}: {error.strerror}; {fix}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BundleError(f"{folder / MANIFEST} is damaged ({error!r}); {fix}") from None
     for name, content in files.items():

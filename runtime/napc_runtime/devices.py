@@ -32,11 +32,7 @@ class Cpu:
     def memory(self) -> int:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         limit = Path("/sys/fs/cgroup/memory.max")
-        return (
-            min(total, int(text))
-            if limit.exists() and (text := limit.read_text().strip()).isdigit()
-            else total
-        )
+        return min(total, int(text)) if limit.exists() and (text := limit.read_text().strip()).isdigit() else total
 
     def queue(self) -> Hashable:
         """Calls on one queue run in order, so they can share their buffers."""

@@ -15,9 +15,7 @@ from napc_runtime.bundle import Bundle, Code
 from napc_runtime.devices import Cpu
 from napc_runtime.errors import ArgumentError
 
-Launch = tuple[
-    str, int, int, int, dict[str, int]
-]  # kernel, blocks, threads, shared bytes, the variables then
+Launch = tuple[str, int, int, int, dict[str, int]]  # kernel, blocks, threads, shared bytes, the variables then
 Run = Callable[[Any, Mapping[str, Any], Mapping[str, Any]], None]  # parameters, arrays read, arrays written
 
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
@@ -33,9 +31,7 @@ def evaluate(expression: str, variables: Mapping[str, int]) -> int:
     return int(eval(_compiled(expression), _FUNCTIONS, variables))
 
 
-def choose(
-    bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]
-) -> tuple[str, Code, dict[str, int]]:
+def choose(bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]) -> tuple[str, Code, dict[str, int]]:
     """The first plan whose guard holds and that fits the device, and the variables with those that it derives."""
     for plan in bundle.manifest["plans"]:
         if (plan["target"], plan["entry"]) == (target, entry) and evaluate(plan["guard"], variables):
@@ -45,10 +41,10 @@ def choose(
                 for name, expression in code.plan["derived"]:
                     known[name] = evaluate(expression, known)
                 return plan["name"], code, known
+    if all(plan["entry"] != entry for plan in bundle.manifest["plans"]):
+        raise ArgumentError("a network with a `scan` or `activity` update has no gradient; use `update: parallel`")
     size = f"{variables['height']} by {variables['width']} pixels"
-    raise ArgumentError(
-        f"an image of {size} is too large for this network's {target} kernels; cut it into parts"
-    )
+    raise ArgumentError(f"an image of {size} is too large for this network's {target} kernels; cut it into parts")
 
 
 def expand(steps: Sequence[Mapping[str, Any]], variables: dict[str, int]) -> Iterator[Launch]:
@@ -56,9 +52,8 @@ def expand(steps: Sequence[Mapping[str, Any]], variables: dict[str, int]) -> Ite
         if "let" in step:
             variables[step["let"]] = evaluate(step["be"], variables)
         elif "for" in step:
-            for variables[step["for"]] in range(
-                evaluate(step["from"], variables), evaluate(step["to"], variables)
-            ):
+            for value in range(evaluate(step["from"], variables), evaluate(step["to"], variables)):
+                variables[step["for"]] = value
                 yield from expand(step["do"], variables)
         elif "if" in step:
             if evaluate(step["if"], variables):
@@ -150,9 +145,7 @@ class Executor:
             """A recording holds addresses, so it works on arrays of its own."""
             kernels.pack(parameters)
             if not owned:
-                owned.update(
-                    {symbol: device.xp.empty_like(array) for symbol, array in {**read, **written}.items()}
-                )
+                owned.update({symbol: device.xp.empty_like(array) for symbol, array in {**read, **written}.items()})
             for symbol, array in read.items():
                 owned[symbol][...] = array
             for symbol in written:

@@ -38,9 +38,7 @@ class Net:
     GPU, stands in for the network's own during the call. Any number of threads may call one network.
     """
 
-    def __init__(
-        self, bundle: Bundle, backend: str, weights: WeightsSource | None, threads: int | None
-    ) -> None:
+    def __init__(self, bundle: Bundle, backend: str, weights: WeightsSource | None, threads: int | None) -> None:
         self.bundle, manifest = bundle, bundle.manifest
         self._device = open_device(backend, threads)
         self._local = threading.local()
@@ -86,9 +84,7 @@ class Net:
             raise ArgumentError(f"the loss needs a target for at least one of {', '.join(self.outputs)}")
         option = step_weights if isinstance(step_weights, str) else tuple(np.ravel(step_weights).tolist())
         vector = self._call("loss", inputs, targets, steps, option, parameters)["gradient"]
-        return float(vector[-1]) if isinstance(vector, np.ndarray) else vector[-1], self._parameters.split(
-            vector[:-1]
-        )
+        return float(vector[-1]) if isinstance(vector, np.ndarray) else vector[-1], self._parameters.split(vector[:-1])
 
     def pullback(
         self, inputs: Arrays, output_gradients: Arrays, steps: int | None = None, *, parameters: Any = None
@@ -103,10 +99,7 @@ class Net:
         self, inputs: Arrays, steps: int | None = None, every_step: bool = False, *, parameters: Any = None
     ) -> tuple[dict[str, Any], Callable[[Arrays], tuple[Gradients, dict[str, Any]]]]:
         """The outputs, and their `pullback` at the inputs and parameters as they are now."""
-        kept = {
-            name: array.copy()
-            for name, array in arrays_of(inputs, "input", self.inputs, self.backend).items()
-        }
+        kept = {name: array.copy() for name, array in arrays_of(inputs, "input", self.inputs, self.backend).items()}
         then = self._parameters.snapshot() if parameters is None else self._vector(parameters).copy()
         outputs = self.run(kept, steps, every_step, parameters=then)
         return outputs, lambda gradients: self.pullback(kept, gradients, steps, parameters=then)
@@ -164,9 +157,7 @@ class Net:
             parameters = self._vector(parameters)
         xp = device.xp
         to_host = xp is not np and all(
-            isinstance(array, np.ndarray)
-            for array in (*read.values(), parameters)
-            if not isinstance(array, bytes)
+            isinstance(array, np.ndarray) for array in (*read.values(), parameters) if not isinstance(array, bytes)
         )
         if xp is not np:
             read = {symbol: xp.asarray(array) for symbol, array in read.items()}
@@ -175,9 +166,7 @@ class Net:
         if prepared.run is not None:
             prepared.run(parameters, {**read, **prepared.constants, **(state or {})}, results)
         if to_host:
-            return {
-                symbol: a if symbol.startswith("next_state") else a.get() for symbol, a in results.items()
-            }
+            return {symbol: a if symbol.startswith("next_state") else a.get() for symbol, a in results.items()}
         return results
 
     def _prepare(
@@ -213,9 +202,7 @@ class Net:
             results[f"next_state{n}"] = sizes.shape(entry)
         if kind == "pullback":
             if len(forms := {len(shape) == 5 for shape in targets.values()}) > 1:
-                raise ArgumentError(
-                    "the outputs' gradients must all be for the last step, or all for every step"
-                )
+                raise ArgumentError("the outputs' gradients must all be for the last step, or all for every step")
             option = "constant" if True in forms else "last"
         if kind in ("loss", "pullback"):
             constants["step_weights"] = self._device.xp.asarray(step_weights_of(option, sizes.steps))
@@ -260,9 +247,7 @@ class Stream:
             sizes = sizes_of(net.bundle.manifest, shapes, {}, 1, "target")
             if self._sizes not in (None, sizes):
                 before, now = (f"{s.batch} x {s.height} x {s.width}" for s in (self._sizes, sizes) if s)
-                raise ArgumentError(
-                    f"the stream's frames are {before}, but this one is {now}; call reset() first"
-                )
+                raise ArgumentError(f"the stream's frames are {before}, but this one is {now}; call reset() first")
         results = net._call("step", arrays, {}, 1, self._sizes is not None, None, self._state)
         outputs = {name: results.pop(f"output{n}") for n, name in enumerate(net.outputs)}
         self._state = {symbol.removeprefix("next_"): array for symbol, array in results.items()}

@@ -85,9 +85,7 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
         return len(self._places)
 
     def __repr__(self) -> str:
-        return (
-            f"Parameters({', '.join(f'{name}: {list(shape)}' for name, (_, shape) in self._places.items())})"
-        )
+        return f"Parameters({', '.join(f'{name}: {list(shape)}' for name, (_, shape) in self._places.items())})"
 
     def load(self, source: WeightsSource) -> None:
         """Takes all parameters from a weights file or a mapping, or none if it does not fit."""
@@ -98,9 +96,7 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
             "have the unknown": [n for n in values if n not in self],
         }
         faults = [
-            f"{fault} {', '.join(names[:3])}{', ...' * (len(names) > 3)}"
-            for fault, names in odd.items()
-            if names
+            f"{fault} {', '.join(names[:3])}{', ...' * (len(names) > 3)}" for fault, names in odd.items() if names
         ]
         try:
             if faults:
@@ -121,7 +117,7 @@ def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if (found := int(metadata.get("napc_weights", 1))) > FORMAT:
                 raise BundleError(

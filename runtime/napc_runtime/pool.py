@@ -28,9 +28,7 @@ def usable_cores(root: Path = Path("/")) -> int:
         if controllers and "cpu" not in controllers.split(","):
             continue
         # Version 2 lists no controllers.
-        mount, files = (
-            ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
-        )
+        mount, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             # A container sees only its own level, and a level without a quota says "max" or -1.

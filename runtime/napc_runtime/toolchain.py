@@ -30,9 +30,7 @@ def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -
     if language == "c":
         options = [*_C_FLAGS, *options, *_words("NAPC_CFLAGS")]
     if unsafe := _FAST_MATH.intersection(command + options):
-        raise BackendError(
-            f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC"
-        )
+        raise BackendError(f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC")
 
     def produce(library: Path) -> None:
         file = library.with_name("source.c" if language == "c" else "source.cpp")
@@ -97,9 +95,7 @@ def cached(key_parts: Iterable[str], suffix: str, produce: Callable[[Path], obje
             produce(file)
             return file.replace(proper_name(file))
     except OSError as error:
-        raise BackendError(
-            f"cannot use the cache: {error}; set NAPC_CACHE_DIR to a writable folder"
-        ) from None
+        raise BackendError(f"cannot use the cache: {error}; set NAPC_CACHE_DIR to a writable folder") from None
 
 
 def cache_directory() -> Path:

@@ -1,0 +1,52 @@
+"""What the runtime would do for a call on a given device, worked out by the runtime's own code without the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from napc.codegen.bundle import make_bundle
+from napc.codegen.choices import Choice, choices
+from napc.codegen.layout import Layout
+from napc.codegen.plan import Plan
+from napc.ir.index import Int
+from napc.ir.pipeline import Entry
+from napc.spec.network import Network
+from napc_runtime.arguments import Sizes
+from napc_runtime.bundle import Code
+from napc_runtime.launch import Launch, choose, evaluate, expand
+
+
+@dataclass(frozen=True)
+class DryRun:
+    choice: Choice
+    plan: Plan
+    variables: Mapping[str, int]
+
+    def value(self, number: Int, **more: int) -> int:
+        return evaluate(number.bare("python"), {**self.variables, **more})
+
+    @property
+    def buffers(self) -> dict[str, int]:
+        """Bytes of working memory."""
+        return {name: self.value(size) for name, size in self.plan.buffers.items()}
+
+    def launches(self) -> Iterator[Launch]:
+        return expand(self.plan.manifest()["steps"], dict(self.variables))
+
+
+def dry_run(
+    network: Network, layout: Layout, target: str, entry: Entry, sizes: Sizes, facts: Mapping[str, int]
+) -> DryRun:
+    """For `run` or `loss_and_grad` on still inputs. `facts` are a device's, with the `memory` that it can spare."""
+    offered = {choice.name: choice for choice in choices(network, layout) if choice.target == target}
+    build = cache(lambda name: offered[name].build())
+    bundle = make_bundle(network, layout, {})._replace(code=lambda _, name: Code(build(name).manifest(), "", {}))
+    variables = {**sizes._asdict(), **facts, "first_output": sizes.steps, "moving": 0, "resumed": 0, "pullback": 0}
+    for n in range(len(network.inputs)):
+        variables |= {f"input{n}_frames": 1, f"input_gradient{n}_frames": 1}
+    for n in range(len(network.outputs)):
+        variables |= {f"output{n}_frames": 1, f"target{n}_frames": int(entry == "gradient")}
+    name, _, known = choose(bundle, target, entry, variables)
+    return DryRun(offered[name], build(name), known)
