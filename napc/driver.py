@@ -14,7 +14,7 @@ from os import PathLike
 from typing import Any
 
 from napc.codegen.bundle import make_bundle
-from napc.codegen.layout import Layout
+from napc.codegen.layout_file import LayoutSource, load_layout
 from napc.spec import Network, initial_parameters, load_network
 from napc_runtime import Net
 from napc_runtime.parameters import WeightsSource
@@ -27,17 +27,18 @@ def compile(
     backend: str = "auto",
     weights: WeightsSource | None = None,
     constants: Mapping[str, float] | None = None,
-    layout: Layout | None = None,
+    layout: LayoutSource | None = None,
     seed: int = 0,
     threads: int | None = None,
 ) -> Net:
     """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
 
     Without `weights`, learned parameters start at random, from `seed`. Kernels are generated and built when a
-    call first needs them. A fault in the spec raises `SpecError`.
+    call first needs them. `layout` is a file or a mapping that overrides the spec's own. A fault in either
+    raises `SpecError`.
     """
     network = spec if isinstance(spec, Network) else load_network(spec, constants)
-    bundle = make_bundle(network, layout or Layout(), initial_parameters(network, seed))
+    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
     if backend == "reference":
         from napc.reference_net import ReferenceNet
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from math import lcm
 
@@ -31,6 +31,7 @@ class Choice:
     name: str
     target: str
     entry: Entry
+    kind: str
     size: Size
     guard: Int
     build: Callable[[], Plan]
@@ -110,9 +111,10 @@ class _Chooser:
         builder = partial(build_cpu, lanes=lanes) if target == "cpu" else build_cuda
 
         def build() -> Plan:
-            return builder(name, self.network, self.program(target, entry, sizes.size), self.layout, kind)
+            layout = replace(self.layout, history=self.layout.history_on(target))
+            return builder(name, self.network, self.program(target, entry, sizes.size), layout, kind)
 
-        return Choice(name, target, entry, sizes.size, guard & sizes.guard, build)
+        return Choice(name, target, entry, kind, sizes.size, guard & sizes.guard, build)
 
     def cpu(self, entry: Entry, lanes: int) -> Iterator[Choice]:
         """The plans for 8 lanes run on any processor."""
@@ -138,7 +140,7 @@ class _Chooser:
 
     def cuda(self, entry: Entry) -> Iterator[Choice]:
         wanted, usual = self.layout.cuda.plan, self.usual
-        whole_history = entry != "gradient" or (self.layout.history, self.layout.memory) == (None, None)
+        whole_history = entry != "gradient" or (self.layout.history_on("cuda"), self.layout.memory) == (None, None)
         if wanted == "resident" or (
             wanted is None and whole_history and 4 * self.values(usual.size).constant <= MOST_SHARED
         ):

@@ -26,6 +26,7 @@ class TargetLayout:
     threads: int | None = None  # CUDA: in a block. CPU: that share one group of examples
     default: LayerLayout = LayerLayout()
     layers: Mapping[str, LayerLayout] = field(default_factory=dict)
+    history: int | None = None  # in place of the whole layout's
 
     def of(self, layer: str) -> LayerLayout:
         own = self.layers.get(layer, self.default)
@@ -39,3 +40,6 @@ class Layout:
     cuda: TargetLayout = TargetLayout()
     history: int | None = None  # steps kept for the backward pass; earlier ones are computed again
     memory: int | None = None  # bytes of working memory to stay within, by keeping less history
+
+    def history_on(self, target: str) -> int | None:
+        return getattr(self, target).history or self.history

@@ -13,9 +13,7 @@ from napc.spec import limits
 from napc.spec.errors import Abandoned, Place, Report, quoted
 
 TOO_DEEP = f"this is nested deeper than the limit of {limits.NESTING} levels; flatten it"
-TOO_MANY = (
-    f"the spec expands past the limit of {limits.NODES:,} values; load large arrays from a weights file"
-)
+TOO_MANY = f"the spec expands past the limit of {limits.NODES:,} values; load large arrays from a weights file"
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +57,13 @@ class Node:
         if isinstance(self.data, dict):
             return {key: node.plain() for key, node in self.data.items()}
         return [node.plain() for node in self.data] if isinstance(self.data, list) else self.data
+
+    def places(self, *keys: str) -> dict[tuple[str, ...], Place]:
+        """Where each entry of nested mappings is written, by the keys that lead to it."""
+        found = {}
+        for key, node in self.data.items() if isinstance(self.data, dict) else ():
+            found |= {(*keys, key): self.key_place(key), **node.places(*keys, key)}
+        return found
 
 
 def describe(value: Any) -> str:

@@ -60,6 +60,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float])
         outputs=outputs,
         train=root.get("train", {}).plain(),
         layout=root.get("layout", {}).plain(),
+        layout_places=root.get("layout", {}).places(),
         warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),
     )
 
@@ -74,9 +75,7 @@ def _outputs(node: Node, stack: Stack, scope: Scope) -> dict[str, Source]:
     return {name: need(source) for name, source in attempts.items()}
 
 
-def _warnings(
-    node: Node, outputs: Mapping[str, Source], features: Mapping[str, Feature], steps: int
-) -> Iterator[str]:
+def _warnings(node: Node, outputs: Mapping[str, Source], features: Mapping[str, Feature], steps: int) -> Iterator[str]:
     reached = first_steps(features)
     for name, source in outputs.items():
         start = f'{node[name].place}: warning: no input reaches output "{name}"'

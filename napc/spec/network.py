@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napc.spec.algebra import Expr
+from napc.spec.errors import Place
 
 Pair = tuple[int, int]  # rows, columns
 # A number is a constant border; `zero` is 0.0.
@@ -112,6 +113,7 @@ class Network:
     outputs: Mapping[str, Source]
     train: Mapping[str, Any] = field(default_factory=dict)
     layout: Mapping[str, Any] = field(default_factory=dict)
+    layout_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)  # by the keys that lead there
     warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message
 
     @cached_property

@@ -21,30 +21,35 @@ from napc.spec.yaml_reader import QUOTES
 SCHEMA = json.loads(Path(__file__).with_name("schema.json").read_bytes())
 
 
+def _schema(kind: str) -> Any:
+    return SCHEMA if kind == "spec" else {"definitions": SCHEMA["definitions"], **SCHEMA["definitions"][kind]}
+
+
 @cache
-def _quick_check() -> Callable[[Any], Any]:
-    check: Callable[[Any], Any] = fastjsonschema.compile(SCHEMA, detailed_exceptions=False)
+def _quick_check(kind: str) -> Callable[[Any], Any]:
+    check: Callable[[Any], Any] = fastjsonschema.compile(_schema(kind), detailed_exceptions=False)
     return check
 
 
-def check_schema(root: Node) -> None:
+def check_schema(root: Node, kind: str = "spec") -> None:
+    """`kind` is spec, or the definition that a document of another kind follows."""
     spec = root.plain()
     try:
-        _quick_check()(spec)
+        _quick_check(kind)(spec)
     except fastjsonschema.JsonSchemaValueException:
         # fastjsonschema says at once whether a spec is valid. jsonschema finds every fault, but importing it
         # takes longer than all the rest of a check.
         from jsonschema import Draft7Validator
 
-        for error in Draft7Validator(SCHEMA).iter_errors(spec):
+        for error in Draft7Validator(_schema(kind)).iter_errors(spec):
             node = root
             for step in error.absolute_path:
                 node = node.data[step]
             if not node.faulty:
-                _explain(error, node)
+                _explain(error, node, kind)
 
 
-def _explain(error: Any, node: Node) -> None:
+def _explain(error: Any, node: Node, kind: str) -> None:
     schema = error.schema
     if error.validator in ("required", "additionalProperties"):
         _explain_keys(node, schema)
@@ -53,7 +58,7 @@ def _explain(error: Any, node: Node) -> None:
         node.faulty = True
     else:
         path = error.absolute_path
-        subject = "a spec" if not path else quoted(path[-1]) if isinstance(path[-1], str) else "this item"
+        subject = f"a {kind}" if not path else quoted(path[-1]) if isinstance(path[-1], str) else "this item"
         node.report.add(node.place, _mismatch(subject, error))
         node.faulty = True
 

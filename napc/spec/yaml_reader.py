@@ -18,6 +18,7 @@ from napc.spec.document import TOO_DEEP, TOO_MANY, Node, scalar_node
 from napc.spec.errors import Place, Report, quoted, suggest
 
 QUOTES = "inside {...} and [...], a value with a comma or a bracket needs quotes"
+_EMPTY = "the spec is empty; it needs the keys napc, size, steps, layers and outputs"
 _WORDS = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
     **dict.fromkeys(["true", "True", "TRUE"], True),
@@ -36,7 +37,7 @@ _TAGS = {
 }
 
 
-def read_yaml(path: Path, report: Report) -> Node:
+def read_yaml(path: Path, report: Report, if_empty: str = _EMPTY) -> Node:
     name = str(path)
     try:
         with path.open("rb") as file:
@@ -45,11 +46,9 @@ def read_yaml(path: Path, report: Report) -> Node:
         raise report.stop(Place(name), f"cannot be read: {error.strerror}") from None
     if len(data) > limits.FILE_BYTES:
         limit = f"the limit of {limits.FILE_BYTES // 2**20} MB"
-        raise report.stop(
-            Place(name, 1, 1), f"the file is over {limit}; load large arrays from a weights file"
-        )
+        raise report.stop(Place(name, 1, 1), f"the file is over {limit}; load large arrays from a weights file")
     try:
-        return _Composer(name, yaml.parse(data, Loader=yaml.CSafeLoader), report).document()
+        return _Composer(name, yaml.parse(data, Loader=yaml.CSafeLoader), report).document(if_empty)
     except yaml.reader.ReaderError as error:
         before = data[: error.position].split(b"\n")
         place = Place(name, len(before), len(before[-1]) + 1)
@@ -103,13 +102,12 @@ class _Composer:
         self.nodes = 0  # so far, with aliases expanded
         self.deepest = 0  # below the node that is being read, likewise
 
-    def document(self) -> Node:
+    def document(self, if_empty: str) -> Node:
         next(self.events)
         empty = isinstance(next(self.events), yaml.StreamEndEvent)
         root = None if empty else self.node(next(self.events), 0)
         if root is None or root.data is None:
-            fix = "it needs the keys napc, size, steps, layers and outputs"
-            raise self.report.stop(Place(self.name, 1, 1), f"the spec is empty; {fix}")
+            raise self.report.stop(Place(self.name, 1, 1), if_empty)
         next(self.events)
         if isinstance(event := next(self.events), yaml.DocumentStartEvent):
             place = _place(self.name, event.start_mark)

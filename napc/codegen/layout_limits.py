@@ -1,0 +1,180 @@
+"""What rules a layout out: a limit of the hardware, a plan that cannot run the network, a setting with no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import product
+from math import ceil, log, prod
+
+from napc.codegen.choices import MOST_SHARED, choices, fusing
+from napc.codegen.cuda import WARP
+from napc.codegen.cuda_target import stage_shape
+from napc.codegen.dry_run import dry_run
+from napc.codegen.layout import LayerLayout, Layout, TargetLayout
+from napc.codegen.loops import gather_sums
+from napc.ir.index import Int
+from napc.ir.pipeline import Entry, build_program
+from napc.ir.program import Update
+from napc.spec.network import Network
+from napc_runtime.arguments import Sizes
+
+Keys = tuple[str, ...]  # where a setting is written, such as ("cuda", "layers", "top", "tile")
+Fault = tuple[Keys, str]
+
+MOST_THREADS = 1024
+_VECTOR_REGISTERS = 32  # with AVX-512 and NEON
+_BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
+_ADDRESS_REGISTERS = 24  # of a CUDA thread, for its pointers and indices
+_SMALLEST_DEVICE = {"threads": 1, "lanes": 8, "processors": 1, "shared_limit": MOST_SHARED, "memory": 1 << 60}
+
+
+def faults(network: Network, layout: Layout) -> list[Fault]:
+    """Each with the limit that it breaks and a setting nearby that fits. Layers go by their expanded names."""
+    found = [*_threads(layout), *_sweep(network, layout.cpu), *_channel_order(layout.cpu), *_tiles(layout.cuda)]
+    found += [*_Updates(network, "cpu", layout.cpu).faults(), *_Updates(network, "cuda", layout.cuda).faults()]
+    # These generate kernels, which takes a layout that is otherwise sound.
+    return found or list(_resident(network, layout)) or list(_memory(network, layout))
+
+
+def _settings(target: str, own: TargetLayout) -> Iterator[tuple[Keys, LayerLayout]]:
+    yield (target,), own.default
+    for name, layer in own.layers.items():
+        yield (target, "layers", name), layer
+
+
+def _threads(layout: Layout) -> Iterator[Fault]:
+    if (threads := layout.cpu.threads) and threads > MOST_THREADS:
+        yield ("cpu", "threads"), f"{threads} threads are over the limit of {MOST_THREADS}; {MOST_THREADS} fits"
+    if (threads := layout.cuda.threads) and (threads % WARP or threads > MOST_THREADS):
+        nearby = min(max(round(threads / WARP), 1) * WARP, MOST_THREADS)
+        limit = f"a block's threads are a multiple of {WARP} up to {MOST_THREADS}"
+        yield ("cuda", "threads"), f"{limit}, not {threads}; {nearby} fits"
+
+
+def _sweep(network: Network, own: TargetLayout) -> Iterator[Fault]:
+    for feature in network.features.values() if own.plan == "sweep" else ():
+        if feature.scale is None or feature.border == "wrap":
+            cause = f'layer "{feature.layer}" is global' if feature.scale is None else f"{feature.name} wraps around"
+            yield ("cpu", "plan"), f"a sweep needs cells that read nearby rows alone, and {cause}; columns fits"
+            return
+
+
+def _channel_order(own: TargetLayout) -> Iterator[Fault]:
+    for keys, layer in _settings("cpu", own):
+        if layer.channel_order == "hwc" and own.plan != "examples":
+            limit = f"the plan {own.plan} loads neighbouring columns as one vector, and hwc stores them apart"
+            yield (*keys, "channel_order"), f"{limit}; hcw fits, and so does the plan examples"
+
+
+def _tiles(own: TargetLayout) -> Iterator[Fault]:
+    for keys, layer in _settings("cuda", own):
+        most = min(own.threads or MOST_THREADS, MOST_THREADS)
+        if layer.tile and own.plan == "resident":
+            yield (*keys, "tile"), "a resident block covers a whole example and has no tile; remove it, or use tiled"
+        elif layer.tile and prod(layer.tile) > most:
+            columns = min(layer.tile[1], most)
+            limit = f"the tile {list(layer.tile)} takes {prod(layer.tile)} threads, and a block has {most}"
+            yield (*keys, "tile"), f"{limit}; {[most // columns, columns]} fits"
+
+
+def register_limit(target: str, threads: int | None) -> int:
+    """The registers that a thread has for sums and their operands."""
+    if target == "cpu":
+        return _VECTOR_REGISTERS
+    share = _BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS) // 8 * 8
+    return min(share, _THREAD_REGISTERS) - _ADDRESS_REGISTERS
+
+
+def registers_needed(update: Update, registers: tuple[int, ...]) -> int:
+    """Its sums, and the weights or the sources, whichever are fewer, while the others pass through one more."""
+    channels, cells = min(registers[0], update.channels), prod(registers[1:])
+    return len(gather_sums(update)[1]) * channels * cells + min(channels, cells) + 1
+
+
+class _Updates:
+    """Checks the settings that shape the window sums of a target's layers."""
+
+    def __init__(self, network: Network, target: str, own: TargetLayout) -> None:
+        self.network, self.target, self.own = network, target, own
+        self.summing = cache(self._summing)
+
+    def _summing(self, entry: Entry) -> list[Update]:
+        size = Int(self.network.size[0]), Int(self.network.size[1])
+        program = build_program(self.network, entry, size, fusing(self.own))
+        return [update for update in program.updates if gather_sums(update)[1]]
+
+    def faults(self) -> Iterator[Fault]:
+        for keys, layer in _settings(self.target, self.own):
+            where = f'layer "{keys[-1]}"' if len(keys) > 1 else "the network"
+            if layer.registers and not self.any_update(keys, lambda _: True):
+                yield (*keys, "registers"), f"{where} has no window sum to keep in registers; remove this"
+            elif layer.registers:
+                yield from self.registers(keys, layer.registers)
+            if layer.tile and not self.any_update(keys, is_staged):
+                yield (*keys, "tile"), f"{where} has no overlapping windows for a tile to share; remove this"
+
+    def any_update(self, keys: Keys, holds: Callable[[Update], bool]) -> bool:
+        """A setting for a repeated layer has an effect if it has one at any level."""
+        written = {layer.name: layer.repeat_of or layer.name for layer in self.network.layers}
+        entries: tuple[Entry, ...] = ("run", "gradient")
+        updates = (update for entry in entries for update in self.summing(entry))
+        return any(holds(u) and (len(keys) == 1 or written[u.grid.layer] == written[keys[-1]]) for u in updates)
+
+    def registers(self, keys: Keys, registers: tuple[int, int, int]) -> Iterator[Fault]:
+        def is_governed(layer: str) -> bool:
+            return layer == keys[-1] if len(keys) > 1 else not self.own.layers.get(layer, LayerLayout()).registers
+
+        updates = [update for update in self.summing("run") if is_governed(update.grid.layer)]
+        updates = updates or [update for update in self.summing("gradient") if is_governed(update.grid.layer)]
+        limit = register_limit(self.target, self.own.threads)
+
+        def needed(option: tuple[int, ...]) -> int:
+            return max((registers_needed(update, option) for update in updates), default=0)
+
+        if needed(registers) > limit:
+            sides = (range(1, min(side, limit) + 1) for side in registers)
+            options = sorted((o for o in product(*sides) if prod(o) < limit), key=lambda o: _distance(o, registers))
+            nearby = next((list(option) for option in options if needed(option) <= limit), None)
+            has = f"the largest processors have {limit} vector registers"
+            if self.target == "cuda":
+                has = f"a thread{f' in a block of {self.own.threads}' * bool(self.own.threads)} can spare {limit}"
+            fix = f"{nearby} fits" if nearby else "remove this, and napc chooses the smallest tile"
+            yield (*keys, "registers"), f"{list(registers)} takes {needed(registers)} registers, and {has}; {fix}"
+
+
+def is_staged(update: Update) -> bool:
+    """Whether a tiled block would bring some of its sources into shared memory."""
+    return any(stage_shape(window, (1, 1)) for node in gather_sums(update)[1] for _, window in node.parts)
+
+
+def _distance(option: tuple[int, ...], wanted: tuple[int, ...]) -> float:
+    return sum(log(a / b) ** 2 for a, b in zip(option, wanted, strict=True))
+
+
+def _resident(network: Network, layout: Layout) -> Iterator[Fault]:
+    if layout.cuda.plan != "resident":
+        return
+    if layout.cuda.history or layout.history:
+        fix = "remove it, move it under cpu, or use the plan tiled"
+        keys = ("cuda", "history") if layout.cuda.history else ("history",)
+        yield keys, f"the resident plan runs all steps in one launch, and so keeps them all; {fix}"
+        return
+    offered = (choice for choice in choices(network, layout) if (choice.kind, choice.entry) == ("resident", "run"))
+    if (shared := min(choice.build().shared for choice in offered)) > MOST_SHARED:
+        limit = f"the largest cards give a block {MOST_SHARED >> 10} KiB"
+        yield ("cuda", "plan"), f"resident takes {_kibibytes(shared):,} KiB of shared memory, and {limit}; tiled fits"
+
+
+def _memory(network: Network, layout: Layout) -> Iterator[Fault]:
+    if layout.memory is None:
+        return
+    sizes = Sizes(1, *network.size, network.steps)
+    runs = (dry_run(network, layout, target, "run", sizes, _SMALLEST_DEVICE) for target in ("cpu", "cuda"))
+    if (least := min(sum(run.buffers.values()) for run in runs)) > layout.memory:
+        limit = f"even a run of one example takes {least:,} bytes, over these {layout.memory:,}"
+        yield ("memory",), f"{limit}; {_kibibytes(least)} KiB fits"
+
+
+def _kibibytes(size: int) -> int:
+    return ceil(size / 1024)
