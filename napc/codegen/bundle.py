@@ -41,6 +41,8 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
         ],
         "states": [{"name": feature.name, **array(feature)} for feature in carried(network)],
         "parameters": [{"name": p.name, "shape": list(p.shape), "sign": p.sign} for p in network.parameters.values()],
+        # What the layout asks for and a call may be unable to have; the runtime then warns.
+        "asked": {"resident": layout.cuda.plan == "resident", "memory": layout.memory},
         "plans": [
             {"name": c.name, "target": c.target, "entry": c.entry, "guard": c.guard.bare("python")}
             for c in offered.values()

@@ -36,7 +36,8 @@ def load_layout(network: Network, layout: LayoutSource | None = None) -> Layout:
     reader = _Reader(network, places)
     result = reader.layout(written)
     for keys, message in [] if reader.report.errors else faults(network, result):
-        reader.report.add(places[reader.origins.get(keys, keys)], message)
+        # A plan that another setting selects is written nowhere.
+        reader.report.add(places.get(reader.origins.get(keys, keys), places[keys[:1]]), message)
     if reader.report.errors:
         raise reader.report.error()
     return result

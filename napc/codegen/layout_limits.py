@@ -31,7 +31,7 @@ _SMALLEST_DEVICE = {"threads": 1, "lanes": 8, "processors": 1, "shared_limit": M
 
 def faults(network: Network, layout: Layout) -> list[Fault]:
     """Each with the limit that it breaks and a setting nearby that fits. Layers go by their expanded names."""
-    found = [*_threads(layout), *_sweep(network, layout.cpu), *_channel_order(layout.cpu), *_tiles(layout.cuda)]
+    found = [*_threads(layout), *_cpu_plan(network, layout.cpu), *_channel_order(layout.cpu), *_tiles(layout.cuda)]
     found += [*_Updates(network, "cpu", layout.cpu).faults(), *_Updates(network, "cuda", layout.cuda).faults()]
     # These generate kernels, which takes a layout that is otherwise sound.
     return found or list(_resident(network, layout)) or list(_memory(network, layout))
@@ -52,9 +52,13 @@ def _threads(layout: Layout) -> Iterator[Fault]:
         yield ("cuda", "threads"), f"{limit}, not {threads}; {nearby} fits"
 
 
-def _sweep(network: Network, own: TargetLayout) -> Iterator[Fault]:
-    for feature in network.features.values() if own.plan == "sweep" else ():
-        if feature.scale is None or feature.border == "wrap":
+def _cpu_plan(network: Network, own: TargetLayout) -> Iterator[Fault]:
+    for feature in network.features.values():
+        if feature.update != "parallel" and own.plan in ("examples", "sweep"):
+            cause = f"{feature.name} is updated a cell at a time, which the plan {own.plan} cannot do"
+            yield ("cpu", "plan"), f"{cause}; columns fits, with any channel order but hwc"
+            return
+        if own.plan == "sweep" and (feature.scale is None or feature.border == "wrap"):
             cause = f'layer "{feature.layer}" is global' if feature.scale is None else f"{feature.name} wraps around"
             yield ("cpu", "plan"), f"a sweep needs cells that read nearby rows alone, and {cause}; columns fits"
             return
@@ -100,9 +104,11 @@ class _Updates:
         self.summing = cache(self._summing)
 
     def _summing(self, entry: Entry) -> list[Update]:
+        if entry == "gradient" and any(f.update != "parallel" for f in self.network.features.values()):
+            return []
         size = Int(self.network.size[0]), Int(self.network.size[1])
         program = build_program(self.network, entry, size, fusing(self.own))
-        return [update for update in program.updates if gather_sums(update)[1]]
+        return [update for update in program.updates if gather_sums(update)[1] and not update.order]
 
     def faults(self) -> Iterator[Fault]:
         for keys, layer in _settings(self.target, self.own):

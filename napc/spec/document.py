@@ -60,7 +60,7 @@ class Node:
 
     def places(self, *keys: str) -> dict[tuple[str, ...], Place]:
         """Where each entry of nested mappings is written, by the keys that lead to it."""
-        found = {}
+        found: dict[tuple[str, ...], Place] = {}
         for key, node in self.data.items() if isinstance(self.data, dict) else ():
             found |= {(*keys, key): self.key_place(key), **node.places(*keys, key)}
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -45,6 +46,21 @@ def choose(bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]
         raise ArgumentError("a network with a `scan` or `activity` update has no gradient; use `update: parallel`")
     size = f"{variables['height']} by {variables['width']} pixels"
     raise ArgumentError(f"an image of {size} is too large for this network's {target} kernels; cut it into parts")
+
+
+def departures(manifest: Mapping[str, Any], target: str, plan: str, memory: int) -> Iterator[str]:
+    """Where a call that takes this plan and these bytes of working memory goes without what its layout asks for."""
+    asked, (height, width) = manifest["asked"], manifest["size"]
+    if asked["resident"] and target == "cuda" and "resident" not in plan:
+        yield (
+            f"the layout asks for the resident plan, but this call runs {plan}: resident takes images of "
+            f"{height} by {width} pixels, on a card with enough shared memory"
+        )
+    if asked["memory"] and memory > asked["memory"]:
+        yield (
+            f"the layout allows {asked['memory']:,} bytes of memory, but this call takes {memory:,}; "
+            "allow more, or use fewer threads or smaller images"
+        )
 
 
 def expand(steps: Sequence[Mapping[str, Any]], variables: dict[str, int]) -> Iterator[Launch]:
@@ -106,6 +122,8 @@ class Executor:
         )
         plan = code.plan
         sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
+        for departure in departures(self.bundle.manifest, device.target, name, sum(sizes.values())):
+            warnings.warn(departure, stacklevel=5)
         if (needed := sum(sizes.values()) + results) > memory:
             call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
             raise ArgumentError(
