@@ -14,7 +14,7 @@ from napc_runtime.errors import ArgumentError
 Shape = tuple[int, ...]
 Described = Mapping[str, Any]  # the manifest's entry for an input, an output or a state
 
-MOST_STEPS = 10_000_000
+MOST_STEPS, MOST_THREADS = 10_000_000, 1024
 _FLOAT32 = np.dtype(np.float32)
 _CUDA_DLPACK = (2, 13)  # DLPack's codes for device and managed memory
 _STEP_WEIGHTS = {"linear": 1, "constant": 0, "quadratic": 2}  # powers of t
@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
 
     def shape(self, described: Described, *frames: int) -> Shape:
         scale = described["scale"]
-        cells = (1, 1) if scale is None else (-(-self.height // scale), -(-self.width // scale))
+        cells = (1, 1) if scale is None else ((self.height + scale - 1) // scale, (self.width + scale - 1) // scale)
         return (self.batch, *frames, described["channels"], *cells)
 
 

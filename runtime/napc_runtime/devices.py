@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from napc_runtime import pool, toolchain
-from napc_runtime.arguments import unknown, whole_number
+from napc_runtime.arguments import MOST_THREADS, unknown, whole_number
 from napc_runtime.errors import ArgumentError, BackendError
 
 Launcher = Callable[[str, int, int, int, bytes], None]  # kernel, blocks, threads, shared bytes, struct Call
@@ -23,7 +23,7 @@ class Cpu:
     pooled = True  # buffers are cut from one allocation
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = pool.usable_cores() if threads is None else whole_number("threads", threads, 1024)
+        self.threads = pool.usable_cores() if threads is None else whole_number("threads", threads, MOST_THREADS)
 
     def facts(self) -> dict[str, int]:
         """What guards and sizes may depend on."""

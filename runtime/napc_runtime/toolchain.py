@@ -19,7 +19,7 @@ from napc_runtime.errors import BackendError
 
 Language = Literal["c", "c++"]
 
-_C_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno")
+C_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno")
 # These drop the handling of NaN, and loading such a library changes the whole process's arithmetic.
 _FAST_MATH = {"-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math-optimizations"}
 
@@ -28,7 +28,7 @@ def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -
     """Load `source` as a shared library, compiling it unless the cache has it."""
     command, options = compiler(language), list(flags)
     if language == "c":
-        options = [*_C_FLAGS, *options, *_words("NAPC_CFLAGS")]
+        options = [*C_FLAGS, *options, *_words("NAPC_CFLAGS")]
     if unsafe := _FAST_MATH.intersection(command + options):
         raise BackendError(f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC")
 
