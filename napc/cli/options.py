@@ -65,3 +65,20 @@ def read_network(spec: str, settings: list[str] | None) -> Network:
 def choose_weights(spec: str, weights: str | None) -> Path | None:
     """The file that --weights names; else the weights that come with a shipped spec; else None."""
     return shipped_weights(spec) if weights is None else find_weights(weights)
+
+
+def summarise(network: Network) -> str:
+    """One line, such as `edges: 2 layers, 5 features, 1,024 parameters, 8 steps, 320x240 or any other size`."""
+    parameters = sum(math.prod(parameter.shape) for parameter in network.parameters.values())
+    counts = [
+        counted(len(network.layers), "layer"),
+        counted(len(network.features), "feature"),
+        counted(parameters, "parameter"),
+        counted(network.steps, "step"),
+    ]
+    size = f"{network.size[1]}x{network.size[0]} {'only' if network.tied else 'or any other size'}"
+    return f"{network.name}: {', '.join(counts)}, {size}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,108 @@
+"""napc compile"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from napc.cli import options
+from napc.cli.options import counted
+from napc.codegen.bundle import make_bundle
+from napc.codegen.folder import check_weights, write_bundle
+from napc.codegen.layout_file import load_layout
+from napc.spec import Network, find_weights, initial_parameters, shipped_weights
+from napc_runtime import BundleError
+from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, source_file
+
+Folder = Annotated[
+    Path | None, typer.Option("-o", "--out", metavar="DIR", help="The bundle's folder; by default build/NAME.")
+]
+
+
+def compile(
+    spec: options.Spec,
+    out: Folder = None,
+    weights: options.Weights = None,
+    settings: options.Constants = None,
+    layout: options.LayoutFile = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Writes a bundle: a folder with the network's CUDA and C kernels, forward and backward, and its weights.
+
+    This needs neither a GPU nor a C compiler. An earlier bundle in the folder is replaced, but its weights
+    and any files that you added are kept.
+    """
+    network = options.read_network(spec, settings)
+    folder = out or Path("build", network.name)
+    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
+    chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
+    manifest, set_aside = write_bundle(bundle, folder, chosen)
+
+    print(options.summarise(network))
+    _print_table([("layer", "cells", "parameters", "features"), *_layers(network)])
+    _print_table([(f"{folder}/", "size", "holds"), *_files(manifest, folder, chosen)])
+    if set_aside:
+        print(f"\nThe weights that were there before are now {set_aside}.")
+    if network.parameters and not manifest["trained"]:
+        print("\nThe bundle has no weights yet: run `napc train`, then compile again with --weights.")
+
+
+def _default_weights(spec: str, bundle: Bundle, folder: Path) -> Path | None:
+    """A shipped spec's own, unless the bundle has some already or --set has changed their shapes."""
+    shipped = shipped_weights(spec)
+    if shipped is None or (folder / WEIGHTS).exists():
+        return None
+    try:
+        check_weights(bundle, shipped)
+    except BundleError:
+        return None
+    return shipped
+
+
+def _layers(network: Network) -> Iterator[tuple[str, ...]]:
+    for layer in network.layers:
+        rows, columns = layer.shape(network.size)
+        own = (p for name, p in network.parameters.items() if name.startswith(f"{layer.name}."))
+        features = (network.features[name] for name in layer.features)
+        yield (
+            layer.name,
+            f"{columns}x{rows}" if layer.scale else "global",
+            f"{sum(math.prod(parameter.shape) for parameter in own):,}",
+            ", ".join(f.name.partition(".")[2] + f" ({f.count})" * (f.count > 1) for f in features),
+        )
+
+
+def _files(manifest: Mapping[str, Any], folder: Path, weights: Path | None) -> Iterator[tuple[str, ...]]:
+    def size(*names: str) -> str:
+        return f"{math.ceil(sum((folder / name).stat().st_size for name in names) / 1000):,} kB"
+
+    yield MANIFEST, size(MANIFEST), "inputs, outputs, parameters and launch plans"
+    for target in dict.fromkeys(plan["target"] for plan in manifest["plans"]):
+        plans = [plan for plan in manifest["plans"] if plan["target"] == target]
+        kernels = sum(len(set(_launched(plan["steps"]))) for plan in plans)
+        entries = ", ".join(dict.fromkeys(plan["entry"] for plan in plans))
+        yield (
+            source_file(target, "*"),
+            size(*(source_file(target, plan["name"]) for plan in plans)),
+            f"{counted(kernels, 'kernel')} in {counted(len(plans), 'plan')}: {entries}",
+        )
+    yield TABLES, size(TABLES), "fixed weights, and where the kernels keep each parameter"
+    if manifest["trained"]:
+        yield WEIGHTS, size(WEIGHTS), f"a copy of {weights}" if weights else "the weights that were there"
+
+
+def _launched(steps: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for step in steps:
+        yield from [step["launch"]] if "launch" in step else _launched(step.get("do", ()))
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    """Names on the left, then figures, then free text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for name, *figures, text in rows:
+        print("", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), text, sep="  ")

@@ -1,0 +1,264 @@
+"""napc run, on synthetic pictures. Where the backend makes no difference it is `reference`, which builds nothing."""
+
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from numpy.testing import assert_allclose
+from PIL import Image
+
+import napc
+from commands import ADDER, LEARNED, LEARNER, call, contents, refusal, succeed, write_noise, write_spec
+from napc.cli import main
+
+ADD = ("run", "adder.yaml", "--backend", "reference")
+MIX = ("run", "mixer.yaml", "--backend", "reference")
+
+# `sum` is left + 2 * right, with `right` at half the size; `left` comes out again as `echo`.
+MIXER = """\
+napc: 1
+size: {height: 4, width: 6}
+steps: 1
+layers:
+  - name: fine
+    features:
+      - {name: left, input: true}
+      - {name: echo, range: [-1, 1], projections: {left: {from: left, weights: 1}}}
+      - name: sum
+        projections:
+          left: {from: left, weights: 1}
+          right: {from: coarse.right, weights: 2}
+  - {name: coarse, features: [{name: right, input: true}]}
+outputs: {sum: fine.sum, echo: fine.echo}
+"""
+
+
+@pytest.fixture(autouse=True)
+def specs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_spec("adder.yaml", ADDER)
+    write_spec("mixer.yaml", MIXER)
+
+
+def assert_values(path, expected):
+    assert_allclose(np.load(path), np.asarray(expected)[None], rtol=0, atol=1e-6)
+
+
+def assert_drawn(path, expected):
+    with Image.open(path) as picture:
+        assert_allclose(np.asarray(picture), 255 * expected, rtol=0, atol=0.5001)
+
+
+def doubled(array):
+    return array.repeat(2, axis=0).repeat(2, axis=1)
+
+
+def with_layer(layer, output):
+    """The adder with one more layer."""
+    spec = yaml.safe_load(ADDER)
+    return spec | {"layers": [*spec["layers"], layer], "outputs": {"out": output}}
+
+
+def test_a_spec_and_its_bundle_give_the_same_picture_at_any_size():
+    succeed("compile", "adder.yaml")
+    for shape in ((1, 1), (37, 50)):
+        image = write_noise("in put é.png", shape)
+        assert succeed("run", "adder.yaml", "in put é.png", "-o", "a.png") == "a.png\n"
+        succeed("run", "build/adder", "in put é.png", "-o", "new/b.npy", "--threads", "1")
+        assert_drawn("a.png", image / 2)
+        assert_values("new/b.npy", image / 2)
+
+
+def test_a_shipped_spec_is_named_bare_beside_a_folder_of_its_name():
+    write_noise("contrast_norm/a.png", (16, 16))
+    succeed("run", "contrast_norm", "contrast_norm", "-o", "out", "--backend", "reference", "--format", "npy")
+    assert np.load("out/a.npy").shape == (1, 16, 16)
+
+
+def test_steps_set_and_float_input():
+    np.save("in.npy", values := np.array([[-3.0, 1e3]]))
+    succeed(*ADD, "in.npy", "-o", "out.npy", "--steps", "3", "--set", "rate=2")
+    assert_values("out.npy", 6 * values)
+
+
+def test_pictures_arrive_as_a_viewer_shows_them():
+    Path("in").mkdir()
+    Image.fromarray(np.array([[1, 65535]], np.uint16)).save("in/deep.png")
+    Image.new("RGB", (1, 1), (255, 0, 0)).save("in/red.tif")
+    Image.new("LA", (1, 1), (0, 0)).save("in/clear.png")
+    exif = Image.Exif()
+    exif[0x112] = 6
+    Image.fromarray(np.array([[0, 255]], np.uint8)).save("in/turned.PNG", exif=exif)
+    succeed(*ADD, "in", "-o", "out", "--format", "npy", "--set", "rate=0.5")
+    for name, expected in {"deep": [[1 / 65535, 1]], "red": [[0.299]], "clear": [[1]], "turned": [[0], [1]]}.items():
+        assert_values(f"out/{name}.npy", expected)
+
+
+def test_every_step():
+    image = write_noise("a.png")
+    succeed(*ADD, "a.png", "-o", "steps/a.npy", "--every-step", "--steps", "10")
+    assert sorted(contents("steps")) == [f"a-{step:02}.npy" for step in range(1, 11)]
+    assert_values("steps/a-03.npy", 0.75 * image)
+
+
+def test_a_bad_file_is_reported_and_the_rest_of_the_folder_is_done():
+    images = {f"{n}.npy": write_noise(f"in/{n}.png", (3 + n, 20 - n), n) for n in range(12)}
+    for name in ("5b.png", "notes.txt", ".hidden.png"):
+        Path("in", name).write_text("text")
+    result = call("run", "adder.yaml", "in", "absent.png", "-o", "out", "--format", "npy", "--threads", "2")
+    assert result.status == 2 and result.out == "12 of 14 pictures done; the results are in out\n"
+    assert result.err.splitlines() == [
+        "in/5b.png: not a picture in a known format, such as PNG, JPEG or TIFF",
+        "absent.png: cannot be read: No such file or directory",
+    ]
+    assert set(contents("out")) == set(images)
+    for name, image in images.items():
+        assert_values(f"out/{name}", image / 2)
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    write_noise("in/a.png"), write_noise("in/b.png")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    assert main([*ADD, "in", "-o", "out"]) == 0
+    assert "100%" in terminal.getvalue()
+
+
+def test_namesakes_do_not_overwrite_each_other():
+    names = {"x/a.png": "a.png", "x/a.tif": "a.tif", "y/A.png": "A.png.2", "y/a.png.bmp": "a.png.3", "y/b.png": "b"}
+    images = {stem: write_noise(name, seed=n) for n, (name, stem) in enumerate(names.items())}
+    succeed(*ADD, *names, "x/a.png", "-o", "out")
+    assert len(contents("out")) == len(images)
+    for stem, image in images.items():
+        assert_drawn(f"out/{stem}.png", image / 2)
+
+
+@pytest.mark.parametrize(
+    ("picture", "out"),
+    [("in/a.png", "in/a.png"), ("in", "in"), ("in/a.png", "new/../in/a.png"), ("link.png", "in/a.png")],
+)
+def test_an_input_is_never_overwritten(picture, out):
+    write_noise("in/0.tif"), write_noise("in/a.png")
+    Path("link.png").symlink_to("in/a.png")
+    before = contents("in")
+    assert "a.png is an input, and a result would overwrite it" in refusal(*ADD, picture, "-o", out)
+    assert contents("in") == before
+
+
+@pytest.mark.parametrize(
+    ("words", "written"),
+    [
+        (["in/a.png", "-o", "out"], "out/a.png"),
+        (["in/a.png", "-o", "out.d/"], "out.d/a.png"),
+        (["in", "-o", "out.v2", "--format", "jpg"], "out.v2/a.jpg"),
+        (["image=in/a.png", "-o", "b.tif"], "b.tif"),
+        (["gain=2.png", "-o", "out"], "out/gain=2.png"),
+    ],
+)
+def test_where_a_result_goes(words, written):
+    write_noise("in/a.png"), write_noise("gain=2.png")
+    assert succeed(*ADD, *words) == f"{written}\n"
+    assert Path(written).is_file()
+
+
+def test_several_inputs_and_outputs_each_drawn_in_its_range():
+    left, right = write_noise("l.png", (5, 8)), write_noise("r.png", (3, 4), seed=1)
+    assert succeed(*MIX, "right=r.png", "left=l.png", "-o", "out.png").split() == ["out-sum.png", "out-echo.png"]
+    assert_drawn("out-echo.png", (left + 1) / 2)
+    succeed(*MIX, "right=r.png", "left=l.png", "-o", "out.npy", "--output", "sum")
+    assert_values("out.npy", left + 2 * doubled(right)[:5])
+
+
+def test_folders_pair_by_name_and_a_single_picture_serves_all():
+    left = {name: write_noise(f"l/{name}.png", (4, 4), n) for n, name in enumerate(["a", "a b"])}
+    right = {name: write_noise(f"r/{name}.tif", (2, 2), n) for n, name in enumerate(left, 5)}
+    for words, partner in (("right=r", "a"), ("right=r/a b.tif", "a b")):
+        succeed(*MIX, "left=l", words, "-o", "out", "--output", "sum", "--format", "npy")
+        assert_values("out/a.npy", left["a"] + 2 * doubled(right[partner]))
+    Path("r/a.tif").rename("r/c.tif")
+    assert 'l/a.png: input "right" needs one picture called a' in refusal(*MIX, "left=l", "right=r", "-o", "out")
+
+
+def test_an_input_in_a_coarser_layer_gives_a_larger_picture():
+    spec = yaml.safe_load(MIXER) | {"outputs": {"sum": "fine.sum"}}
+    spec["layers"][0]["features"] = [{"name": "sum", "projections": {"up": {"from": "coarse.right", "weights": 1}}}]
+    image = write_noise("a.png")
+    succeed("run", write_spec("up.yaml", spec), "a.png", "-o", "out.npy", "--backend", "reference")
+    assert_values("out.npy", doubled(image))
+
+
+def test_a_tied_size_and_a_global_input():
+    total = {"p": {"from": "pixels.image", "weights": [[1] * 6] * 4}, "q": {"from": "level", "weights": 1}}
+    features = [{"name": "level", "input": True}, {"name": "sum", "projections": total}]
+    write_spec("tied.yaml", with_layer({"name": "top", "scale": "global", "features": features}, "top.sum"))
+    words = ("run", "tied.yaml", "--backend", "reference", "-o", "out.npy")
+    image, _ = write_noise("fits.png", (4, 6)), write_noise("a.png")
+    np.save("level.npy", [[[-12.0]]])
+    succeed(*words, "image=fits.png", "level=level.npy")
+    assert_values("out.npy", [[image.sum() - 12]])
+    assert refusal(*words, "image=a.png", "level=level.npy") == (
+        'a.png: it is 7x5 pixels, but the global layer of tied ties input "image" to 6x4; resize or crop the picture\n'
+    )
+    assert "is global; pass a .npy array of shape [1, 1, 1]" in refusal(*words, "image=fits.png", "level=a.png")
+
+
+def test_learned_parameters_need_weights():
+    image = write_noise("a.png")
+    write_spec("learner.yaml", LEARNER)
+    napc.compile("learner.yaml", weights={LEARNED: np.pad([[[[1]]]], [(0, 0), (0, 0), (1, 1), (1, 1)])}).save("w")
+    succeed("compile", "learner.yaml", "-o", "bare")
+    succeed("compile", "learner.yaml", "-o", "trained", "--weights", "w")
+    for source in ("learner.yaml", "bare"):
+        assert refusal("run", source, "a.png", "-o", "out.npy") == (
+            "learner has 9 learned parameters and no weights; train them with `napc train`, or pass --weights FILE\n"
+        )
+    for n, words in enumerate((["learner.yaml", "--weights", "w"], ["bare", "--weights", "w"], ["trained"])):
+        succeed("run", *words, "a.png", "-o", f"{n}.npy")
+        assert_values(f"{n}.npy", 2 * image)
+    assert "bare is compiled already" in refusal("run", "bare", "a.png", "-o", "out.npy", "--set", "side=5")
+
+
+def test_the_specs_warnings_are_shown():
+    write_noise("a.png")
+    write_spec("adder.yaml", ADDER.replace("from: image", "from: total"))
+    result = call(*ADD, "a.png", "-o", "out.png")
+    assert result.status == 0 and 'warning: no input reaches output "total"' in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([*ADD, "-o", "out"], 'input "image" has no picture; pass a picture or a folder'),
+        ([*ADD, "imag=a.png", "-o", "out"], 'imag=a.png: no input "imag"; did you mean "image"?'),
+        ([*ADD, "image=", "-o", "out"], "image=: the picture is missing"),
+        ([*ADD, "a.png", "-o", "out", "--output", "totl"], 'no output "totl"; did you mean "total"?'),
+        ([*ADD, "a.png", "-o", "out.xyz"], 'cannot write ".xyz" files'),
+        ([*ADD, "a.png", "b.png", "-o", "out.png"], "out.png names one file, but these inputs need a folder"),
+        ([*ADD, "a.png", "b.png", "-o", "adder.yaml"], "adder.yaml is a file, but the results need a folder"),
+        ([*ADD, "empty", "-o", "out"], "empty: no picture lies directly in this folder"),
+        ([*ADD, "a" * 300, "-o", "out"], "File name too long"),
+        ([*ADD, "a.png", "-o", "out", "--backend", "gpu"], 'no backend "gpu"'),
+        ([*MIX, "a.png", "b.png", "-o", "out"], "has 2 inputs, so name each: left=PICTURE right=PICTURE"),
+        ([*MIX, "left=a.png", "-o", "out"], 'input "right" has no picture'),
+        ([*MIX, "left=a.png", "right=b.png", "-o", "out"], 'a.png, b.png: input "right" has shape [1, 1, 5, 7]'),
+    ],
+)
+def test_refusals(words, message):
+    write_noise("a.png"), write_noise("b.png"), Path("empty").mkdir()
+    before = contents(".")
+    assert message in refusal(*words)
+    assert contents(".") == before
+
+
+def test_a_missing_compiler_stops_a_folder_with_one_message(monkeypatch):
+    write_noise("in/a.png"), write_noise("in/b.png")
+    monkeypatch.setenv("CC", "absent")
+    (message,) = refusal("run", "adder.yaml", "in", "-o", "out", "--backend", "cpu").splitlines()
+    assert 'needs a C compiler, and "absent" was not found; install one' in message
