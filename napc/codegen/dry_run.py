@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from napc.codegen.bundle import make_bundle
 from napc.codegen.choices import Choice, choices
@@ -15,7 +16,7 @@ from napc.ir.pipeline import Entry
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 from napc_runtime.bundle import Code
-from napc_runtime.launch import Launch, choose, evaluate, expand
+from napc_runtime.launch import Launch, choose, departures, evaluate, expand
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class DryRun:
     choice: Choice
     plan: Plan
     variables: Mapping[str, int]
+    manifest: Mapping[str, Any]
 
     def value(self, number: Int, **more: int) -> int:
         return evaluate(number.bare("python"), {**self.variables, **more})
@@ -31,6 +33,11 @@ class DryRun:
     def buffers(self) -> dict[str, int]:
         """Bytes of working memory."""
         return {name: self.value(size) for name, size in self.plan.buffers.items()}
+
+    @property
+    def departures(self) -> list[str]:
+        """What the runtime would warn of."""
+        return list(departures(self.manifest, self.choice.target, self.choice.name, sum(self.buffers.values())))
 
     def launches(self) -> Iterator[Launch]:
         return expand(self.plan.manifest()["steps"], dict(self.variables))
@@ -49,4 +56,4 @@ def dry_run(
     for n in range(len(network.outputs)):
         variables |= {f"output{n}_frames": 1, f"target{n}_frames": int(entry == "gradient")}
     name, _, known = choose(bundle, target, entry, variables)
-    return DryRun(offered[name], build(name), known)
+    return DryRun(offered[name], build(name), known, bundle.manifest)

@@ -57,6 +57,7 @@ class Module:
         self.steps = Steps()
         self.functions: list[Function] = []
         self.parts: dict[Operation, Part] = {}
+        self.tiles: dict[Update, Tile] = {}
         self.used: set[str] = set()
 
     def usual(self, size: Int) -> int:
@@ -100,7 +101,9 @@ class Module:
     @contextmanager
     def operation(self, operation: Operation, layout: str, *parameters: str) -> Iterator[Writer]:
         name = self.names[operation]
-        self.parts[operation] = Part(operation, name, layout)
+        self.parts[operation] = Part(
+            operation, name, layout, self.tiles[operation] if isinstance(operation, Update) else None
+        )
         verb = "Updates" if isinstance(operation, Update) else "Sums the gradient of"
         with self.function("operation", name, [f"{verb} {operation.title}.", f"{layout}."], *parameters) as writer:
             yield writer
@@ -141,6 +144,7 @@ class Module:
             self.steps.steps,
             {name: [self.parts[op] for op in operations] for name, operations in kernels.items()},
             shared,
+            self.symbols,
         )
 
 

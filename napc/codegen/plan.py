@@ -9,8 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from napc.codegen.tiles import Tile
 from napc.ir.index import Index, Int, index, variable
 from napc.ir.program import Operation, Program
+from napc.ir.window import Tensor
 
 BARRIERS = "barriers"  # the one buffer that kernels expect to find as they left it, and at first all zero
 
@@ -84,6 +86,7 @@ class Part:
     operation: Operation
     function: str
     layout: str
+    tile: Tile | None  # of an update
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Plan:
     steps: list[Step]
     kernels: Mapping[str, list[Part]] = field(default_factory=dict)
     shared: int = 0  # the most bytes of shared memory that a launch asks for
+    symbols: Mapping[Tensor, str] = field(default_factory=dict)  # the name of each one's buffer, if it has one
 
     def manifest(self) -> dict[str, Any]:
         return {
