@@ -17,9 +17,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 @np.errstate(all="ignore")  # an overflow or a NaN is a result like any other
-def run(
-    network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: Pair | None = None
-) -> dict[str, Array]:
+def run(network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: Pair | None = None) -> dict[str, Array]:
     """Every output after every step, [N, T, C, H, W], from inputs of [N, C, H, W] or [N, T, C, H, W]."""
     size = size or image_size(network, inputs)
     shapes = {layer.name: layer.shape(size) for layer in network.layers}
@@ -27,9 +25,7 @@ def run(
 
     def frames(t: int) -> dict[str, Array]:
         return {
-            feature.name: np.asarray(
-                inputs[name][:, t] if inputs[name].ndim == 5 else inputs[name], np.float64
-            )
+            feature.name: np.asarray(inputs[name][:, t] if inputs[name].ndim == 5 else inputs[name], np.float64)
             for name, feature in network.inputs.items()
         }
 
@@ -55,9 +51,7 @@ def run(
                     )
                     for s in projection.sources
                 ]
-                potentials[projection.name] = _potential(
-                    projection, sources, shapes[feature.layer], parameters
-                )
+                potentials[projection.name] = _potential(projection, sources, shapes[feature.layer], parameters)
             total = evaluate(feature.combine, potentials) + _per_channel(feature.bias, parameters)
             state[feature.name] = filled(feature, evaluate(feature.transfer, {"x": total}))  # equation 4.2
         for name, output in network.outputs.items():
@@ -75,9 +69,7 @@ def image_size(network: Network, inputs: Arrays) -> Pair:
     return rows * scales[finest], columns * scales[finest]
 
 
-def _potential(
-    projection: Projection, sources: list[tuple[Array, Border]], shape: Pair, parameters: Arrays
-) -> Array:
+def _potential(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair, parameters: Arrays) -> Array:
     """Equation 4.1, for a target layer of this shape."""
     weights, window = _array(projection.weights, parameters), projection.window
     source_shape = sources[0][0].shape[-2:]

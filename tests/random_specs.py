@@ -111,9 +111,7 @@ def _define(rng, target, ready, everything, size):
     feature["transfer"] = rng.choice(BOUNDED)
     if rng.random() < 0.7 or len(ready) == len(everything) - 1:
         # The last feature is an output, so every spec has a parameter with a gradient.
-        feature["bias"] = (
-            "learn" if len(ready) == len(everything) - 1 else _per_channel(rng, feature["count"])
-        )
+        feature["bias"] = "learn" if len(ready) == len(everything) - 1 else _per_channel(rng, feature["count"])
     twins = [f["name"] for f in layer["features"] if "input" in f and f["count"] == feature["count"]]
     if twins and rng.random() < 0.6:
         feature["initial"] = {"from": rng.choice(twins)}
@@ -142,9 +140,7 @@ def _projection(rng, target, sources, size):
         if kind in ("learn", "mean"):
             projection |= {"weights": kind} | ({"window": window} if rng.random() < 0.8 else {})
         elif kind == "stencil":
-            projection["weights"] = rng.choice(
-                ["binomial(3)", "binomial(3) - gaussian(5, 1)", "binomial(2, 3)"]
-            )
+            projection["weights"] = rng.choice(["binomial(3)", "binomial(3) - gaussian(5, 1)", "binomial(2, 3)"])
         else:
             shape = [*phases * (rng.random() < 0.5), count, channels, *window]
             weights = _numbers(rng, *shape, bound=(channels * window[0] * window[1]) ** -0.5)
@@ -172,9 +168,7 @@ def random_case(network, seed, batch, sequence=False, size=None):
         return rng.random(shape, np.float32)
 
     inputs = {name: array(feature, feature.count) for name, feature in network.inputs.items()}
-    targets = {
-        name: array(network.features[o.feature], o.stop - o.start) for name, o in network.outputs.items()
-    }
+    targets = {name: array(network.features[o.feature], o.stop - o.start) for name, o in network.outputs.items()}
     parameters = initial_parameters(network, seed)
     for name, parameter in network.parameters.items():
         # A bias of 0 or a gain of 1 would hide a kernel that ignores it.

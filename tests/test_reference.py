@@ -25,9 +25,7 @@ def output_of(projection, frames, **keys):
 def test_conformance(name):
     case = load_case(name)
     network = load_network(case.spec)
-    assert {n: p.shape for n, p in network.parameters.items()} == {
-        n: a.shape for n, a in case.parameters.items()
-    }
+    assert {n: p.shape for n, p in network.parameters.items()} == {n: a.shape for n, a in case.parameters.items()}
     outputs = reference.run(network, case.inputs, case.parameters, network.steps)
     assert outputs.keys() == case.outputs.keys()
     for output, expected in case.outputs.items():

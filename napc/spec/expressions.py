@@ -76,9 +76,7 @@ def parse(text: str, names: Mapping[str, Expr | None], *, with_stencils: bool = 
 
 def names_in(text: str) -> set[str]:
     """The names whose values an expression may use."""
-    return {
-        m[0] for m in _NAME.finditer(text) if not re.match(r"\s*(\(|=[^=])", text[m.end() : m.end() + 80])
-    }
+    return {m[0] for m in _NAME.finditer(text) if not re.match(r"\s*(\(|=[^=])", text[m.end() : m.end() + 80])}
 
 
 @lru_cache(maxsize=4096)
@@ -208,9 +206,7 @@ class _Reader:
             case ast.Attribute() | ast.Call(ast.Attribute()):
                 raise ExpressionError('an expression has no attributes; remove the "." and what follows it')
             case ast.Tuple():
-                raise ExpressionError(
-                    "a comma makes two values; write 0.5 for a decimal, or [a, b] for a list"
-                )
+                raise ExpressionError("a comma makes two values; write 0.5 for a decimal, or [a, b] for a list")
         raise ExpressionError(f"this is not arithmetic; {_ALLOWED}")
 
     def functions(self) -> dict[str, str]:

@@ -79,9 +79,7 @@ def _initial(draft: FeatureDraft, context: Context) -> Value | str:
         return _per_channel(draft, "initial", context)
     source = context.stack.feature(node["from"], draft.layer, node["from"].value)
     if not source.is_input:
-        node["from"].fail(
-            f"{source.name} is not an input; a feature can start only from an input of its layer"
-        )
+        node["from"].fail(f"{source.name} is not an input; a feature can start only from an input of its layer")
     if need(source.count) != need(draft.count):
         counts = f"{source.name} has a count of {source.count}, and {draft.name} of {draft.count}"
         node["from"].fail(f"{counts}; give them the same count")

@@ -72,28 +72,18 @@ def _wire(node: Node, feature: FeatureDraft, context: Context) -> _Wiring | None
         return None
     written = attempt(read_value, node.get("weights", "learn"), scope, None)
     window = attempt(scope.pair, node["window"], "window", 1, limits.WINDOW) if "window" in node else ()
-    offset = (
-        attempt(scope.pair, node["offset"], "offset", -limits.OFFSET, limits.OFFSET)
-        if "offset" in node
-        else ()
-    )
+    offset = attempt(scope.pair, node["offset"], "offset", -limits.OFFSET, limits.OFFSET) if "offset" in node else ()
     sources = need(found)
     source_layer = context.stack.features[sources[0].feature].layer
     direction, ratio = _geometry(node["from"], source_layer, feature.layer, context.size)
     weights = need(written)
-    channelwise, channels = _channels(
-        node, weights, sum(s.stop - s.start for s in sources), need(feature.count)
-    )
+    channelwise, channels = _channels(node, weights, sum(s.stop - s.start for s in sources), need(feature.count))
     stride = ratio if direction == "forward" else (1, 1)
     taps = _window(node, weights, need(window) or None, stride)
     start = need(offset) or ((stride[0] - taps[0]) // 2, (stride[1] - taps[1]) // 2)
     spans_layer = direction != "lateral" and 0 in (source_layer.scale, feature.layer.scale)
-    uniform = (
-        spans_layer and direction == "forward" and not (weights.learned or weights.shape or window or offset)
-    )
-    return _Wiring(
-        sources, direction, ratio, spans_layer, taps, start, channelwise, channels, weights, uniform
-    )
+    uniform = spans_layer and direction == "forward" and not (weights.learned or weights.shape or window or offset)
+    return _Wiring(sources, direction, ratio, spans_layer, taps, start, channelwise, channels, weights, uniform)
 
 
 def _sources(node: Node, feature: FeatureDraft, context: Context) -> tuple[Source, ...]:
@@ -115,15 +105,11 @@ def _is_delayed(access: Node, source: Source, feature: FeatureDraft, context: Co
     is_ready = context.turns.get(source.feature, -1) < context.turns[feature.name]
     if access.value == "direct" and not is_ready:
         fix = "remove `access`" + ("" if source.feature == feature.name else ", or change the update order")
-        access.fail(
-            f"{feature.name} cannot read {source.feature} directly, as that is not yet updated; {fix}"
-        )
+        access.fail(f"{feature.name} cannot read {source.feature} directly, as that is not yet updated; {fix}")
     return access.value == "buffered" or not is_ready
 
 
-def _geometry(
-    node: Node, source: LayerDraft, target: LayerDraft, size: Pair | None
-) -> tuple[Direction, Pair]:
+def _geometry(node: Node, source: LayerDraft, target: LayerDraft, size: Pair | None) -> tuple[Direction, Pair]:
     if need(source.scale) == need(target.scale):
         return "lateral", (1, 1)
     fine, coarse = sorted((source, target), key=lambda layer: layer.scale or math.inf)
@@ -155,12 +141,8 @@ def _window(node: Node, weights: Written, window: Pair | None, stride: Pair) -> 
     if len(weights.list_shape) == 1:
         cause = "a flat list of weights could be a row, a column or channels"
         if weights.stencil_shape:
-            weights.node.fail(
-                f"{cause}; write [[a], [b]] for two target channels, or [[a, b]] for two sources"
-            )
-        weights.node.fail(
-            f"{cause}; write [[a, b]] for a row, [[a], [b]] for a column, [[[a]], [[b]]] for sources"
-        )
+            weights.node.fail(f"{cause}; write [[a], [b]] for two target channels, or [[a, b]] for two sources")
+        weights.node.fail(f"{cause}; write [[a, b]] for a row, [[a], [b]] for a column, [[[a]], [[b]]] for sources")
     if not weights.shape:
         return window or stride
     rows, columns = weights.shape[-2:]
@@ -182,9 +164,7 @@ def _build(
     w, count = need(wiring), need(feature.count)
     phases = w.ratio if not node.get("shared", False).value and w.direction == "backward" else None
     per_channel = {"channels": count}
-    bias = attempt(
-        lambda: make_value(need(written_bias), f"{prefix}.bias", per_channel, budget, phases=phases)
-    )
+    bias = attempt(lambda: make_value(need(written_bias), f"{prefix}.bias", per_channel, budget, phases=phases))
     axes = per_channel | {"source channels": w.channels, "rows": w.taps[0], "columns": w.taps[1]}
     sign, mean = node.get("sign").value, 1 / math.prod(w.window)
     weights = make_value(
@@ -213,6 +193,4 @@ def _build(
 def _with_phase_axes(value: Value, axes: int) -> Value:
     if len(value.shape) == axes:
         return value
-    return Value(
-        (1, 1, *value.shape), None if value.fixed is None else value.fixed[None, None], value.parameter
-    )
+    return Value((1, 1, *value.shape), None if value.fixed is None else value.fixed[None, None], value.parameter)

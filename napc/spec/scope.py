@@ -47,9 +47,7 @@ class Scope:
         if isinstance(node.value, str):
             return self.parse(node, node.value, in_weights=in_weights)
         if not isinstance(node.value, int | float) or isinstance(node.value, bool):
-            node.fail(
-                f"expected a number or an expression, not {describe(node.plain())}; write one, like 0.5"
-            )
+            node.fail(f"expected a number or an expression, not {describe(node.plain())}; write one, like 0.5")
         return Const(float(node.value))
 
     def number(self, node: Node) -> float:

@@ -57,9 +57,7 @@ class Stack:
                 self.layers.append(LayerDraft(written, scope, len(self.layers)))
         self.complete = all(layer.complete for layer in self.layers)
         if self.complete and not self.inputs:
-            node.report.add(
-                node.place, "the network has no input; add a feature like {name: image, input: true}"
-            )
+            node.report.add(node.place, "the network has no input; add a feature like {name: image, input: true}")
 
     def _expand(self, node: Node, scope: Scope) -> None:
         name = node["name"].value
@@ -70,9 +68,7 @@ class Stack:
         first_scale = attempt(self._first_scale, node, scope, copies)
         for level in range(copies):
             _check_limit(node, len(self.layers) + 1, limits.LAYERS, "layers")
-            layer = LayerDraft(
-                node, scope, len(self.layers), name, scale=first_scale and first_scale << level
-            )
+            layer = LayerDraft(node, scope, len(self.layers), name, scale=first_scale and first_scale << level)
             if repeated:
                 layer.name, layer.repeat_of = f"{name}{level}", name
                 layer.scope = scope.with_names({"level": Const(float(level))})
@@ -103,11 +99,7 @@ class Stack:
         count = attempt(layer.scope.integer, node.get("count", 1), "count", 1, limits.COUNT)
         feature = FeatureDraft(node, layer, f"{layer.name}.{name}", node.get("input", False).value, count)
         if feature.is_input and self.inputs.setdefault(name, feature) is not feature:
-            fix = (
-                "move it out of the repeated layer"
-                if self.inputs[name].node is node
-                else "rename one of them"
-            )
+            fix = "move it out of the repeated layer" if self.inputs[name].node is node else "rename one of them"
             node["name"].fail(f'there is already an input "{name}", {self.inputs[name].name}; {fix}')
         layer.features[name] = self.features[feature.name] = feature
         if isinstance(projections := node.get("projections").data, dict):
@@ -143,9 +135,7 @@ class Stack:
         layer_name, name, first, last = match.groups()
         if layer_name in ("below", "above"):
             if home is None:
-                node.fail(
-                    f"an output has no layer {layer_name} it; name one of {listing(list(self.by_name))}"
-                )
+                node.fail(f"an output has no layer {layer_name} it; name one of {listing(list(self.by_name))}")
             index = home.index + (1 if layer_name == "above" else -1)
             if not 0 <= index < len(self.layers):
                 if home.repeat_of is None:

@@ -69,9 +69,7 @@ def _flatten(node: Node) -> tuple[Shape, list[Node]]:
             items[0].fail("this list is empty; write a number, or fill it")
         for item in items:
             if not isinstance(item.value, list) or len(item.value) != length:
-                item.fail(
-                    f"this is not a list of {length}, as the first at its depth is; make them all alike"
-                )
+                item.fail(f"this is not a list of {length}, as the first at its depth is; make them all alike")
         shape += (length,)
         items = [inner for item in items for inner in item.value]
     return shape, items
@@ -87,9 +85,7 @@ class Budget:
         self.spent += math.prod(shape)
         if self.spent > limits.VALUES:
             cause = f"with these {list(shape)}, the network passes the limit of {limits.VALUES:,} weights"
-            raise node.report.stop(
-                node.place, f"{cause}; use fewer channels, smaller windows or a smaller size"
-            )
+            raise node.report.stop(node.place, f"{cause}; use fewer channels, smaller windows or a smaller size")
 
 
 def make_value(
@@ -128,8 +124,6 @@ def make_value(
     return Value(shape, fixed=array)
 
 
-def read_per_channel(
-    node: Node, scope: Scope, default: float, name: str, count: int | None, budget: Budget
-) -> Value:
+def read_per_channel(node: Node, scope: Scope, default: float, name: str, count: int | None, budget: Budget) -> Value:
     """A value of shape [K]."""
     return make_value(read_value(node, scope, default), name, {"channels": need(count)}, budget)

@@ -110,9 +110,7 @@ def logistic(x):
     ],
 )
 def test_transfer_functions(text, function):
-    np.testing.assert_allclose(
-        evaluate(transfer(text), {"x": POINTS}), function(POINTS), rtol=1e-12, atol=1e-15
-    )
+    np.testing.assert_allclose(evaluate(transfer(text), {"x": POINTS}), function(POINTS), rtol=1e-12, atol=1e-15)
 
 
 @pytest.mark.parametrize("name", TRANSFER_SIGNATURES)
@@ -177,9 +175,7 @@ def test_faulty_expressions(key, text, message):
 
 def test_binomials_are_centred_and_padded():
     np.testing.assert_array_equal(stencil("16 * binomial(2, 4)"), [[1, 3, 3, 1]] * 2)
-    np.testing.assert_array_equal(
-        stencil("4 * (binomial(1, 3) - binomial(3, 1))"), [[0, -1, 0], [1, 0, 1], [0, -1, 0]]
-    )
+    np.testing.assert_array_equal(stencil("4 * (binomial(1, 3) - binomial(3, 1))"), [[0, -1, 0], [1, 0, 1], [0, -1, 0]])
 
 
 def test_mean_is_one_over_the_window_area():
@@ -203,6 +199,4 @@ def test_gabor():
 
 def test_stencils_in_a_list_fill_the_channel_axes():
     spec = one_projection({"weights": [["binomial(1)"], ["4 * binomial(1, 3)"], [0]]}, {"count": 3})
-    np.testing.assert_array_equal(
-        projection_of(spec).weights.fixed[0, 0, :, 0, 0], [[0, 1, 0], [1, 2, 1], [0, 0, 0]]
-    )
+    np.testing.assert_array_equal(projection_of(spec).weights.fixed[0, 0, :, 0, 0], [[0, 1, 0], [1, 2, 1], [0, 0, 0]])

@@ -83,9 +83,7 @@ def test_a_source_is_delayed_by_order_and_access(order, access, delayed):
 
 
 def test_slices_and_joined_sources():
-    spec = one_projection(
-        {"from": ["below.image[n]", "camera.image[0:n + 1]"]}, channels=4, constants={"n": 2}
-    )
+    spec = one_projection({"from": ["below.image[n]", "camera.image[0:n + 1]"]}, channels=4, constants={"n": 2})
     assert projection_of(spec).sources == (Source("camera.image", 2, 3), Source("camera.image", 0, 3))
 
 
@@ -277,11 +275,7 @@ INPUT = {"name": "image", "input": True}
         (spec_of(*(layer(f"l{i}_", scale=1, repeat=24) for i in range(11))), "the limit of 256 layers"),
         (spec_of(layer(features=many(READER, 200), scale=1, repeat=24)), "the limit of 4,096 features"),
         (
-            spec_of(
-                layer(
-                    feature={"projections": {f"p{i}": {"from": "f"} for i in range(700)}}, scale=1, repeat=24
-                )
-            ),
+            spec_of(layer(feature={"projections": {f"p{i}": {"from": "f"} for i in range(700)}}, scale=1, repeat=24)),
             "the limit of 16,384 projections",
         ),
         (

@@ -15,9 +15,7 @@ def start(spec, seed=0):
 
 def test_values_start_at_their_default_or_as_written():
     projection = {"weights": {"learn": "binomial(1, 2)"}, "bias": "learn", "gain": "learn"}
-    parameters = start(
-        one_projection(projection, {"count": 2, "bias": {"learn": [1, 2]}, "initial": "learn"})
-    )
+    parameters = start(one_projection(projection, {"count": 2, "bias": {"learn": [1, 2]}, "initial": "learn"}))
     assert {name: array.tolist() for name, array in parameters.items()} == {
         "top.f.p.weights": [[[[0.5, 0.5]]]] * 2,
         "top.f.p.bias": [0, 0],
@@ -25,9 +23,7 @@ def test_values_start_at_their_default_or_as_written():
         "top.f.bias": [1, 2],
         "top.f.initial": [0, 0],
     }
-    assert all(
-        a.dtype == np.float32 and a.flags.c_contiguous and a.flags.writeable for a in parameters.values()
-    )
+    assert all(a.dtype == np.float32 and a.flags.c_contiguous and a.flags.writeable for a in parameters.values())
 
 
 def test_random_weights_depend_on_the_seed_and_the_name_alone():

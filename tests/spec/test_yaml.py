@@ -206,9 +206,7 @@ def test_the_default_name_is_the_stem_as_an_identifier(file, name):
 
 
 def test_an_error_stays_on_one_line_whatever_the_file_is_called():
-    assert errors_of(write("- 1", "a\nb.yaml")) == [
-        "'a\\nb.yaml':1:1: a spec must be a mapping, not a list of 1"
-    ]
+    assert errors_of(write("- 1", "a\nb.yaml")) == ["'a\\nb.yaml':1:1: a spec must be a mapping, not a list of 1"]
 
 
 def test_a_bare_name_is_a_shipped_spec_unless_the_user_has_such_a_file():
