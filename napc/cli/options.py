@@ -6,6 +6,7 @@ A command's parameter is annotated with one of these types, and has the default 
 from __future__ import annotations
 
 import math
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -32,6 +33,15 @@ Backend = Annotated[  # = "auto"
 Steps = Annotated[  # = None
     int | None, typer.Option("--steps", metavar="T", min=1, help="Steps to run, in place of the spec's own.")
 ]
+Batch = Annotated[  # = 1
+    int, typer.Option("--batch", metavar="N", min=1, max=10**9, help="Examples in a call.")
+]
+Size = Annotated[  # = None
+    str | None, typer.Option("--size", metavar="WxH", help="The image size, in place of the spec's own.")
+]
+Gradient = Annotated[  # = False
+    bool, typer.Option("--gradient", help="The loss and its gradients, in place of a run.")
+]
 Threads = Annotated[  # = None
     int | None, typer.Option("--threads", metavar="N", min=1, help="CPU threads; by default, one a core.")
 ]
@@ -52,6 +62,15 @@ def parse_constants(settings: list[str] | None) -> dict[str, float]:
             raise typer.BadParameter(f"{setting!r} is not NAME=NUMBER, as in floor=0.1", param_hint="--set")
         constants[name.strip()] = value
     return constants
+
+
+def parse_size(size: str | None) -> tuple[int, int] | None:
+    """Height and width."""
+    if size is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", size)):
+        raise typer.BadParameter(f"{size!r} is not WIDTHxHEIGHT, as in 320x240", param_hint="--size")
+    return int(match[2]), int(match[1])
 
 
 def read_network(spec: str, settings: list[str] | None) -> Network:

@@ -20,7 +20,7 @@ Launch = tuple[str, int, int, int, dict[str, int]]  # kernel, blocks, threads, s
 Run = Callable[[Any, Mapping[str, Any], Mapping[str, Any]], None]  # parameters, arrays read, arrays written
 
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
-_MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
+MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
 
 
 @lru_cache(4096)
@@ -173,7 +173,7 @@ class Executor:
             for symbol, array in written.items():
                 array[...] = owned[symbol]
 
-        return name, run if len(launches) <= _MOST_DIRECT else run_recorded
+        return name, run if len(launches) <= MOST_DIRECT else run_recorded
 
     def _allocate(self, sizes: Mapping[str, int], zeroed: Sequence[str]) -> dict[str, Any]:
         device = self.device
