@@ -29,20 +29,18 @@ def run(network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: 
             for name, feature in network.inputs.items()
         }
 
-    def filled(feature: Feature, activity: Array) -> Array:
-        return np.broadcast_to(activity, (batch, feature.count, *shapes[feature.layer]))
-
     state = frames(0)
-    for name in network.order:
-        initial = network.features[name].initial
+    computed = [network.features[name] for name in network.order]
+    for feature in computed:
+        initial = feature.initial
         start = state[initial] if isinstance(initial, str) else _per_channel(initial, parameters)
-        state[name] = filled(network.features[name], start)
+        state[feature.name] = np.broadcast_to(start, (batch, feature.count, *shapes[feature.layer]))
 
     history: dict[str, list[Array]] = {name: [] for name in network.outputs}
     for t in range(steps):
         previous, state = state, frames(t)
-        for feature in (network.features[name] for name in network.order):
-            potentials = {}
+        for feature in computed:
+            shape, windows = shapes[feature.layer], {}
             for projection in feature.projections:
                 sources = [
                     (
@@ -51,9 +49,12 @@ def run(network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: 
                     )
                     for s in projection.sources
                 ]
-                potentials[projection.name] = _potential(projection, sources, shapes[feature.layer], parameters)
-            total = evaluate(feature.combine, potentials) + _per_channel(feature.bias, parameters)
-            state[feature.name] = filled(feature, evaluate(feature.transfer, {"x": total}))  # equation 4.2
+                windows[projection] = _windows(projection, sources, shape)
+            if feature.update == "parallel":
+                potentials = {p.name: _potential(p, seen, shape, parameters) for p, seen in windows.items()}
+                state[feature.name] = _activity(feature, potentials, (batch, feature.count, *shape), parameters)
+            else:
+                state[feature.name] = _in_order(feature, windows, previous[feature.name], parameters)
         for name, output in network.outputs.items():
             history[name].append(state[output.feature][:, output.start : output.stop])
     return {name: np.stack(activities, axis=1) for name, activities in history.items()}
@@ -69,40 +70,70 @@ def image_size(network: Network, inputs: Arrays) -> Pair:
     return rows * scales[finest], columns * scales[finest]
 
 
-def _potential(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair, parameters: Arrays) -> Array:
-    """Equation 4.1, for a target layer of this shape."""
-    weights, window = _array(projection.weights, parameters), projection.window
+def _activity(feature: Feature, potentials: Arrays, shape: tuple[int, ...], parameters: Arrays) -> Array:
+    """Equation 4.2, for cells of this [N, K, H, W]."""
+    total = evaluate(feature.combine, potentials) + _per_channel(feature.bias, parameters)
+    return np.broadcast_to(evaluate(feature.transfer, {"x": np.broadcast_to(total, shape)}), shape)
+
+
+def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Array, parameters: Arrays) -> Array:
+    """Section 4.3.3: one cell of each example at a time. `windows` show the feature as it was `before`."""
+    batch, _, height, width = before.shape
+    activity, n = before.copy(), np.arange(batch)
+    precedence = -before if feature.update == "activity" else np.zeros(before.shape)
+    turns = np.argsort(precedence.reshape(batch, height * width), kind="stable")  # a NaN comes last
+    recurrent = [p for p in windows if any(source.fresh for source in p.sources)]
+    settled = {p.name: _potential(p, windows[p], (height, width), parameters) for p in windows if p not in recurrent}
+    for y, x in zip(*np.divmod(turns.T, width), strict=True):
+        potentials = {name: potential[n, :, y, x, None, None] for name, potential in settled.items()}
+        for p in recurrent:
+            rows = y[:, None, None] + p.offset[0] + np.arange(p.window[0])[:, None]
+            columns = x[:, None, None] + p.offset[1] + np.arange(p.window[1])
+            now = activity[n[:, None, None], 0, rows % height, columns % width]
+            inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)  # the border stays as it was
+            is_fresh = np.array([source.fresh for source in p.sources for _ in range(source.start, source.stop)])
+            seen = np.where(is_fresh[:, None, None] & inside[:, None], now[:, None], windows[p][n, :, y, x])
+            potentials[p.name] = _potential(p, seen[:, :, None, None], (1, 1), parameters)
+        activity[n, 0, y, x] = _activity(feature, potentials, (batch, 1, 1, 1), parameters).ravel()
+    return activity
+
+
+def _windows(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair) -> Array:
+    """What a target layer of this shape reads: [N, C, a window's row, its column, rows, columns]."""
     source_shape = sources[0][0].shape[-2:]
-    if projection.uniform is not None:
-        window = source_shape
-        weight = evaluate(projection.uniform, {"mean": 1 / (window[0] * window[1])})
-        weights = np.broadcast_to(weight * weights, (*weights.shape[:4], *window))
-
-    # Which window each target cell reads. In a backward projection, a block of cells shares one.
+    window = projection.window if projection.uniform is None else source_shape
     stride = projection.ratio if projection.direction == "forward" else (1, 1)
-    block = projection.ratio if projection.direction == "backward" else (1, 1)
-    y, x = np.arange(shape[0])[:, None], np.arange(shape[1])
-    # A source of one cell may be global, and its block then covers a layer of any size.
-    window_y, window_x = (
-        np.minimum(y // block[0], source_shape[0] - 1),
-        np.minimum(x // block[1], source_shape[1] - 1),
-    )
-
-    rows = projection.offset[0] + np.arange(window_y.max() * stride[0] + window[0])
-    columns = projection.offset[1] + np.arange(window_x.max() * stride[1] + window[1])
+    # In a backward projection, the block of cells below a source cell shares one window.
+    count = source_shape if projection.direction == "backward" else shape
+    rows, columns = (projection.offset[a] + np.arange((count[a] - 1) * stride[a] + window[a]) for a in (0, 1))
     framed = np.concatenate([_read(array, rows, columns, border) for array, border in sources], axis=1)
-    windows = sliding_window_view(framed, window, axis=(2, 3))[:, :, :: stride[0], :: stride[1]]
+    return sliding_window_view(framed, window, axis=(2, 3))[:, :, :: stride[0], :: stride[1]]
+
+
+def _potential(projection: Projection, windows: Array, shape: Pair, parameters: Arrays) -> Array:
+    """Equation 4.1, for a target layer of this shape."""
+    weights = _array(projection.weights, parameters)
+    if projection.uniform is not None:
+        rows, columns = windows.shape[4:]
+        weight = evaluate(projection.uniform, {"mean": 1 / (rows * columns)})
+        weights = np.broadcast_to(weight * weights, (*weights.shape[:4], rows, columns))
 
     # Every window meets the weights of every phase (p, q); each cell then picks its window and its phase.
-    if projection.channelwise:
+    if projection.pool:
+        sums = windows.max(axis=(4, 5), keepdims=True)
+    elif projection.channelwise:
         sums = np.einsum("pqkuv,nkyxuv->nkyxpq", weights[:, :, :, 0], windows)
     else:
         sums = np.einsum("pqkcuv,ncyxuv->nkyxpq", weights, windows)
+    block = projection.ratio if projection.direction == "backward" else (1, 1)
+    y, x = np.arange(shape[0])[:, None], np.arange(shape[1])
+    # A source of one cell may be global, and its block then covers a layer of any size.
+    window_y, window_x = (np.minimum(at // block[a], windows.shape[2 + a] - 1) for a, at in enumerate((y, x)))
     sums = sums[:, :, window_y, window_x, y % weights.shape[0], x % weights.shape[1]]
     bias = _array(projection.bias, parameters)
     sums = sums + bias[y % bias.shape[0], x % bias.shape[1]].transpose(2, 0, 1)
-    potential: Array = _per_channel(projection.gain, parameters) * evaluate(projection.transfer, {"x": sums})
-    return potential
+    potential = _per_channel(projection.gain, parameters) * evaluate(projection.transfer, {"x": sums})
+    return np.broadcast_to(potential, sums.shape)
 
 
 def _read(array: Array, rows: NDArray[np.int64], columns: NDArray[np.int64], border: Border) -> Array:
@@ -124,8 +155,10 @@ def _copied(indices: NDArray[np.int64], length: int, border: Border) -> NDArray[
 
 
 def _array(value: Value, parameters: Arrays) -> Array:
-    array = parameters[value.parameter.name] if value.parameter else value.fixed
-    return np.asarray(array, np.float64).reshape(value.shape)
+    array = np.asarray(parameters[value.parameter.name] if value.parameter else value.fixed, np.float64)
+    if value.positions is not None:
+        return np.where(value.positions < 0, 0.0, array.ravel()[value.positions])
+    return array.reshape(value.shape)
 
 
 def _per_channel(value: Value, parameters: Arrays) -> Array:

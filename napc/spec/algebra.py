@@ -32,6 +32,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "log1pexp": lambda x: np.logaddexp(0.0, x),
     "if_less": lambda a, b, then, otherwise: np.where(a < b, then, otherwise),
     "if_equal": lambda a, b, then, otherwise: np.where(a == b, then, otherwise),
+    # Of [N, K, H, W], in a feature's transfer alone. A checked network never applies them to a constant.
     "channel_max": lambda x: np.broadcast_to(x.max(axis=1, keepdims=True), x.shape),
     "channel_sum": lambda x: np.broadcast_to(x.sum(axis=1, keepdims=True), x.shape),
 }

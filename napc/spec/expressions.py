@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
+from typing import Literal
 
 from napc.spec import limits, stencils
 from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Const, Expr, call
@@ -33,8 +34,23 @@ TRANSFERS = {
     "sqrt(x)": "root(max(0, x))",
     "log(x)": "ln(max(1e-30, x))",
 }
-TRANSFER_SIGNATURES = {signature.partition("(")[0]: signature for signature in TRANSFERS}
-_STENCIL_SIGNATURES = {signature.partition("(")[0]: signature for signature in stencils.SIGNATURES}
+# These compare the channels of a feature at one position.
+_COMPETITIONS = {
+    "channel_max(x)": "channel_max(x)",
+    "channel_sum(x)": "channel_sum(x)",
+    "softmax(x)": "exp(x - channel_max(x)) / channel_sum(exp(x - channel_max(x)))",
+    # Equation 2 of Bax et al. A comparison with a NaN is 0, so the last branch keeps it.
+    "winner_takes_most(x, gamma, theta)": """
+        (channel_max(x) > 0) * (x >= gamma * channel_max(x)) * ((x - gamma * channel_max(x)) / (1 - gamma) >= theta)
+        if channel_max(x) == channel_max(x) else channel_max(x)""",
+}
+TRANSFER_SIGNATURES, COMPETITION_SIGNATURES, _STENCIL_SIGNATURES = (
+    {signature.partition("(")[0]: signature for signature in signatures}
+    for signatures in (TRANSFERS, _COMPETITIONS, stencils.SIGNATURES)
+)
+# Where an expression stands, and the functions that exist only there.
+Site = Literal["weights", "activity"] | None
+_ONLY_IN: dict[Site, dict[str, str]] = {"weights": _STENCIL_SIGNATURES, "activity": COMPETITION_SIGNATURES, None: {}}
 
 _BINARY: dict[type[ast.AST], Callable[[Expr, Expr], Expr]] = {
     ast.Add: lambda a, b: a + b,
@@ -61,6 +77,7 @@ _ELSEWHERE = {
     "level": "it exists only inside a layer with `repeat`",
     "learn": "write `learn` alone, or {learn: VALUE} for a parameter that starts at VALUE",
     **dict.fromkeys(["mean", *_STENCIL_SIGNATURES], "it exists only in `weights`"),
+    **dict.fromkeys(COMPETITION_SIGNATURES, "it compares channels, and exists only in a feature's `transfer`"),
 }
 
 
@@ -68,10 +85,10 @@ class ExpressionError(Exception):
     """Says `cause; likely fix`."""
 
 
-def parse(text: str, names: Mapping[str, Expr | None], *, with_stencils: bool = False) -> Expr:
+def parse(text: str, names: Mapping[str, Expr | None], site: Site = None) -> Expr:
     """The expression with `names` put in. A name whose own definition is faulty is None."""
     operators = frozenset(word for word in _OPERATOR_WORDS if word not in names)
-    return _Reader(names, with_stencils).read(_syntax_tree(text, operators), 0)
+    return _Reader(names, site).read(_syntax_tree(text, operators), 0)
 
 
 def names_in(text: str) -> set[str]:
@@ -161,7 +178,7 @@ def _choose(condition: Expr, then: Callable[[], Expr], otherwise: Callable[[], E
 @dataclass(frozen=True)
 class _Reader:
     names: Mapping[str, Expr | None]
-    with_stencils: bool = False
+    site: Site = None
     with_primitives: bool = False  # inside a named function's definition
 
     def read(self, tree: ast.expr, depth: int) -> Expr:
@@ -199,6 +216,8 @@ class _Reader:
             case ast.IfExp(test, then, otherwise):
                 condition = self.read(test, depth)
                 return _choose(condition, lambda: self.read(then, depth), lambda: self.read(otherwise, depth))
+            case ast.Call(ast.Name("_transpose")):
+                raise ExpressionError("transpose(...) stands alone, as a projection's `weights`; scale it with `gain`")
             case ast.Call(ast.Name(name), args, keywords):
                 positional = [self.read(argument, depth) for argument in args]
                 named = [((k.arg or "_**")[1:], self.read(k.value, depth)) for k in keywords]
@@ -211,7 +230,7 @@ class _Reader:
 
     def functions(self) -> dict[str, str]:
         extrema = {"min": "min(a, b, ...)", "max": "max(a, b, ...)"}
-        return extrema | TRANSFER_SIGNATURES | (_STENCIL_SIGNATURES if self.with_stencils else {})
+        return extrema | TRANSFER_SIGNATURES | _ONLY_IN[self.site]
 
     def lookup(self, name: str) -> Expr:
         if name in self.names:
@@ -220,7 +239,7 @@ class _Reader:
             return Const(math.pi)
         if name in self.functions():
             raise ExpressionError(f'"{name}" is a function; write {self.functions()[name]}')
-        known = [*self.names, "pi", *(self.functions() if self.with_stencils or "x" in self.names else ())]
+        known = [*self.names, "pi", *(self.functions() if self.site or "x" in self.names else ())]
         if closest(name, [*known, "learn"]) == "learn":
             known = ["learn"]
         raise ExpressionError(f"unknown name {quoted(name)}; {_ELSEWHERE.get(name) or suggest(name, known)}")
@@ -230,7 +249,9 @@ class _Reader:
             return call(name, *positional)
         signature = self.functions().get(name)
         if signature is None:
-            fix = _ELSEWHERE[name] if name in _STENCIL_SIGNATURES else suggest(name, self.functions())
+            fix = (
+                _ELSEWHERE[name] if any(name in only for only in _ONLY_IN.values()) else suggest(name, self.functions())
+            )
             raise ExpressionError(f"unknown function {quoted(name)}; {fix}")
         if name in ("min", "max"):
             if named or len(positional) < 2:
@@ -239,4 +260,7 @@ class _Reader:
         arguments = _bind(signature, positional, named)
         if name in _STENCIL_SIGNATURES:
             return _stencil(name, arguments)
-        return _Reader(arguments, with_primitives=True).read(_syntax_tree(TRANSFERS[signature]), 0)
+        if isinstance(gamma := arguments.get("gamma"), Const) and gamma.value >= 1:
+            raise ExpressionError(f"{name}'s gamma is {gamma.value:g}; use a number below 1")
+        definition = TRANSFERS.get(signature) or _COMPETITIONS[signature]
+        return _Reader(arguments, with_primitives=True).read(_syntax_tree(definition), 0)

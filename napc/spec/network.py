@@ -16,6 +16,7 @@ from napc.spec.errors import Place
 Pair = tuple[int, int]  # rows, columns
 # A number is a constant border; `zero` is 0.0.
 Border = float | Literal["wrap", "reflect", "symmetric", "edge", "fade"]
+UpdateMode = Literal["parallel", "scan", "activity"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ class Feature:
     transfer: Expr  # in Var("x")
     initial: Value | str  # or the layer.feature of the input whose first frame it is
     range: tuple[float, float]
-    update: Literal["parallel", "scan", "activity"] = "parallel"  # parallel wherever no source is fresh
+    update: UpdateMode = "parallel"  # parallel wherever no source is fresh
 
 
 @dataclass(frozen=True)
@@ -126,4 +127,5 @@ class Network:
         for feature in self.features.values():
             values += [v for p in feature.projections for v in (p.weights, p.bias, p.gain)]
             values += [feature.bias, feature.initial]
-        return {v.parameter.name: v.parameter for v in values if isinstance(v, Value) and v.parameter}
+        owned = (v.parameter for v in values if isinstance(v, Value) and v.positions is None)
+        return {parameter.name: parameter for parameter in owned if parameter}

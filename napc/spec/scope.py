@@ -14,7 +14,7 @@ from napc.spec import limits
 from napc.spec.algebra import Const, Expr, Var, X
 from napc.spec.document import Node, describe
 from napc.spec.errors import attempt, quoted, suggest
-from napc.spec.expressions import TRANSFER_SIGNATURES, ExpressionError, names_in, parse
+from napc.spec.expressions import COMPETITION_SIGNATURES, TRANSFER_SIGNATURES, ExpressionError, Site, names_in, parse
 from napc.spec.network import Border, Pair
 
 MEAN = Var("mean")
@@ -24,7 +24,7 @@ _BORDERS = ("zero", *get_args(get_args(Border)[1]))
 @dataclass(frozen=True)
 class Scope:
     names: ChainMap[str, Expr | None]  # None where the definition is faulty
-    _parsed: dict[tuple[str, bool], Expr] = field(default_factory=dict)  # large specs repeat a few texts
+    _parsed: dict[tuple[str, Site], Expr] = field(default_factory=dict)  # large specs repeat a few texts
 
     def with_names(self, names: Mapping[str, Expr | None]) -> Scope:
         return Scope(self.names.new_child(dict(names)))
@@ -33,19 +33,19 @@ class Scope:
     def _with_x(self) -> Scope:
         return self.with_names({X.name: X})
 
-    def parse(self, node: Node, text: str, *, in_weights: bool = False) -> Expr:
-        if (text, in_weights) not in self._parsed:
-            has_mean = in_weights and MEAN.name not in self.names
+    def parse(self, node: Node, text: str, site: Site = None) -> Expr:
+        if (text, site) not in self._parsed:
+            has_mean = site == "weights" and MEAN.name not in self.names
             names = self.names.new_child({MEAN.name: MEAN} if has_mean else {})
             try:
-                self._parsed[text, in_weights] = parse(text, names, with_stencils=in_weights)
+                self._parsed[text, site] = parse(text, names, site)
             except ExpressionError as error:
                 node.fail(str(error) if text.isidentifier() else f"in {quoted(text)}: {error}")
-        return self._parsed[text, in_weights]
+        return self._parsed[text, site]
 
-    def expression(self, node: Node, *, in_weights: bool = False) -> Expr:
+    def expression(self, node: Node, site: Site = None) -> Expr:
         if isinstance(node.value, str):
-            return self.parse(node, node.value, in_weights=in_weights)
+            return self.parse(node, node.value, site)
         if not isinstance(node.value, int | float) or isinstance(node.value, bool):
             node.fail(f"expected a number or an expression, not {describe(node.plain())}; write one, like 0.5")
         return Const(float(node.value))
@@ -66,10 +66,10 @@ class Scope:
     def condition(self, node: Node) -> bool:
         return node.value if isinstance(node.value, bool) else self.number(node) != 0
 
-    def transfer(self, node: Node) -> Expr:
+    def transfer(self, node: Node, site: Site = None) -> Expr:
         text = node.value.strip()
-        is_bare_function = text in TRANSFER_SIGNATURES and text not in self.names
-        return self._with_x.parse(node, f"{text}(x)" if is_bare_function else text)
+        is_bare_function = text in TRANSFER_SIGNATURES | COMPETITION_SIGNATURES and text not in self.names
+        return self._with_x.parse(node, f"{text}(x)" if is_bare_function else text, site)
 
     def border(self, node: Node) -> Border:
         word = self.word(node, "border", _BORDERS)

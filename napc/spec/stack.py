@@ -117,6 +117,19 @@ class Stack:
             node.fail(f'layer "{name}" is repeated; name one of its copies: {listing(copies)}')
         node.fail(f"there is no layer {quoted(name)}; {suggest(name, [*self.by_name, 'below', 'above'])}")
 
+    def layer_from(self, node: Node, name: str, home: LayerDraft | None) -> LayerDraft | None:
+        """A layer by name, or the one `below` or `above` `home`. None where a repeated layer's stack ends."""
+        if name not in ("below", "above"):
+            return self.layer(node, name)
+        if home is None:
+            node.fail(f"an output has no layer {name} it; name one of {listing(list(self.by_name))}")
+        index = home.index + (1 if name == "above" else -1)
+        if 0 <= index < len(self.layers):
+            return self.layers[index]
+        if home.repeat_of is None:
+            node.fail(f'there is no layer {name} "{home.name}"; remove this projection')
+        return None
+
     def feature(self, node: Node, layer: LayerDraft, name: str) -> FeatureDraft:
         if name in layer.features:
             return layer.features[name]
@@ -133,17 +146,8 @@ class Stack:
             forms = "feature, layer.feature, below.feature or above.feature" if home else "layer.feature"
             node.fail(f"{quoted(node.value)} is not a source; write {forms}, with an optional [i] or [i:j]")
         layer_name, name, first, last = match.groups()
-        if layer_name in ("below", "above"):
-            if home is None:
-                node.fail(f"an output has no layer {layer_name} it; name one of {listing(list(self.by_name))}")
-            index = home.index + (1 if layer_name == "above" else -1)
-            if not 0 <= index < len(self.layers):
-                if home.repeat_of is None:
-                    node.fail(f'there is no layer {layer_name} "{home.name}"; remove this projection')
-                return None
-            layer = self.layers[index]
-        else:
-            layer = self.layer(node, layer_name) if layer_name else need(home)
+        if (layer := self.layer_from(node, layer_name, home) if layer_name else home) is None:
+            return None
         feature = self.feature(node, layer, name)
         count = need(feature.count)
         if first is None:

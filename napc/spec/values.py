@@ -50,7 +50,7 @@ def read_value(node: Node, scope: Scope, default: float | None) -> Written:
     learned = isinstance(node.value, dict)
     node = need(node.value.get("learn")) if learned else node
     list_shape, items = _flatten(node)
-    attempts = [attempt(scope.expression, item, in_weights=default is None) for item in items]
+    attempts = [attempt(scope.expression, item, "weights" if default is None else None) for item in items]
     cells = tuple(map(need, attempts))
     leaves = walk(*(cell for cell in cells if not isinstance(cell, Const)))
     shapes = sorted({leaf.shape for leaf in leaves if isinstance(leaf, Stencil)})
