@@ -36,7 +36,17 @@ _SUM_THREADS = 128
 _BAND = 2048  # tiles of cells that a warp correlates in one go
 
 # A load from shared memory moves a quarter as many values in a cycle as the multipliers take.
-_MACHINE = Machine(48, 8, ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (7, 1), (8, 1)), load=4, overlap=False, latency=1)
+_MACHINE = Machine(
+    48,
+    8,
+    ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (7, 1), (8, 1)),
+    load=4,
+    weight=4,
+    weights_at_once=4,
+    intensity=4,
+    overlap=False,
+    latency=1,
+)
 
 
 @dataclass(frozen=True)
@@ -86,12 +96,13 @@ class _CudaModule(Module):
         )
         roomy = 256 if self.shared <= _SMALL_SHARED else 512
         self.threads = self.own.threads or (roomy if self.is_resident else 128)
-        workers = {"resident": self.threads // 8, "latency": DEVICE_THREADS // 2, "tiled": 1}[kind]
+        workers = {"resident": self.threads // 2, "latency": DEVICE_THREADS // 2, "tiled": 1}[kind]
         self.tiles: dict[Update, Tile] = {}
         for update in program.updates:
             narrow = update.grid.columns.value == 1
             splits = (1, 4, 8, WARP) if narrow or kind == "latency" else (1,)
             machine = replace(_MACHINE, workers=max(workers, 256 * narrow), splits=splits)
+            machine = replace(machine, intensity=0) if narrow or kind == "latency" else machine
             self.tiles[update] = self.tile(update, machine)
         self.sizes: dict[Operation, Int] = {}  # blocks; in a resident kernel, an update's threads
         self.stages: dict[Update, int] = {}  # bytes of shared memory
@@ -135,7 +146,9 @@ class _CudaModule(Module):
         if program.backward:
             steps.add(Launch("napc_reduce", ceil_div(program.parameters + 1, _SUM_THREADS), Int(_SUM_THREADS)))
         shared = max([self.shared, *self.stages.values()])
-        return self.finish("cuda/module.cu.j2", self.kernels, shared, sum_threads=_SUM_THREADS)
+        # Asking for this many blocks at once leaves a thread 128 registers, and the correlations' 168.
+        blocks = {**dict.fromkeys(self.kernels, max(512 // self.threads, 1)), "correlate": 3}
+        return self.finish("cuda/module.cu.j2", self.kernels, shared, sum_threads=_SUM_THREADS, blocks=blocks)
 
     def allocate(self) -> None:
         """Keeps within the memory by taking the batch in portions, and only then by keeping less history."""
@@ -173,7 +186,7 @@ class _CudaModule(Module):
             bonus = (1 + block.columns / 200) * (1 + 0.1 * block.channels / tiles)
             return rows * columns * tiles / (blocks * self.threads) * bonus
 
-        widths = {8, 16, WARP, min(columns, WARP)} if update.grid.columns.value else {WARP}
+        widths = {16, WARP, min(columns, WARP)} if update.grid.columns.value else {WARP}
         shapes = product(sorted(widths), (k for k in range(1, 5) if tiles % k == 0))
         best = max((Block(self.threads // (x * k), x, k) for x, k in shapes if x * k <= self.threads), key=use)
         return best if use(best) >= 0.6 else None
@@ -204,7 +217,7 @@ class _CudaModule(Module):
                 shape = block.rows * tile.rows, block.columns * tile.columns
                 patch = Patch(block_y * shape[0], block_x * shape[1], shape, self.threads)
                 row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
-                place = Place(block_k * block.channels + k, row, column, beyond=counts)
+                place = Place(block_k * block.channels + k, row, column, counts=counts, loose=True)
                 parts = (window for node in gather_sums(update)[1] for _, window in node.parts)
                 staged = filter(None, (stage_shape(window, shape) for window in parts))
                 self.stages[update] = max((4 * c * y * x for c, y, x in staged), default=0)
@@ -212,18 +225,18 @@ class _CudaModule(Module):
                 examples = Int(1) if self.is_resident else EXAMPLES
                 count = tile.split * columns * rows * channels * examples
                 self.sizes[update] = round_up(count, WARP) if self.is_resident else ceil_div(count, self.threads)
-                item, beyond = (
+                item, counts = (
                     ITEM if self.is_resident else w.let("item", BLOCK * self.threads + THREAD),
-                    None,
+                    TRUE,
                 )
                 if tile.split > 1:  # a shuffle needs the whole warp
-                    item, beyond = w.let("clamped", minimum(item, count - 1)), item < count
+                    item, counts = w.let("clamped", minimum(item, count - 1)), item < count
                 elif (count % (WARP if self.is_resident else self.threads)).value != 0:
                     w.line(f"if ({(item >= count).bare()}) return;")
                 extents: dict[str, Index] = {"part": tile.split, "tile_x": columns, "tile_y": rows, "tile_k": channels}
                 part, x, y, k, which = w.unflatten(item, **extents, example=examples)
                 example = EXAMPLE if self.is_resident else which
-                place = Place(k, y * tile.rows, x * tile.columns, part, beyond)
+                place = Place(k, y * tile.rows, x * tile.columns, part, counts)
 
             def written(tensor: Tensor) -> bool:
                 return self.is_resident or tensor in update.stores
@@ -244,7 +257,11 @@ class _CudaModule(Module):
         rows, columns = self.usual(probe.rows), self.usual(probe.columns)
         lanes = WARP if rows * columns >= WARP // 2 else 1
         height = next((y for y in (4, 2) if rows * columns >= 2 * WARP * y), 1)
-        tile = choose_weight_tile(correlation, replace(_MACHINE, registers=84), height) if lanes > 1 else probe.tile
+        tile = (
+            choose_weight_tile(correlation, replace(_MACHINE, registers=72, address=6), height)
+            if lanes > 1
+            else probe.tile
+        )
         work = Work(correlation, tile)
         slices = min(max(4 * DEVICE_THREADS // (work.items * lanes), 1), 8 * lanes + 8)
         offset, count = self.tables.reserve(work.parameters, slices), lanes * work.items * slices
@@ -274,11 +291,12 @@ class _CudaModule(Module):
             plain = CudaTarget(w, self.memory, correlation.grid, T, EXAMPLE, lambda _: False)
             sums = build_correlation(plain, work, item, positions)
             fresh = w.let("fresh", variable("first_example").equals(0) & LAST.equals(STEPS))
+            w.line(f"partial *to = call->partials + ({(piece * work.items + item) * tile.size + offset});")
+            if lanes > 1:
+                w.line(f"add_warp_sums(to, {sums}, {lane}, {fresh});")
+                return
             with w.loop("i", 0, tile.size, unroll=True) as i:
-                total = w.constant("const real", "total", f"lane_sum({sums}[{i}], {lanes})")
-                slot = f"call->partials[{(piece * work.items + item) * tile.size + i + offset}]"
-                with w.when(lane.equals(0)):
-                    w.line(f"{slot} = {fresh} ? {total} : {slot} + {total};")
+                w.line(f"to[{i}] = {fresh} ? {sums}[{i}] : to[{i}] + {sums}[{i}];")
 
     def kernel(self, name: str, comment: str, work: Sequence[tuple[Operation, Int, Int]], threads: int) -> Launch:
         """A kernel whose blocks are shared out among operations, each given with its step and when it runs."""
@@ -323,9 +341,10 @@ class _CudaModule(Module):
         self.kernels["resident"] = list(self.program.updates)
         comment = ["All steps of one example, whose activities stay in shared memory."]
         with self.function("kernel", "resident", comment, threads=self.threads) as w:
-            w.line("const idx example = blockIdx.x, thread = threadIdx.x;")
+            w.line("const idx example = blockIdx.x;")
             for each in self.passes:
                 with w.loop("wave_turn", 0, STEPS + 1 + each.schedule.lead) as turn:
+                    w.line("const idx thread = afresh(threadIdx.x);")
                     for wave in self.waves(each, turn, Int(0), STEPS):
                         self.resident_wave(w, wave)
         return Launch("resident", EXAMPLES, Int(self.threads), self.shared)
@@ -334,11 +353,9 @@ class _CudaModule(Module):
         """Each update starts at the warp where the one before it ended, so that they run side by side."""
         taken = 0
         for update, step, runs in wave:
-            size = self.sizes[update].constant
-            with (
-                w.when(runs),
-                w.loop("item", (THREAD + -taken % self.threads) % self.threads, size, self.threads) as i,
-            ):
-                w.line(f"{self.names[update]}(call, {step.bare()}, example, {i});")
+            size, shift = self.sizes[update].constant, -taken % self.threads
+            first = (THREAD + shift) % self.threads if shift else THREAD
+            with w.when(runs), w.loop("item", first, size, self.threads) as item:
+                w.line(f"{self.names[update]}(call, {step.bare()}, example, {item});")
             taken += 0 if update.is_start else size
         w.line("__syncthreads();")

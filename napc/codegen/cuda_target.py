@@ -14,7 +14,7 @@ from napc.codegen.target import Cell, Tap, Target, View, border_name, strides_of
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Index, Int, variable
 from napc.ir.program import Array
-from napc.ir.window import SAME, Grid, Tensor, Window
+from napc.ir.window import Grid, Tensor, Window
 from napc.spec.network import Pair
 
 FIRST_EXAMPLE, EXAMPLES = variable("first_example"), variable("examples")  # of this pass over the batch
@@ -101,6 +101,16 @@ class CudaTarget(Target):
         places = [True] * (tensor in self.resident) + [False] * (tensor in self.memory.in_global)
         return [self._view(tensor, 0, shared) for shared in places]
 
+    def _at(self, view: View, *place: Int) -> str:
+        """Left to itself, the compiler widens each whole index, and loses the instruction's free offset."""
+        offset = view.offset(*place)
+        known = self.w.immediate(offset)
+        if not known.terms or known == offset:
+            return view.at(*place)
+        hint = "taps" if view.pointer == "weights" else "cells"
+        pointer = self.w.constant("auto *", hint, f"{view.pointer} + ({(offset - known).bare()})")
+        return f"{pointer}[{known.bare()}]"
+
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
         places, tensor = [row.source, column.source], view.unframed
         if tensor is not None and view.outside is not None:
@@ -111,16 +121,18 @@ class CudaTarget(Target):
         for dimension, (tap, hint) in enumerate(((row, "row"), (column, "column")) if tensor else ()):
             assert tensor is not None
             cells = tensor.grid.extents[dimension]
-            if tap.inside and not any(tap.axis.reach(tap.cells, cells)):
+            reach = max(tap.axis.reach(tap.cells, cells))
+            if tap.inside and not reach:
                 continue
             where = f"{tap.source.bare()}, {cells.bare()}"
             if isinstance(tensor.border, str):
-                mapped = self.w.constant("const idx", hint, f"copied({border_name(tensor.border)}, {where})")
+                function = "copied_nearby" if reach < (cells.value or 1) else "copied"
+                mapped = self.w.constant("const idx", hint, f"{function}({border_name(tensor.border)}, {where})")
                 places[dimension] = variable(mapped)
                 fades += f" * fade({where})" * (tensor.border == "fade")
             else:
                 tests.append(f"inside({where})")
-        value = view.at(channel, *places)
+        value = self._at(view, channel, *places)
         value = f"__ldg(&{value})" if view.pointer in self._read_only else value
         if tests:
             assert tensor is not None and not isinstance(tensor.border, str)
@@ -128,7 +140,7 @@ class CudaTarget(Target):
         return f"({value}{fades})" if fades else value
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
-        places = [view.at(cell.channel, cell.row, cell.column) for view in self.homes(tensor)]
+        places = [self._at(view, cell.channel, cell.row, cell.column) for view in self.homes(tensor)]
         self.w.line(f"{' = '.join(places)} = {value};")
 
     def read_array(self, array: Array, cell: Cell) -> str:
@@ -140,9 +152,9 @@ class CudaTarget(Target):
     def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str:
         """A tile's channels lie side by side, so one wide load brings up to four of their weights."""
         offset, width = self.weight_offset(window, cell, source, row, column), gcd(cell.width, 4)
-        if width == 1:
-            return f"__ldg(&weights[{offset.bare()}])"
-        return f"one_of_{width}(&weights[{(offset - cell.lane).bare()}], {cell.lane})"
+        first = offset - cell.lane if width > 1 else offset
+        address = "&" + self._at(View("weights", (Int(1), Int(0), Int(0))), first, Int(0), Int(0))
+        return f"one_of_{width}({address}, {cell.lane})" if width > 1 else f"__ldg({address})"
 
     @contextmanager
     def staged(self, window: Window) -> Iterator[tuple[View, Int, int]]:
@@ -159,7 +171,8 @@ class CudaTarget(Target):
             first = turn * depth + window.first
             with w.loop("i", THREAD, depth * rows * columns, patch.threads) as i:
                 x, y, c = w.unflatten(i, x=columns, y=rows, c=depth)
-                anywhere = [Tap(SAME, at, 0, Int(0), inside=False) for at in (top + y, left + x)]
-                w.line(f"shared[{i}] = {self.read(whole, first + c, *anywhere)};")
+                down = Tap(window.axes[0], patch.row, y, self.grid.rows, inside=False)
+                across = Tap(window.axes[1], patch.column, x, self.grid.columns, inside=False)
+                w.line(f"shared[{i}] = {self.read(whole, first + c, down, across)};")
             w.line("__syncthreads();")
             yield View("shared", strides_of("chw", *shape), (first, top, left)), turn * depth, depth

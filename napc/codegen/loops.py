@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from math import ceil, prod
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from napc.ir.window import SAME, Tensor, Window
 from napc.spec.algebra import Expr, walk
 
 _MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish
+_LOOP_PRODUCTS = 24  # in one pass of an inner loop: enough to hide its counting, and few enough to keep the code small
 
 
 @dataclass(frozen=True)
@@ -60,21 +62,21 @@ class Place:
     row: Int
     column: Int
     part: Int = FALSE  # which of the threads that share its sums
-    beyond: Int | None = None  # if it may lie wholly outside the grid: a further condition for it to count
+    counts: Int = TRUE  # false for threads that only keep the others company at a barrier or a shuffle
+    loose: bool = False  # it may lie wholly outside the grid
 
 
 def build_update(target: Target, update: Update, tile: Tile, place: Place) -> None:
     w, (rows, columns) = target.w, update.grid.extents
     grouped, sums = gather_sums(update)
-    loose = place.beyond is not None
     whole = [
-        not loose and (side == 1 or (cells % (side * step)).value == 0)
+        not place.loose and (side == 1 or (cells % (side * step)).value == 0)
         for side, cells, step in ((tile.rows, rows, 1), (tile.columns, columns, target.step))
     ]
     accumulators: dict[Expr, str] = {}
     for node in sums:
         accumulators[node] = name = w.name("sum")
-        w.line(f"real {name}[{tile.channels}][{tile.rows}][{tile.columns}];")
+        w.line(f"real {_element(name, tile, tile.channels, tile.rows, tile.columns)};")
         contraction = _Contraction(target, tile, place, name, (whole[0], whole[1]))
         with contraction.cells() as (accumulator, _):
             w.line(f"{accumulator} = {target.broadcast('0.0f')};")
@@ -87,14 +89,19 @@ def build_update(target: Target, update: Update, tile: Tile, place: Place) -> No
                 w.line(f"{accumulator} = lane_sum({accumulator}, {tile.split});")
 
     with (
-        w.when(place.part.equals(0) & (place.beyond if place.beyond is not None else TRUE)),
+        w.when(place.part.equals(0) & place.counts),
         w.unrolled(y=tile.rows, x=tile.columns, k=tile.channels) as (y, x, k),
     ):
         cell = Cell(place.tile, k, tile.channels, place.row + y, place.column + x * target.step)
         exists = (TRUE if whole[0] else cell.row < rows) & (TRUE if whole[1] else cell.column < columns)
         with w.when(exists & (cell.channel < update.channels if update.channels % tile.channels else TRUE)):
-            names = {node: f"{name}[{k}][{y}][{x}]" for node, name in accumulators.items()}
+            names = {node: _element(name, tile, k, y, x) for node, name in accumulators.items()}
             _finish(target, grouped, cell, Pointwise(target, cell, grouped.roots, names.get))
+
+
+def _element(name: str, tile: Tile, *indices: Index) -> str:
+    sides = tile.channels, tile.rows, tile.columns
+    return name + "".join(f"[{i}]" for i, side in zip(indices, sides, strict=True) if side > 1)
 
 
 def _finish(target: Target, update: Update, cell: Cell, pointwise: Pointwise) -> None:
@@ -119,7 +126,7 @@ class _Contraction:
     def cell(self, k: Index, y: Index, x: Index) -> tuple[str, Cell]:
         place, lane = self.place, Int(0) + k
         cell = Cell(place.tile, lane, self.tile.channels, place.row + y, place.column + x * self.target.step)
-        return f"{self.name}[{k}][{y}][{x}]", cell
+        return _element(self.name, self.tile, k, y, x), cell
 
     @contextmanager
     def cells(self) -> Iterator[tuple[str, Cell]]:
@@ -157,9 +164,13 @@ class _Contraction:
                 with ExitStack() as stack:
                     taps, unrolls = _taps(window, window.source), tile.unrolls(window)
                     loops = list(zip("vu", taps, unrolls, strict=True))
-                    at = {n: stack.enter_context(target.w.loop(n, 0, end)) for n, end, inner in loops if not inner}
-                    end = first + depth
-                    c = stack.enter_context(target.w.loop("c", first + self.place.part, end, tile.split))
+                    at = {
+                        n: stack.enter_context(target.w.loop(n, 0, end, by=1)) for n, end, inner in loops if not inner
+                    }
+                    body = tile.channels * tile.cells * prod(end.constant for _, end, inner in loops if inner)
+                    passes = max(n for n in range(1, ceil(_LOOP_PRODUCTS / body) + 1) if depth % n == 0)
+                    channels = target.w.loop("c", first + self.place.part, first + depth, tile.split, by=passes)
+                    c = stack.enter_context(channels)
                     at |= {n: stack.enter_context(target.w.loop(n, 0, e, unroll=True)) for n, e, i in loops if i}
                     self.multiply_add(window, view, c, at["v"], at["u"], unrolls[1])
 

@@ -95,7 +95,7 @@ class Module:
         used = [n for n in self.integers if n in words and n not in parameters and f"idx {n} =" not in body]
         self.used.update(used)
         head = "".join(f"    const idx {n} = call->{n};\n" for n in used)
-        head += "    const float *weights = call->weights;\n" * ("weights[" in body)
+        head += "    const float *weights = call->weights;\n" * ("weights" in words)
         self.functions.append(Function(kind, name, comment, list(parameters), head + body, threads))
 
     @contextmanager

@@ -76,7 +76,8 @@ class Tap:
 
     @property
     def source(self) -> Int:
-        return self.axis.source(self.position, self.number)
+        has_one_source = self.inside and (self.cells + self.axis.shift <= self.axis.ratio).value
+        return self.axis.source(Int(0) if has_one_source else self.position, self.number)
 
 
 class Target(ABC):

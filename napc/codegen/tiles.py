@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from math import ceil, prod
+from math import ceil, gcd, prod
 
 from napc.ir.program import Correlation
 from napc.ir.window import Axis, Window
@@ -24,6 +24,9 @@ class Machine:
     step: int = 1  # columns in one register
     load: float = 1.0  # the cost of loading one source value
     weight: float = 1.0  # and one weight
+    weights_at_once: int = 1  # the most of a tile's channels whose weights one load brings
+    intensity: float = 0  # products for each source load, below which loads are the limit whatever else runs
+    address: float = 0.0  # and of finding a source cell, for all its channels
     overlap: bool = True  # whether loads issue beside the arithmetic
     latency: int = 8  # independent sums that keep the multipliers busy
     workers: int = 1  # tiles in progress at once, below which time does not fall
@@ -97,7 +100,8 @@ def _window_cost(window: Window, tile: Tile, size: Pair, machine: Machine) -> fl
     work = max(tile.channels * tile.cells, machine.latency) * taps
     sources *= tile.channels if window.span else 1
     weights = tile.channels * taps * phases if window.weights.learned or window.channels > 1 else 0
-    loads = sources * machine.load + weights * machine.weight
+    loads = sources * machine.load + weights * machine.weight / gcd(tile.channels, machine.weights_at_once)
+    loads += 4 * max(sources * machine.intensity - work, 0)
     each = max(work, loads) + 0.15 * loads if machine.overlap else work + loads
     if tile.split > 1 and size[1] == 1:
         return ceil(window.products / tile.split) * (each / taps + 8)
@@ -133,8 +137,11 @@ def choose_weight_tile(correlation: Correlation, machine: Machine, rows: int = 1
 
     def cost(tile: WeightTile) -> float:
         reused = min((rows - 1) * window.axes[0].stride + tile.taps[0], rows * tile.taps[0]) / rows
-        sources = tile.depth * reused * tile.taps[1] * machine.load if window.source else 0
-        loads, work = sources + tile.channels, max(tile.size, machine.latency)
+        sources = reused * tile.taps[1] * (tile.depth * machine.load + machine.address) if window.source else 0
+        loads, work = (
+            sources + tile.channels * (1 if machine.overlap else machine.load),
+            max(tile.size, machine.latency),
+        )
         each = max(work, loads) + 0.15 * loads if machine.overlap else work + loads
         return ceil(window.channels / tile.channels) * (each + 2) * tile.channels / tile.size
 

@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 
-from napc.ir.index import Index, Int, index, variable
+from napc.ir.index import Atom, Index, Int, index, variable
 
 
 def literal(value: float) -> str:
@@ -30,6 +30,7 @@ class Writer:
     def __init__(self, *taken: str) -> None:
         self.lines: list[str] = []
         self._scopes: list[dict[str, str]] = [{name: name for name in taken}]  # what a name holds -> the name
+        self._unrolled: set[str] = set()
 
     def line(self, text: str) -> None:
         self.lines.append("    " * len(self._scopes) + text)
@@ -81,18 +82,33 @@ class Writer:
             yield
 
     @contextmanager
-    def loop(self, hint: str, begin: Index, end: Index, step: Index = 1, unroll: bool = False) -> Iterator[Int]:
-        """Counts from `begin` to before `end`. A single pass is no loop, so its index folds away."""
+    def loop(
+        self, hint: str, begin: Index, end: Index, step: Index = 1, unroll: bool = False, by: int = 0
+    ) -> Iterator[Int]:
+        """Counts from `begin` to before `end`. A single pass is no loop, so its index folds away.
+
+        It is unrolled wholly, or `by` so many passes, or as the C compiler likes.
+        """
         if (index(end) - begin).value == 1:
             yield index(begin)
             return
-        start = len(self.lines)
+        start, pragma = len(self.lines), "UNROLL " if unroll else f"UNROLL_BY({by}) " * bool(by)
         with self.block():
             name = self.name(hint)
             advance = f"++{name}" if index(step).value == 1 else f"{name} += {step}"
-            head = f"{'UNROLL ' * unroll}for (idx {name} = {begin}; {name} < {end}; {advance}) {{"
+            head = f"{pragma}for (idx {name} = {begin}; {name} < {end}; {advance}) {{"
             self.lines[start] = self.lines[start].replace("{", head)
+            self._unrolled.update([name] * unroll)
             yield variable(name)
+            self._unrolled.discard(name)
+
+    def immediate(self, offset: Int) -> Int:
+        """The part of an offset that is a constant once the enclosing loops are unrolled."""
+
+        def is_known(atom: Atom) -> bool:
+            return all(a.args or a.op in self._unrolled for a in Int(0, ((atom, 1),)).atoms())
+
+        return Int(offset.constant, tuple((atom, factor) for atom, factor in offset.terms if is_known(atom)))
 
     @contextmanager
     def unrolled(self, **extents: int) -> Iterator[list[Int]]:

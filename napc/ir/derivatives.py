@@ -30,7 +30,7 @@ RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "abs": lambda g, y, a: (_less(0, a, g, _less(a, 0, -g, 0)),),
     "max": lambda g, y, a, b: (_less(a, y, 0, g), _less(a, y, g, 0)),
     "min": lambda g, y, a, b: (_less(y, a, 0, g), _less(y, a, g, 0)),
-    "exp": lambda g, y, a: (g * y,),
+    "exp": lambda g, y, a: (call("if_equal", g, 0, 0, g * y),),
     "ln": lambda g, y, a: (g / a,),
     "root": lambda g, y, a: (g * 0.5 / y,),
     "tanh": lambda g, y, a: (g * (1 - y * y),),

@@ -20,7 +20,6 @@ _FORMS: dict[str, tuple[str, str]] = {
     "mod": ("({0} % {1})", "({0} % {1})"),
     "le": ("({0} <= {1})", "({0} <= {1})"),
     "eq": ("({0} == {1})", "({0} == {1})"),
-    "and": ("({0} && {1})", "({0} and {1})"),
     "or": ("({0} || {1})", "({0} or {1})"),
     "if": ("({0} ? {1} : {2})", "({1} if {0} else {2})"),
     "min": ("least({0}, {1})", "min({0}, {1})"),
@@ -31,7 +30,7 @@ _FORMS: dict[str, tuple[str, str]] = {
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    op: str  # a key of _FORMS, "mul", or a variable's name
+    op: str  # a key of _FORMS, "mul", "and", or a variable's name
     args: tuple[Int, ...] = ()
 
     def text(self, language: Language) -> str:
@@ -39,6 +38,9 @@ class Atom:
             return self.op
         if self.op == "mul":
             return " * ".join(a.text(language) for a in self.args)
+        if self.op == "and":
+            parts = (a.bare(language) if a.is_comparison else a.text(language) for a in self.args)
+            return f"({(' && ' if language == 'c' else ' and ').join(parts)})"
         texts = [a.text(language) for a in self.args]
         if self.op in ("div", "mod"):
             texts = [t if a.is_simple else f"({t})" for a, t in zip(self.args, texts, strict=True)]
@@ -74,6 +76,10 @@ class Int:
             return self.constant >= 0
         (atom, factor), *rest = self.terms
         return not rest and not self.constant and factor == 1 and atom.op != "mul"
+
+    @property
+    def is_comparison(self) -> bool:
+        return bool(self.terms) and self.is_simple and self.terms[0][0].op in ("le", "eq")
 
     def __add__(self, other: Index) -> Int:
         if isinstance(other, int):
@@ -126,9 +132,18 @@ class Int:
         rest = self._split(divisor)[1]
         return _atom("mod", rest, Int(divisor)) if rest.terms else rest
 
+    def _compare(self, op: str, other: Index) -> Int:
+        """With each term on the side where it is positive, so that equal conditions have one form."""
+        gap = index(other) - self
+        right = Int(0, tuple((atom, factor) for atom, factor in gap.terms if factor > 0))
+        left = right - gap + gap.constant
+        if not left.terms:
+            return _atom(op, Int(-gap.constant), right) if op == "le" else _atom(op, right, Int(-gap.constant))
+        return _atom(op, left, right + gap.constant)
+
     def __le__(self, other: Index) -> Int:
         gap = (index(other) - self).value
-        return _atom("le", self, index(other)) if gap is None else Int(int(gap >= 0))
+        return self._compare("le", other) if gap is None else Int(int(gap >= 0))
 
     def __ge__(self, other: Index) -> Int:
         return index(other) <= self
@@ -141,12 +156,26 @@ class Int:
 
     def equals(self, other: Index) -> Int:
         gap = (self - other).value
-        return _atom("eq", self, index(other)) if gap is None else Int(int(gap == 0))
+        return self._compare("eq", other) if gap is None else Int(int(gap == 0))
 
     def __and__(self, other: Int) -> Int:
         if self.value is not None:
             return other if self.value else self
-        return other & self if other.value is not None else _atom("and", self, other)
+        if other.value is not None:
+            return other & self
+        # Of two bounds on one quantity, the tighter is enough.
+        parts: dict[object, tuple[int, Int]] = {}
+        for part in (*self._operands("and"), *other._operands("and")):
+            sides = part._operands("le")
+            gap = sides[1] - sides[0] if len(sides) == 2 else Int(0)
+            key = gap.terms or part
+            if key not in parts or gap.constant < parts[key][0]:
+                parts[key] = gap.constant, part
+        kept = [part for _, part in parts.values()]
+        return _atom("and", *kept) if len(kept) > 1 else kept[0]
+
+    def _operands(self, op: str) -> tuple[Int, ...]:
+        return self.terms[0][0].args if self.terms and self.is_simple and self.terms[0][0].op == op else (self,)
 
     def __or__(self, other: Int) -> Int:
         if self.value is not None:
@@ -256,7 +285,7 @@ _BUILD: dict[str, Callable[..., Int]] = {
     "mod": Int.__mod__,
     "le": Int.__le__,
     "eq": Int.equals,
-    "and": Int.__and__,
+    "and": lambda *parts: reduce(Int.__and__, parts),
     "or": Int.__or__,
     "if": select,
     "min": minimum,

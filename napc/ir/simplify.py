@@ -27,6 +27,8 @@ def _simplify(node: Expr) -> Expr:
             | Call("exp", (Call("sub", (Call("ln", (a,)), Call("ln", (b,)))),))
         ):
             return a / b
+        case Call("div", (a, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
+            return a * (1 / divisor)
     return node
 
 

@@ -35,7 +35,7 @@ def check_slopes(function, point, gradients, rng):
 
 def check(seed, backend, plan):
     rng = np.random.default_rng(seed)
-    network = load_network(random_spec(seed))
+    network = load_network(random_spec(seed, ordered=seed % 11 in (0, 8)))
     size = None if network.tied or plan == "resident" or seed % 5 < 3 else tuple(rng.integers(1, 40, 2))
     inputs, targets, parameters = random_case(network, seed, (1, 3, 17)[seed % 3], seed % 7 < 3, size)
     size = reference.image_size(network, inputs)
@@ -47,6 +47,8 @@ def check(seed, backend, plan):
     for every_step in (True, False):
         for name, output in net.run(inputs, every_step=every_step).items():
             assert relative_error(output, expected[name] if every_step else expected[name][:, -1]) < 1e-4
+    if any(feature.update != "parallel" for feature in network.features.values()):
+        return  # it has no gradient
 
     loss, gradients = net.loss_and_grad(inputs, targets)
     assert loss == pytest.approx(reference_loss(network, inputs, targets, parameters, size), rel=1e-4)
