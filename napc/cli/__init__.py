@@ -1,5 +1,6 @@
 """The command line. The command NAME is the function NAME in NAME.py, imported only when it is called."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,7 +15,10 @@ COMMANDS: dict[str, str] = {
     "check": "Report every fault in a spec.",
     "compile": "Write a spec's CUDA and C kernels as a bundle.",
     "run": "Run a network on pictures.",
+    "explain": "Show the kernels that a call launches, and what they use.",
+    "tune": "Search for a faster kernel layout on this machine.",
     "bench": "Time a network, beside PyTorch and JAX.",
+    "export": "Write a network as C or CUDA source, or as an ONNX model.",
     "doctor": "Say which backends work here, and how to get the others.",
 }
 
@@ -24,6 +28,8 @@ BAD_INPUT = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. The exit status is 0, 2 after bad input, or 130 after Ctrl-C."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     try:
         _application(next((word for word in words if not word.startswith("-")), None))(words, "napc")
     except SystemExit as done:  # Typer always ends this way

@@ -25,7 +25,7 @@ Source = Annotated[str, typer.Argument(metavar="SPEC|BUNDLE", help="A YAML file,
 Pictures = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="PICTURE...", help="Pictures, .npy files or folders; NAME=PICTURE if there are several inputs."
+        metavar="PICTURE", help="Pictures, .npy files or folders; NAME=PICTURE if there are several inputs."
     ),
 ]
 Out = Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="A file (.npy keeps the values), or a folder.")]

@@ -7,6 +7,7 @@ import io
 import json
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import count
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, checksum, source_file
 from napc_runtime.errors import ArgumentError, BundleError
@@ -77,20 +79,28 @@ def check_weights(bundle: Bundle, weights: Path) -> None:
 def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, and each generated file by its path in the folder."""
     files, plans = {}, []
-    tables: dict[str, Any] = {f"start/{name}": array for name, array in bundle.start.items()}
+    tables = {f"start/{name}": array for name, array in bundle.start.items()}
     for plan in bundle.manifest["plans"]:
         target, name = plan["target"], plan["name"]
         code = bundle.code(target, name)
         plans.append({**plan, **code.plan})
         files[source_file(target, name)] = code.source.encode()
         tables |= {f"{target}/{name}/{key}": table for key, table in code.tables.items()}
-    archive = io.BytesIO()
-    np.savez_compressed(archive, **tables)
-    files[TABLES] = archive.getvalue()
+    files[TABLES] = _npz(tables)
     sums = {name: checksum(content) for name, content in files.items()}
     manifest = {**bundle.manifest, "plans": plans, "trained": trained, "files": sums}
     manifest["checksum"] = checksum(manifest)
     return manifest, {**files, MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
+
+
+def _npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """As `numpy.savez_compressed`, but at zlib's quickest level, which packs these tables as tightly."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, array)
+    return content.getvalue()
 
 
 def _generated_files(folder: Path) -> Collection[str]:

@@ -131,6 +131,13 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     assert "100%" in terminal.getvalue()
 
 
+def test_a_name_that_the_terminal_cannot_show(monkeypatch):
+    write_noise("é.png")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main([*ADD, "é.png", "-o", "out"]) == 0
+    assert terminal.buffer.getvalue() == b"out/\\xe9.png\n" and Path("out/é.png").exists()
+
+
 def test_namesakes_do_not_overwrite_each_other():
     names = {"x/a.png": "a.png", "x/a.tif": "a.tif", "y/A.png": "A.png.2", "y/a.png.bmp": "a.png.3", "y/b.png": "b"}
     images = {stem: write_noise(name, seed=n) for n, (name, stem) in enumerate(names.items())}
