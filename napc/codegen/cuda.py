@@ -100,7 +100,8 @@ class _CudaModule(Module):
         self.tiles: dict[Update, Tile] = {}
         for update in program.updates:
             narrow = update.grid.columns.value == 1
-            splits = (1, 4, 8, WARP) if narrow or kind == "latency" else (1,)
+            may_split = kind == "latency" and not self.own.of(update.grid.layer).tile  # a tile's threads share no sum
+            splits = (1, 4, 8, WARP) if narrow or may_split else (1,)
             machine = replace(_MACHINE, workers=max(workers, 256 * narrow), splits=splits)
             machine = replace(machine, intensity=0) if narrow or kind == "latency" else machine
             self.tiles[update] = self.tile(update, machine)

@@ -72,7 +72,10 @@ class Module:
             return Tile()
         sums = gather_sums(update)[1]
         if sums and (chosen := self.own.of(update.grid.layer).registers):
-            tile = Tile(min(chosen[0], update.channels), *chosen[1:])
+            rows, columns = (
+                min(side, cells.value or side) for side, cells in zip(chosen[1:], update.grid.extents, strict=True)
+            )
+            tile = Tile(min(chosen[0], update.channels), rows, columns)
             return fit(tile, len(sums), machine) or tile
         windows = [window for node in sums for _, window in node.parts]
         return choose_tile(windows, len(sums), update.channels, self.usual_shape(update.grid), machine)
