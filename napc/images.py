@@ -4,6 +4,8 @@ import re
 import sys
 import tempfile
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -138,15 +140,29 @@ def write_picture(path: str | PathLike[str], array: ArrayLike, range: tuple[floa
         raise ArgumentError(
             f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif or .npy'
         )
+    with _replacing(path) as file:
+        if suffix == ".npy":
+            np.save(file, planes)
+        else:
+            _draw(planes, *range).save(file, **_SAVE_OPTIONS.get(kind, {}))
+
+
+def write_animation(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
+    """Write RGB frames `[H, W, 3]`, whole or not at all, as a GIF that loops and rests on the last."""
+    first, *rest = map(Image.fromarray, frames)
+    with _replacing(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=[400] * len(rest) + [2000], loop=0)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A temporary folder, as a temporary file would keep its owner-only permissions.
         with tempfile.TemporaryDirectory(prefix=".napc-", dir=path.parent) as scratch:
-            file = Path(scratch, f"picture{suffix}")
-            if suffix == ".npy":
-                np.save(file, planes)
-            else:
-                _draw(planes, *range).save(file, **_SAVE_OPTIONS.get(kind, {}))
+            file = Path(scratch, f"picture{path.suffix.lower()}")
+            yield file
             file.replace(path)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"{path}: cannot be written: {_reason(error)}") from None

@@ -112,7 +112,7 @@ def _windows(projection: Projection, sources: list[tuple[Array, Border]], shape:
 
 def _potential(projection: Projection, windows: Array, shape: Pair, parameters: Arrays) -> Array:
     """Equation 4.1, for a target layer of this shape."""
-    weights = _array(projection.weights, parameters)
+    weights = array_of(projection.weights, parameters)
     if projection.uniform is not None:
         rows, columns = windows.shape[4:]
         weight = evaluate(projection.uniform, {"mean": 1 / (rows * columns)})
@@ -130,7 +130,7 @@ def _potential(projection: Projection, windows: Array, shape: Pair, parameters: 
     # A source of one cell may be global, and its block then covers a layer of any size.
     window_y, window_x = (np.minimum(at // block[a], windows.shape[2 + a] - 1) for a, at in enumerate((y, x)))
     sums = sums[:, :, window_y, window_x, y % weights.shape[0], x % weights.shape[1]]
-    bias = _array(projection.bias, parameters)
+    bias = array_of(projection.bias, parameters)
     sums = sums + bias[y % bias.shape[0], x % bias.shape[1]].transpose(2, 0, 1)
     potential = _per_channel(projection.gain, parameters) * evaluate(projection.transfer, {"x": sums})
     return np.broadcast_to(potential, sums.shape)
@@ -154,7 +154,8 @@ def _copied(indices: NDArray[np.int64], length: int, border: Border) -> NDArray[
     return np.pad(np.arange(length), margin, border)[indices + margin]
 
 
-def _array(value: Value, parameters: Arrays) -> Array:
+def array_of(value: Value, parameters: Arrays) -> Array:
+    """Its numbers, in its own shape, whether fixed, learned or tied."""
     array = np.asarray(parameters[value.parameter.name] if value.parameter else value.fixed, np.float64)
     if value.positions is not None:
         return np.where(value.positions < 0, 0.0, array.ravel()[value.positions])
@@ -162,4 +163,4 @@ def _array(value: Value, parameters: Arrays) -> Array:
 
 
 def _per_channel(value: Value, parameters: Arrays) -> Array:
-    return _array(value, parameters)[:, None, None]
+    return array_of(value, parameters)[:, None, None]

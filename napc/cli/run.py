@@ -90,7 +90,7 @@ def run(
 
 
 def _process(net: Net, compute: Compute, job: Job) -> None:
-    arrays = {name: _read(net, name, path) for name, path in job.pictures.items()}
+    arrays = {name: read_input(net, name, path) for name, path in job.pictures.items()}
     try:
         results = compute(arrays)
     except ArgumentError as error:
@@ -100,7 +100,7 @@ def _process(net: Net, compute: Compute, job: Job) -> None:
         write_picture(path, frames[frame], net.outputs[name]["range"])
 
 
-def _read(net: Net, name: str, path: Path) -> Any:
+def read_input(net: Net, name: str, path: Path) -> Any:
     described = net.inputs[name]
     planes = read_picture(path, described["channels"])[None]
     expected = Sizes(1, *net.size, 1).shape(described)
