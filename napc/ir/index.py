@@ -8,7 +8,7 @@ Whatever is divided must not be negative, since the two languages round it diffe
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Literal
@@ -34,6 +34,9 @@ class Atom:
     args: tuple[Int, ...] = ()
 
     def text(self, language: Language) -> str:
+        return self.key if language == "c" else self._print(language)
+
+    def _print(self, language: Language) -> str:
         if not self.args:
             return self.op
         if self.op == "mul":
@@ -50,7 +53,7 @@ class Atom:
 
     @cached_property
     def key(self) -> str:
-        return self.text("c")
+        return self._print("c")
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -84,11 +87,12 @@ class Int:
     def __add__(self, other: Index) -> Int:
         if isinstance(other, int):
             return Int(self.constant + other, self.terms)
+        if not self.terms or not other.terms:
+            return Int(self.constant + other.constant, self.terms or other.terms)
         factors = dict(self.terms)
         for atom, factor in other.terms:
             factors[atom] = factors.get(atom, 0) + factor
-        terms = sorted(((a, f) for a, f in factors.items() if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key))
-        return Int(self.constant + other.constant, tuple(terms))
+        return _ordered(self.constant + other.constant, factors.items())
 
     __radd__ = __add__
 
@@ -100,7 +104,10 @@ class Int:
 
     def __mul__(self, other: Index) -> Int:
         if isinstance(other, int):
-            return Int(0) + Int(self.constant * other, tuple((a, f * other) for a, f in self.terms))
+            scaled = Int(self.constant * other, tuple((a, f * other) for a, f in self.terms))
+            return scaled if other > 0 else _ordered(scaled.constant, scaled.terms)
+        if not self.terms or not other.terms:
+            return self * other.constant if self.terms else other * self.constant
         total = self * other.constant + Int(0, other.terms) * self.constant
         for left, f in self.terms:
             for right, g in other.terms:
@@ -227,6 +234,12 @@ TRUE, FALSE = Int(1), Int(0)
 
 def index(value: Index) -> Int:
     return Int(value) if isinstance(value, int) else value
+
+
+def _ordered(constant: int, terms: Iterable[tuple[Atom, int]]) -> Int:
+    """Equal sums get one form. Adding a number, or multiplying by a positive one, keeps this order."""
+    kept = sorted(((a, f) for a, f in terms if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key))
+    return Int(constant, tuple(kept))
 
 
 def _atom(op: str, *args: Int) -> Int:
