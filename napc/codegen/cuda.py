@@ -147,8 +147,9 @@ class _CudaModule(Module):
         if program.backward:
             steps.add(Launch("napc_reduce", ceil_div(program.parameters + 1, _SUM_THREADS), Int(_SUM_THREADS)))
         shared = max([self.shared, *self.stages.values()])
-        # Asking for this many blocks at once leaves a thread 128 registers, and the correlations' 168.
-        blocks = {**dict.fromkeys(self.kernels, max(512 // self.threads, 1)), "correlate": 3}
+        # Asking for this many blocks at once leaves a thread 128 registers; or 168, to hold strides and sums.
+        at_once = 512 if all(tensor.grid.columns.value for tensor in program.tensors) else 384
+        blocks = {**dict.fromkeys(self.kernels, max(at_once // self.threads, 1)), "correlate": 3}
         return self.finish("cuda/module.cu.j2", self.kernels, shared, sum_threads=_SUM_THREADS, blocks=blocks)
 
     def allocate(self) -> None:

@@ -10,7 +10,7 @@ from math import gcd
 from napc.codegen.history import History
 from napc.codegen.layout import ChannelOrder
 from napc.codegen.tables import Tables
-from napc.codegen.target import Cell, Tap, Target, View, border_name, strides_of
+from napc.codegen.target import Cell, Tap, Target, View, strides_of
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Index, Int, variable
 from napc.ir.program import Array
@@ -48,7 +48,8 @@ def size_of(tensor: Tensor) -> Int:
 def stage_shape(window: Window, cells: Pair) -> tuple[int, int, int] | None:
     """The channels, rows and columns that are staged at once for a patch; None if it reads them directly."""
     overlaps = any(axis.taps > axis.stride > 0 for axis in window.axes)
-    if not overlaps or (window.span and window.channels > 1):
+    scatters = window.axes[1].taps >= window.axes[1].stride > 1  # read directly, a warp would skip columns
+    if not (overlaps or scatters) or (window.span and window.channels > 1):
         return None
     rows, columns = (
         (axis.stride * (side - 1) + axis.ratio - 1) // axis.ratio + axis.taps
@@ -108,7 +109,7 @@ class CudaTarget(Target):
         if not known.terms or known == offset:
             return view.at(*place)
         hint = "taps" if view.pointer == "weights" else "cells"
-        pointer = self.w.constant("auto *", hint, f"{view.pointer} + ({(offset - known).bare()})")
+        pointer = self.w.constant("auto *", hint, f"&{view.pointer}[{(offset - known).bare()}]")
         return f"{pointer}[{known.bare()}]"
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
@@ -125,18 +126,17 @@ class CudaTarget(Target):
             if tap.inside and not reach:
                 continue
             where = f"{tap.source.bare()}, {cells.bare()}"
-            if isinstance(tensor.border, str):
-                function = "copied_nearby" if reach < (cells.value or 1) else "copied"
-                mapped = self.w.constant("const idx", hint, f"{function}({border_name(tensor.border)}, {where})")
-                places[dimension] = variable(mapped)
-                fades += f" * fade({where})" * (tensor.border == "fade")
-            else:
-                tests.append(f"inside({where})")
+            # A constant border's load is made too, from the edge: one that a condition guards cannot be shared.
+            border = tensor.border if isinstance(tensor.border, str) else "edge"
+            function = "copied_nearby" if reach < (cells.value or 1) else "copied"
+            places[dimension] = variable(self.w.constant("const idx", hint, f"{function}({border.upper()}, {where})"))
+            fades += f" * fade({where})" * (border == "fade")
+            tests += [f"inside({where})"] * (border != tensor.border)
         value = self._at(view, channel, *places)
         value = f"__ldg(&{value})" if view.pointer in self._read_only else value
         if tests:
             assert tensor is not None and not isinstance(tensor.border, str)
-            return f"({' && '.join(tests)} ? {value} : {literal(tensor.border)})"
+            return f"either({' & '.join(tests)}, {value}, {literal(tensor.border)})"
         return f"({value}{fades})" if fades else value
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:

@@ -121,20 +121,19 @@ class _Backward:
     def gather(self, update: Update, active: Int) -> tuple[list[Update], Expr]:
         """The gradient of what `update` stores, and the update that it needs first if a border copies cells."""
         (tensor,) = update.tensors
-        direct: list[Expr] = []
-        framed: list[tuple[Int, Window, Tensor]] = []
+        flows: list[tuple[Int, Window, Tensor]] = []
         reach = np.zeros((2, 2), int)
         for reader, window, error in self.flows[tensor]:
-            if update.is_start != reader.is_start and not (update.is_start and window.lag):
-                continue
-            read = reader.active.substitute({"t": T + window.lag})
-            read = Int(1) if read == update.active else read
-            outside = np.array(window.reach(reader.grid))
-            if isinstance(tensor.border, str) and outside.any() and error.border != "wrap":
-                framed.append((read, window, error))
-                reach = np.maximum(reach, outside)
-            else:
-                direct.append(when(read, adjoint(window, error)))
+            if update.is_start == reader.is_start or (update.is_start and window.lag):
+                read = reader.active.substitute({"t": T + window.lag})
+                flows.append((Int(1) if read == update.active else read, window, error))
+                if isinstance(tensor.border, str) and error.border != "wrap":
+                    reach = np.maximum(reach, window.reach(reader.grid))
+        # With a frame, all windows that can go there do, which leaves the fold a small loop of its own.
+        framed = [f for f in flows if reach.any() and f[2].border != "wrap" and all(a.stride for a in f[1].axes)]
+        direct = [
+            when(read, adjoint(window, error)) for read, window, error in flows if (read, window, error) not in framed
+        ]
         if not framed:
             return [], total(direct)
 

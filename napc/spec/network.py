@@ -113,6 +113,7 @@ class Network:
     order: tuple[str, ...]  # the computed features, in update order
     outputs: Mapping[str, Source]
     train: Mapping[str, Any] = field(default_factory=dict)
+    train_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)
     layout: Mapping[str, Any] = field(default_factory=dict)
     layout_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)  # by the keys that lead there
     warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message

@@ -24,13 +24,18 @@ def reference_loss(network, inputs, targets, parameters, size):
 def check_slopes(function, point, gradients, rng):
     """Each array's gradient, along a random direction and along itself."""
     scale = np.sqrt(sum(np.square(g, dtype=float).sum() for g in gradients.values()))
+    here = function(point)
     for name, gradient in gradients.items():
         assert gradient.shape == point[name].shape
         for direction in (rng.standard_normal(gradient.shape), gradient.astype(float)):
             direction /= np.linalg.norm(direction) or 1
             ahead, behind = (function({**point, name: point[name] + h * direction}) for h in (1e-6, -1e-6))
-            expected = pytest.approx((ahead - behind) / 2e-6, abs=1e-4 * np.linalg.norm(gradient) + 1e-6 * (scale + 1))
-            assert (gradient * direction).sum() == expected, name
+            # Where a maximum changes hands within the step, only the difference on the other side is the slope.
+            slopes = (ahead - behind) / 2e-6, (ahead - here) / 1e-6, (here - behind) / 1e-6
+            found = pytest.approx(
+                (gradient * direction).sum(), abs=1e-4 * np.linalg.norm(gradient) + 1e-6 * (scale + 1)
+            )
+            assert found in slopes, name
 
 
 def check(seed, backend, plan):

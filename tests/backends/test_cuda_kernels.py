@@ -1,0 +1,153 @@
+"""What can be shown about the CUDA kernels without a GPU: by the compiler, and by the simulator."""
+
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import napc
+from cases import load_case, relative_error
+from napc.codegen import nvrtc
+from napc_runtime import simulator
+from plans import compile_plan
+
+SHIPPED = ["contrast_norm", "data_matrix", "face_localization", "reconstruction", "super_resolution"]
+SHARED_LIMITS = {"sm_75": 64 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10}
+
+
+class Recorder:
+    """Stands in for the simulator's modules, and notes what would be launched."""
+
+    def __init__(self, monkeypatch, shared_limit=227 << 10):
+        self.sources, self.launches = [], []
+        monkeypatch.setattr("napc_runtime.devices.Simulated.load", lambda _, source, shared: self.load(source))
+        facts = {"processors": 132, "shared_limit": shared_limit}
+        monkeypatch.setattr("napc_runtime.devices.Simulated.facts", lambda _: facts)
+
+    def load(self, source):
+        self.sources.append(source)
+        return lambda kernel, blocks, threads, shared, call: self.launches.append((kernel, shared))
+
+
+def zeros(net, described, batch):
+    def shape(entry):
+        return [-(-side // entry["scale"]) for side in net.size]
+
+    return {name: np.zeros((batch, e["channels"], *shape(e)), np.float32) for name, e in described.items()}
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_plans_for_a_card_fit_it_and_build_without_spills_or_doubles(name, arch, monkeypatch):
+    pytest.importorskip("cupy", reason="NVRTC is reached through CuPy")
+    recorder, net = Recorder(monkeypatch, SHARED_LIMITS[arch]), napc.compile(name, "cuda-sim")
+    net.run(zeros(net, net.inputs, 1))
+    if net.parameters:
+        net.loss_and_grad(zeros(net, net.inputs, 16), zeros(net, net.outputs, 16))
+    assert max(shared for _, shared in recorder.launches) <= SHARED_LIMITS[arch]
+    for source in recorder.sources:
+        compiled = nvrtc.compile_cuda(source, arch)
+        assert not compiled.double_precision
+        assert {kernel: r for kernel, r in compiled.kernels.items() if r.spill_bytes or r.stack_bytes} == {}
+
+
+def test_contrast_norm_takes_35_launches_at_most(monkeypatch):
+    recorder, net = Recorder(monkeypatch), napc.compile("contrast_norm", "cuda-sim")
+    net.run(zeros(net, net.inputs, 1))
+    assert 30 <= len(recorder.launches) <= 35
+
+
+def test_a_resident_pass_is_one_launch_and_its_gradient_three(monkeypatch):
+    recorder, net = Recorder(monkeypatch), napc.compile("reconstruction", "cuda-sim")
+    net.run(zeros(net, net.inputs, 256))
+    net.loss_and_grad(zeros(net, net.inputs, 256), zeros(net, net.outputs, 256))
+    assert [kernel for kernel, _ in recorder.launches] == ["resident", "resident", "correlate", "napc_reduce"]
+
+
+def plant(monkeypatch, old, new):
+    build = simulator.Module.__init__
+
+    def changed(module, source):
+        assert old in source
+        build(module, source.replace(old, new))
+
+    monkeypatch.setattr(simulator.Module, "__init__", changed)
+
+
+@pytest.mark.parametrize(("name", "plan"), [("reconstruction", "resident"), ("contrast_norm", "tiled")])
+def test_a_planted_missing_barrier_fails(name, plan, monkeypatch):
+    plant(monkeypatch, "__syncthreads();", "")
+    case = load_case(name)
+    outputs = compile_plan(case.spec, "cuda-sim", plan, weights=case.parameters).run(case.inputs, every_step=True)
+    assert not all(relative_error(outputs[key], expected) < 1e-4 for key, expected in case.outputs.items())
+
+
+def sanitized(*cases, old="", new=""):
+    program = f"""
+from cases import load_case, relative_error
+from plans import compile_plan
+from napc_runtime import simulator
+build = simulator.Module.__init__
+simulator.Module.__init__ = lambda module, source: build(module, source.replace({old!r}, {new!r}))
+for name, plan in {cases!r}:
+    case = load_case(name)
+    net = compile_plan(case.spec, "cuda-sim", plan, weights=case.parameters)
+    outputs, pullback = net.vjp(case.inputs, every_step=True)
+    assert all(relative_error(outputs[key], expected) < 1e-4 for key, expected in case.outputs.items())
+    pullback(outputs)
+"""
+    options = {"env": simulator.sanitizer_environment(), "cwd": Path(__file__).parents[1]}
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, **options)
+
+
+def test_the_kernels_are_clean_under_the_sanitizers():
+    done = sanitized(("super_resolution", "tiled"), ("ratios", "resident"), ("stencils", "tiled"))
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_planted_overrun_fails_under_the_sanitizers():
+    done = sanitized(("stencils", "tiled"), old="call->input0 + ", new="call->input0 + 1 + ")
+    assert "heap-buffer-overflow" in done.stderr
+
+
+TRACE = """
+#include <map>
+#include <set>
+#include <tuple>
+static std::map<std::tuple<int, int, int>, int> visits;
+static std::map<std::tuple<int, int, int, int>, std::set<long>> requests;
+template <class T> T traced(const T *p, int site) {
+    auto &words = requests[{blockIdx.x, threadIdx.x / 32, site, visits[{blockIdx.x, threadIdx.x, site}]++}];
+    for (long i = 0; i < sizeof(T) / 4; ++i) words.insert((long)p / 4 + i);
+    return *p;
+}
+extern "C" __attribute__((visibility("default"))) void traffic(long *totals) {
+    for (auto &[_, words] : requests) {
+        std::set<long> sectors;
+        for (long word : words) sectors.insert((word - *words.begin()) / 8);
+        totals[0] += (words.size() + 7) / 8, totals[1] += sectors.size();
+    }
+    visits.clear(), requests.clear();
+}
+#undef __ldg
+#define __ldg(p) traced(p, __COUNTER__)
+"""
+
+
+@pytest.mark.parametrize("name", ["contrast_norm", "data_matrix"])
+def test_a_warps_global_loads_are_coalesced(name, monkeypatch):
+    """The 32-byte sectors that each load of a warp spans, against the fewest that could hold its values."""
+    plant(monkeypatch, "#define INLINE", TRACE + "#define INLINE")
+    launch, totals = simulator.Module.launch, (ctypes.c_long * 2)()
+
+    def counted(module, *arguments):
+        launch(module, *arguments)
+        module._library.traffic(totals)
+
+    monkeypatch.setattr(simulator.Module, "launch", counted)
+    compile_plan(name, "cuda-sim", "tiled").run({"image": np.zeros((32, 128), np.float32)}, steps=3)
+    assert totals[0] > 1000
+    assert totals[1] < 1.2 * totals[0]

@@ -1,0 +1,480 @@
+/* Updates base.image.
+   Sources from global memory; registers 1 x 1 x 1 sums. */
+INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx moving = call->moving;
+    const idx input0_frames = call->input0_frames;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx example = (item / 64) / 64;
+    const idx slot = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+    cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot) * (4096);
+    float *input0 = call->input0 + (wide)(example * input0_frames + first_example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (4096);
+    b0_base_image[64 * tile_y + tile_x] = input0[64 * tile_y + tile_x];
+}
+
+/* Updates initial base.state.
+   Sources from global memory; registers 1 x 1 x 1 sums. */
+INLINE void update1_initial_base_state(const Call *call, idx t, idx block, idx thread) {
+    const idx segment = call->segment;
+    const idx examples = call->examples;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = ((item / 64) / 64) % 4;
+    const idx example = ((item / 64) / 64) / 4;
+    const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
+    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
+    b1_base_state[4096 * tile_k + 64 * tile_y + tile_x] = 0.0f;
+}
+
+/* Updates base.state.
+   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
+INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
+    const idx moving = call->moving;
+    const idx segment = call->segment;
+    const idx examples = call->examples;
+    const float *weights = call->weights;
+    const idx block_x = block % 2;
+    const idx block_y = (block / 2) % 2;
+    const idx example = (block / 2) / 2;
+    const idx thread_x = thread % 32;
+    const idx thread_y = thread / 32;
+    const idx slot = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
+    cell *b1_base_state_before = call->b1_base_state + (wide)(example + examples * slot) * (16384);
+    const idx slot2 = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+    cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
+    const idx slot3 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
+    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot3) * (16384);
+    real sum[4][8];
+    UNROLL for (idx k = 0; k < 4; ++k) {
+        UNROLL for (idx y = 0; y < 8; ++y) {
+            sum[k][y] = 0.0f;
+        }
+    }
+    /* window(base.state.lateral.weights * base.state[t-1], 3x3, offset (-1, -1)) */
+    for (idx i = thread; i < 4624; i += 128) {
+        const idx x = i % 34;
+        const idx y = (i / 34) % 34;
+        const idx c = (i / 34) / 34;
+        const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+        const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+        shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
+    }
+    __syncthreads();
+    UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+        UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+            UNROLL for (idx v = 0; v < 3; ++v) {
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    UNROLL for (idx y = 0; y < 8; ++y) {
+                        auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                        auto *taps = &weights[36 * c + 4 * u];
+                        sum[k][y] += one_of_4(&taps[12 * v], k) * cells[34 * v + 34 * y];
+                    }
+                }
+            }
+        }
+    }
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        UNROLL for (idx k = 0; k < 4; ++k) {
+            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
+                auto *cells = &b0_base_image[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+                const real value = logistic(sum[k][y] + (one_of_4(&weights[144], k) * __ldg(&cells[64 * y])));
+                auto *cells2 = &b1_base_state[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+                cells2[4096 * k + 64 * y] = value;
+            }
+        }
+    }
+}
+
+/* Updates target of out.
+   Sources from global memory; registers 1 x 1 x 1 sums. */
+INLINE void update3_target_of_out(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx target0_frames = call->target0_frames;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = ((item / 64) / 64) % 4;
+    const idx example = ((item / 64) / 64) / 4;
+    const idx slot = (2 <= target0_frames) ? (t % 2) : 0;
+    cell *b2_target_of_out = call->b2_target_of_out + (wide)(example + examples * slot) * (16384);
+    float *target0 = call->target0 + (wide)(example * target0_frames + first_example * target0_frames + most(t + target0_frames - steps - 1, 0)) * (16384);
+    b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x] = target0[4096 * tile_k + 64 * tile_y + tile_x];
+}
+
+/* Updates error of out.
+   Sources from global memory; registers 1 x 1 x 1 sums. */
+INLINE void update4_error_of_out(const Call *call, idx t, idx block, idx thread) {
+    const idx pullback = call->pullback;
+    const idx target0_frames = call->target0_frames;
+    const idx segment = call->segment;
+    const idx examples = call->examples;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = ((item / 64) / 64) % 4;
+    const idx example = ((item / 64) / 64) / 4;
+    const idx slot = (2 <= target0_frames) ? (t % 2) : 0;
+    cell *b2_target_of_out = call->b2_target_of_out + (wide)(example + examples * slot) * (16384);
+    const idx slot2 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
+    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot2) * (16384);
+    const idx slot3 = t % (segment + 2);
+    cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot3) * (16384);
+    const real value = call->step_weights[t];
+    real term = 0.0f;
+    if (pullback) {
+        const real value2 = __ldg(&b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x]);
+        term = value2;
+    }
+    real term2 = 0.0f;
+    if (pullback == 0) {
+        const real value2 = __ldg(&b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x]);
+        const real value3 = value * (__ldg(&b1_base_state[4096 * tile_k + 64 * tile_y + tile_x]) - value2);
+        term2 = value3;
+    }
+    b3_error_of_out[4096 * tile_k + 64 * tile_y + tile_x] = if_equal(value, 0.0f, 0.0f, term + term2);
+}
+
+/* Updates base.state error.
+   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
+INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx target0_frames = call->target0_frames;
+    const idx segment = call->segment;
+    const idx examples = call->examples;
+    const float *weights = call->weights;
+    const idx block_x = block % 2;
+    const idx block_y = (block / 2) % 2;
+    const idx example = (block / 2) / 2;
+    const idx thread_x = thread % 32;
+    const idx thread_y = thread / 32;
+    const idx slot = t % (segment + 2);
+    cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot) * (16384);
+    const idx slot2 = (t + 1) % (segment + 2);
+    cell *b4_base_state_error_after = call->b4_base_state_error + (wide)(example + examples * slot2) * (16384);
+    const idx slot3 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
+    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot3) * (16384);
+    cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+    real sum[4][8];
+    UNROLL for (idx k = 0; k < 4; ++k) {
+        UNROLL for (idx y = 0; y < 8; ++y) {
+            sum[k][y] = 0.0f;
+        }
+    }
+    /* window(base.state.lateral.weights' * base.state error[t+1], 3x3, offset (-1, -1)) */
+    if (0 <= t && t <= steps - 1) {
+        for (idx i = thread; i < 4624; i += 128) {
+            const idx x = i % 34;
+            const idx y = (i / 34) % 34;
+            const idx c = (i / 34) / 34;
+            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+            shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
+        }
+        __syncthreads();
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                UNROLL for (idx v = 0; v < 3; ++v) {
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        UNROLL for (idx y = 0; y < 8; ++y) {
+                            auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                            auto *taps = &weights[36 * c + 4 * u];
+                            sum[k][y] += one_of_4(&taps[12 * v + 160], k) * cells[34 * v + 34 * y];
+                        }
+                    }
+                }
+            }
+        }
+    }
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        UNROLL for (idx k = 0; k < 4; ++k) {
+            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
+                real term = 0.0f;
+                if (1 <= t && t <= steps && 1 <= target0_frames) {
+                    auto *cells = &b3_error_of_out[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+                    term = __ldg(&cells[4096 * k + 64 * y]);
+                }
+                auto *cells = &b1_base_state[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+                const real value = __ldg(&cells[4096 * k + 64 * y]);
+                auto *cells2 = &b4_base_state_error[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+                cells2[4096 * k + 64 * y] = (sum[k][y] + term) * (value * (1.0f - value));
+            }
+        }
+    }
+}
+
+/* Updates input_gradient(image).
+   Sources from global memory; registers 1 x 8 x 1 sums. */
+INLINE void update6_input_gradient_image(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx input_gradient0_frames = call->input_gradient0_frames;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const float *weights = call->weights;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 8;
+    const idx example = (item / 64) / 8;
+    const idx slot = t % (segment + 2);
+    cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+    float *input_gradient0 = call->input_gradient0 + (wide)(example * input_gradient0_frames + first_example * input_gradient0_frames + most(input_gradient0_frames + t - steps - 1, 0)) * (4096);
+    real sum[8];
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        sum[y] = 0.0f;
+    }
+    /* window(base.state.input.weights' * base.state error[t], 1x1) */
+    UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+        UNROLL for (idx y = 0; y < 8; ++y) {
+            auto *cells = &b4_base_state_error[4096 * c + 512 * tile_y + tile_x];
+            sum[y] += __ldg(&weights[c + 304]) * __ldg(&cells[64 * y]);
+        }
+    }
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        input_gradient0[512 * tile_y + 64 * y + tile_x] += sum[y];
+    }
+}
+
+/* Sums the gradient of loss.
+   Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
+INLINE void correlate7_loss(const Call *call, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx pullback = call->pullback;
+    const idx target0_frames = call->target0_frames;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx first_step = call->first_step;
+    const idx last_step = call->last_step;
+    const idx worker = 128 * block + thread;
+    const idx lane = worker % 32;
+    const idx slice = worker / 32;
+    real sum[4];
+    UNROLL for (idx i = 0; i < 4; ++i) {
+        sum[i] = 0.0f;
+    }
+    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
+        const idx step = unit % (last_step - first_step + 1);
+        const idx example = unit / (last_step - first_step + 1);
+        const idx t = first_step + step;
+        if (1 <= t && t <= steps && 1 <= target0_frames && pullback == 0) {
+            const idx slot = t % (segment + 2);
+            cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot) * (16384);
+            for (idx place = lane; place < 1024; place += 32) {
+                const idx tile_x = place % 64;
+                const idx tile_y = place / 64;
+                real error[4][4];
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real value = call->step_weights[t];
+                        auto *cells = &b3_error_of_out[256 * tile_y + tile_x];
+                        const real value2 = __ldg(&cells[4096 * k + 64 * y]);
+                        error[y][k] = if_equal(value, 0.0f, 0.0f, value2 * (value2 * (0.5f / value)));
+                    }
+                }
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        sum[k] += error[y][k];
+                    }
+                }
+            }
+        }
+    }
+    const idx fresh = first_example == 0 && last_step == steps;
+    partial *to = call->partials + (4 * slice);
+    add_warp_sums(to, sum, lane, fresh);
+}
+
+/* Sums the gradient of base.state.input.weights.
+   Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
+INLINE void correlate8_base_state_input_weights(const Call *call, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx moving = call->moving;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx first_step = call->first_step;
+    const idx last_step = call->last_step;
+    const idx worker = 128 * block + thread;
+    const idx lane = worker % 32;
+    const idx slice = worker / 32;
+    real sum[4];
+    UNROLL for (idx i = 0; i < 4; ++i) {
+        sum[i] = 0.0f;
+    }
+    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
+        const idx step = unit % (last_step - first_step + 1);
+        const idx example = unit / (last_step - first_step + 1);
+        const idx t = first_step + step;
+        if (1 <= t && t <= steps) {
+            const idx slot = t % (segment + 2);
+            cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+            const idx slot2 = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+            cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
+            for (idx place = lane; place < 1024; place += 32) {
+                const idx tile_x = place % 64;
+                const idx tile_y = place / 64;
+                real error[4][4];
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *cells = &b4_base_state_error[256 * tile_y + tile_x];
+                        error[y][k] = __ldg(&cells[4096 * k + 64 * y]);
+                    }
+                }
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    auto *cells = &b0_base_image[256 * tile_y + tile_x];
+                    const real source = __ldg(&cells[64 * y]);
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        sum[k] += error[y][k] * source;
+                    }
+                }
+            }
+        }
+    }
+    const idx fresh = first_example == 0 && last_step == steps;
+    partial *to = call->partials + (4 * slice + 1056);
+    add_warp_sums(to, sum, lane, fresh);
+}
+
+/* Sums the gradient of base.state.lateral.weights.
+   Registers 4 x 4 x 3 x 1 weights; 264 slices of the cells, each for a warp. */
+INLINE void correlate9_base_state_lateral_weights(const Call *call, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx first_step = call->first_step;
+    const idx last_step = call->last_step;
+    const idx worker = 128 * block + thread;
+    const idx lane = worker % 32;
+    const idx item = (worker / 32) % 3;
+    const idx slice = (worker / 32) / 3;
+    real sum[48];
+    UNROLL for (idx i = 0; i < 48; ++i) {
+        sum[i] = 0.0f;
+    }
+    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
+        const idx step = unit % (last_step - first_step + 1);
+        const idx example = unit / (last_step - first_step + 1);
+        const idx t = first_step + step;
+        if (1 <= t && t <= steps) {
+            const idx slot = t % (segment + 2);
+            cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+            const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
+            cell *b1_base_state_before = call->b1_base_state + (wide)(example + examples * slot2) * (16384);
+            for (idx place = lane; place < 1024; place += 32) {
+                const idx tile_x = place % 64;
+                const idx tile_y = place / 64;
+                real error[4][4];
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *cells = &b4_base_state_error[256 * tile_y + tile_x];
+                        error[y][k] = __ldg(&cells[4096 * k + 64 * y]);
+                    }
+                }
+                UNROLL for (idx c = 0; c < 4; ++c) {
+                    UNROLL for (idx v = 0; v < 3; ++v) {
+                        UNROLL for (idx y = 0; y < 4; ++y) {
+                            const idx row = copied_nearby(WRAP, 4 * tile_y + v + y - 1, 64);
+                            const idx column = copied_nearby(WRAP, item + tile_x - 1, 64);
+                            auto *cells = &b1_base_state_before[64 * row + column];
+                            const real source = __ldg(&cells[4096 * c]);
+                            UNROLL for (idx k = 0; k < 4; ++k) {
+                                sum[12 * c + 4 * v + k] += error[y][k] * source;
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    const idx fresh = first_example == 0 && last_step == steps;
+    partial *to = call->partials + (144 * slice + 48 * item + 2112);
+    add_warp_sums(to, sum, lane, fresh);
+}
+
+/* Wave 0 of each turn of the forward pass:
+     base.state
+     initial base.state
+     base.image */
+extern "C" __global__ void __launch_bounds__(128, 4) forward_0(const Call arguments) {
+    const Call *call = &arguments;
+    const idx steps = call->steps;
+    const idx moving = call->moving;
+    const idx examples = call->examples;
+    const idx first_step = call->first_step;
+    const idx last_step = call->last_step;
+    const idx turn = call->turn;
+    idx block = blockIdx.x;
+    if (1 <= turn && first_step + turn <= last_step + 1 && 2 <= first_step + turn && first_step + turn <= steps + 1) {
+        if (block < 4 * examples) return update2_base_state(call, first_step + turn - 1, block, threadIdx.x);
+        block -= 4 * examples;
+    }
+    if (1 <= turn && first_step + turn <= last_step + 1 && first_step + turn == 1) {
+        if (block < 128 * examples) return update1_initial_base_state(call, first_step + turn - 1, block, threadIdx.x);
+        block -= 128 * examples;
+    }
+    if (0 <= turn && first_step + turn <= last_step && (moving ? (1 <= first_step + turn && first_step + turn <= steps) : (first_step + turn == 1))) {
+        if (block < 32 * examples) return update0_base_image(call, first_step + turn, block, threadIdx.x);
+    }
+}
+
+/* Wave 0 of each turn of the backward pass:
+     input_gradient(image)
+     base.state error
+     error of out
+     target of out */
+extern "C" __global__ void __launch_bounds__(128, 4) backward_0(const Call arguments) {
+    const Call *call = &arguments;
+    const idx steps = call->steps;
+    const idx pullback = call->pullback;
+    const idx target0_frames = call->target0_frames;
+    const idx examples = call->examples;
+    const idx first_step = call->first_step;
+    const idx last_step = call->last_step;
+    const idx turn = call->turn;
+    idx block = blockIdx.x;
+    if (first_step + turn <= last_step + 3 && 3 <= turn && turn <= last_step + 2 && last_step <= steps + turn - 3 && pullback) {
+        if (block < 4 * examples) return update6_input_gradient_image(call, last_step - turn + 3, block, threadIdx.x);
+        block -= 4 * examples;
+    }
+    if (first_step + turn <= last_step + 2 && 2 <= turn && turn <= last_step + 1 && last_step <= steps + turn - 2) {
+        if (block < 4 * examples) return update5_base_state_error(call, last_step - turn + 2, block, threadIdx.x);
+        block -= 4 * examples;
+    }
+    if (first_step + turn <= last_step + 1 && 1 <= turn && turn <= last_step && last_step <= steps + turn - 1 && 1 <= target0_frames) {
+        if (block < 128 * examples) return update4_error_of_out(call, last_step - turn + 1, block, threadIdx.x);
+        block -= 128 * examples;
+    }
+    if (first_step + turn <= last_step && 0 <= turn && turn <= last_step - 1 && last_step <= steps + turn && 1 <= target0_frames && ((2 <= target0_frames) || (last_step == steps + turn))) {
+        if (block < 128 * examples) return update3_target_of_out(call, last_step - turn, block, threadIdx.x);
+    }
+}
+
+/* The gradients of the weights:
+     loss
+     base.state.input.weights
+     base.state.lateral.weights */
+extern "C" __global__ void __launch_bounds__(128, 3) correlate(const Call arguments) {
+    const Call *call = &arguments;
+    idx block = blockIdx.x;
+    if (block < 66) return correlate7_loss(call, block, threadIdx.x);
+    block -= 66;
+    if (block < 66) return correlate8_base_state_input_weights(call, block, threadIdx.x);
+    block -= 66;
+    if (block < 198) return correlate9_base_state_lateral_weights(call, block, threadIdx.x);
+}
+
+/* Adds up the slices' partial sums, a thread for each parameter. */
+extern "C" __global__ void __launch_bounds__(128) napc_reduce(const Call arguments) {
+    const idx p = blockIdx.x * 128 + threadIdx.x;
+    if (p <= 148) arguments.gradient[p] = sum_partials(&arguments, arguments.partials, p);
+}
+

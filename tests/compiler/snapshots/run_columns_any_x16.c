@@ -1,0 +1,142 @@
+/* Updates base.image.
+   Lanes hold columns; registers 1 x 1 x 1 sums. */
+static __attribute__((noinline)) void update0_base_image(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
+    const idx height = call->height;
+    const idx width = call->width;
+    const idx steps = call->steps;
+    const idx input0_frames = call->input0_frames;
+    const idx slot_size = 16 * ((width + 15) / 16) * height;
+    cell *b0_base_image = call->b0_base_image + slot_size * team;
+    const idx channel_stride = 16 * ((width + 15) / 16);
+    for (idx tile_y = begin; tile_y < end; ++tile_y) {
+        for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+            float *input0 = call->input0 + (wide)(example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (height * width);
+            store(&b0_base_image[16 * tile_x + channel_stride * tile_y], load_some(&input0[16 * tile_x + tile_y * width], width - 16 * tile_x));
+        }
+    }
+}
+
+/* Updates initial base.state.
+   Lanes hold columns; registers 1 x 1 x 1 sums. */
+static __attribute__((noinline)) void update1_initial_base_state(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
+    const idx height = call->height;
+    const idx width = call->width;
+    const idx slot = 2 * team + (t % 2);
+    const idx slot_size = 128 * (width / 16) + 128 * height + 64 * (width / 16) * height + 256;
+    cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
+    const idx channel_stride = 16 * (width / 16) + 32;
+    const idx row_stride = 64 * (width / 16) + 128;
+    for (idx tile_y = begin; tile_y < end; ++tile_y) {
+        for (idx tile_k = 0; tile_k < 4; ++tile_k) {
+            for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+                store(&b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y], splat(0.0f));
+            }
+        }
+    }
+    fill_frame(b1_base_state, 4, channel_stride, extent(height, 1, 1, row_stride), extent(width, 1, 1, 1), WRAP, 0.0f, begin, least(end, height));
+}
+
+/* Updates base.state.
+   Lanes hold columns; registers 4 x 4 x 1 sums. */
+static __attribute__((noinline)) void update2_base_state(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
+    const idx height = call->height;
+    const idx width = call->width;
+    const float *weights = call->weights;
+    const idx slot = 2 * team + ((t + 1) % 2);
+    const idx slot_size = 128 * (width / 16) + 128 * height + 64 * (width / 16) * height + 256;
+    cell *b1_base_state_before = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
+    const idx channel_stride = 16 * (width / 16) + 32;
+    const idx row_stride = 64 * (width / 16) + 128;
+    const idx slot_size2 = 16 * ((width + 15) / 16) * height;
+    cell *b0_base_image = call->b0_base_image + slot_size2 * team;
+    const idx channel_stride2 = 16 * ((width + 15) / 16);
+    const idx slot2 = 2 * team + (t % 2);
+    cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot2 * slot_size + 144;
+    for (idx tile_y = begin; tile_y < end; ++tile_y) {
+        for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+            real sum[4][4];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    sum[k][y] = splat(0.0f);
+                }
+            }
+            /* window(base.state.lateral.weights * base.state[t-1], 3x3, offset (-1, -1)) */
+            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                    UNROLL for (idx v = 0; v < 3; ++v) {
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            UNROLL for (idx y = 0; y < 4; ++y) {
+                                sum[k][y] += splat(weights[36 * c + 12 * v + 4 * u + k]) * load(&b1_base_state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + row_stride * v + row_stride * y + u - row_stride - 1]);
+                            }
+                        }
+                    }
+                }
+            }
+            UNROLL for (idx y = 0; y < 4; ++y) {
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    if (4 * tile_y + y <= height - 1) {
+                        const real value = splat(weights[k + 144]) * load(&b0_base_image[16 * tile_x + 4 * channel_stride2 * tile_y + channel_stride2 * y]);
+                        store(&b1_base_state[16 * tile_x + 4 * row_stride * tile_y + channel_stride * k + row_stride * y], logistic(sum[k][y] + value));
+                    }
+                }
+            }
+        }
+    }
+    fill_frame(b1_base_state, 4, channel_stride, extent(height, 1, 1, row_stride), extent(width, 1, 1, 1), WRAP, 0.0f, 4 * begin, least(4 * end, height));
+}
+
+/* Updates output(out).
+   Lanes hold columns; registers 1 x 1 x 1 sums. */
+static __attribute__((noinline)) void update3_output_out(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
+    const idx height = call->height;
+    const idx width = call->width;
+    const idx steps = call->steps;
+    const idx output0_frames = call->output0_frames;
+    const idx slot = 2 * team + (t % 2);
+    const idx slot_size = 128 * (width / 16) + 128 * height + 64 * (width / 16) * height + 256;
+    cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
+    const idx channel_stride = 16 * (width / 16) + 32;
+    const idx row_stride = 64 * (width / 16) + 128;
+    float *output0 = call->output0 + (wide)(example * output0_frames + most(output0_frames + t - steps - 1, 0)) * (4 * height * width);
+    for (idx tile_y = begin; tile_y < end; ++tile_y) {
+        for (idx tile_k = 0; tile_k < 4; ++tile_k) {
+            for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+                const real value = load(&b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y]);
+                store_some(&output0[16 * tile_x + height * tile_k * width + tile_y * width], width - 16 * tile_x, value);
+            }
+        }
+    }
+}
+
+/* One thread's share of a call. */
+void napc_main(const Call *call, idx thread) {
+    const idx batch = call->batch;
+    const idx height = call->height;
+    const idx steps = call->steps;
+    const idx first_output = call->first_output;
+    const idx moving = call->moving;
+    const idx teams = call->teams;
+    const idx members = call->members;
+    const idx team = (thread / members), member = (thread % members);
+    for (idx example = team; example < batch; example += teams) {
+        for (idx t = 0; t < steps + 1; ++t) {
+            if (moving ? (1 <= t && t <= steps) : (t == 1)) {
+                update0_base_image(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                meet(call->barriers, team, members);
+            }
+            if (t == 0) {
+                update1_initial_base_state(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                meet(call->barriers, team, members);
+            }
+            if (1 <= t && t <= steps) {
+                update2_base_state(call, team, example, t, share(0, (height + 3) / 4, member, members), share(0, (height + 3) / 4, member + 1, members));
+                meet(call->barriers, team, members);
+            }
+            if (1 <= t && t <= steps && first_output <= t) {
+                update3_output_out(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                meet(call->barriers, team, members);
+            }
+        }
+    }
+}
+
