@@ -15,6 +15,8 @@ COMMANDS: dict[str, str] = {
     "check": "Report every fault in a spec.",
     "compile": "Write a spec's CUDA and C kernels as a bundle.",
     "run": "Run a network on pictures.",
+    "train": "Learn a network's parameters from examples.",
+    "show": "Draw a pyramid, its activities and its weights.",
     "explain": "Show the kernels that a call launches, and what they use.",
     "tune": "Search for a faster kernel layout on this machine.",
     "bench": "Time a network, beside PyTorch and JAX.",

@@ -26,11 +26,13 @@ _FEWEST_TILED_THREADS = 128
 def load_layout(network: Network, layout: LayoutSource | None = None) -> Layout:
     """The spec's own layout, with each of `history`, `memory`, `cpu` and `cuda` that `layout` has in its place.
 
-    Raises `SpecError` for one that is misspelt or impossible.
+    A `Layout` replaces all four. Raises `SpecError` for one that is misspelt or impossible.
     """
     written, places = dict(network.layout), dict(network.layout_places)
-    if layout is not None:
-        given, given_places = _read(as_written(layout) if isinstance(layout, Layout) else layout)
+    if isinstance(layout, Layout):
+        written, places = _read(as_written(layout))
+    elif layout is not None:
+        given, given_places = _read(layout)
         written |= given
         places = {keys: place for keys, place in places.items() if keys[0] not in given} | given_places
     reader = _Reader(network, places)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import product
 from math import ceil, log, prod
 
 from napc.codegen.choices import MOST_SHARED, choices, fusing
@@ -24,7 +23,7 @@ Fault = tuple[Keys, str]
 
 MOST_THREADS = 1024
 _VECTOR_REGISTERS = 32  # with AVX-512 and NEON
-_BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
+BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
 _ADDRESS_REGISTERS = 24  # of a CUDA thread, for its pointers and indices
 _SMALLEST_DEVICE = {"threads": 1, "lanes": 8, "processors": 1, "shared_limit": MOST_SHARED, "memory": 1 << 60}
 
@@ -82,18 +81,28 @@ def _tiles(own: TargetLayout) -> Iterator[Fault]:
             yield (*keys, "tile"), f"{limit}; {[most // columns, columns]} fits"
 
 
-def register_limit(target: str, threads: int | None) -> int:
+def _register_limit(target: str, threads: int | None) -> int:
     """The registers that a thread has for sums and their operands."""
     if target == "cpu":
         return _VECTOR_REGISTERS
-    share = _BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS) // 8 * 8
+    share = BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS) // 8 * 8
     return min(share, _THREAD_REGISTERS) - _ADDRESS_REGISTERS
 
 
-def registers_needed(update: Update, registers: tuple[int, ...]) -> int:
-    """Its sums, and the weights or the sources, whichever are fewer, while the others pass through one more."""
-    channels, cells = min(registers[0], update.channels), prod(registers[1:])
-    return len(gather_sums(update)[1]) * channels * cells + min(channels, cells) + 1
+def _registers_needed(sums: int, channels: int, cells: int) -> int:
+    """The sums, and the weights or the sources, whichever are fewer, while the others pass through one more."""
+    return sums * channels * cells + min(channels, cells) + 1
+
+
+def _smaller_tiles(wanted: tuple[int, int, int], most_sums: int) -> list[tuple[int, int, int]]:
+    """The nearest first."""
+    tiles = (
+        (k, y, x)
+        for k in range(1, min(wanted[0], most_sums) + 1)
+        for y in range(1, min(wanted[1], most_sums // k) + 1)
+        for x in range(1, min(wanted[2], most_sums // (k * y)) + 1)
+    )
+    return sorted(tiles, key=lambda tile: sum(log(a / b) ** 2 for a, b in zip(tile, wanted, strict=True)))
 
 
 class _Updates:
@@ -133,29 +142,24 @@ class _Updates:
 
         updates = [update for update in self.summing("run") if is_governed(update.grid.layer)]
         updates = updates or [update for update in self.summing("gradient") if is_governed(update.grid.layer)]
-        limit = register_limit(self.target, self.own.threads)
+        limit = _register_limit(self.target, self.own.threads)
+        kinds = {(len(gather_sums(update)[1]), update.channels) for update in updates}
 
-        def needed(option: tuple[int, ...]) -> int:
-            return max((registers_needed(update, option) for update in updates), default=0)
+        def needed(tile: tuple[int, int, int]) -> int:
+            return max((_registers_needed(n, min(tile[0], k), tile[1] * tile[2]) for n, k in kinds), default=0)
 
         if needed(registers) > limit:
-            sides = (range(1, min(side, limit) + 1) for side in registers)
-            options = sorted((o for o in product(*sides) if prod(o) < limit), key=lambda o: _distance(o, registers))
-            nearby = next((list(option) for option in options if needed(option) <= limit), None)
+            nearby = next((list(tile) for tile in _smaller_tiles(registers, limit) if needed(tile) <= limit), None)
             has = f"the largest processors have {limit} vector registers"
             if self.target == "cuda":
                 has = f"a thread{f' in a block of {self.own.threads}' * bool(self.own.threads)} can spare {limit}"
             fix = f"{nearby} fits" if nearby else "remove this, and napc chooses the smallest tile"
-            yield (*keys, "registers"), f"{list(registers)} takes {needed(registers)} registers, and {has}; {fix}"
+            yield (*keys, "registers"), f"{list(registers)} takes {needed(registers):,} registers, and {has}; {fix}"
 
 
 def is_staged(update: Update) -> bool:
     """Whether a tiled block would bring some of its sources into shared memory."""
     return any(stage_shape(window, (1, 1)) for node in gather_sums(update)[1] for _, window in node.parts)
-
-
-def _distance(option: tuple[int, ...], wanted: tuple[int, ...]) -> float:
-    return sum(log(a / b) ** 2 for a, b in zip(option, wanted, strict=True))
 
 
 def _resident(network: Network, layout: Layout) -> Iterator[Fault]:
@@ -177,7 +181,7 @@ def _memory(network: Network, layout: Layout) -> Iterator[Fault]:
         return
     sizes = Sizes(1, *network.size, network.steps)
     runs = (dry_run(network, layout, target, "run", sizes, _SMALLEST_DEVICE) for target in ("cpu", "cuda"))
-    if (least := min(sum(run.buffers.values()) for run in runs)) > layout.memory:
+    if (least := max(sum(run.buffers.values()) for run in runs)) > layout.memory:
         limit = f"even a run of one example takes {least:,} bytes, over these {layout.memory:,}"
         yield ("memory",), f"{limit}; {_kibibytes(least)} KiB fits"
 

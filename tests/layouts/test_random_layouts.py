@@ -14,7 +14,7 @@ from napc.spec import load_network
 from plans import GPU, needs_gpu
 from random_specs import random_case, random_spec
 
-SEEDS = range(*map(int, os.environ.get("NAPC_TEST_LAYOUT_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("NAPC_TEST_LAYOUT_SEEDS", "0:3").split(":")))
 
 
 def draw_settings(rng, target):

@@ -1,0 +1,161 @@
+"""napc explain"""
+
+from __future__ import annotations
+
+import sys
+from math import ceil
+from typing import Annotated, Literal
+
+import typer
+
+from napc.bench.workload import Workload
+from napc.cli import options
+from napc.cli.options import counted
+from napc.codegen.cuda import WARP
+from napc.codegen.dry_run import DryRun
+from napc.codegen.layout_file import load_layout
+from napc.codegen.loops import gather_sums
+from napc.ir.program import Update
+from napc.tuning.cards import CARDS, Card, card_of
+from napc.tuning.costs import Cost
+from napc.tuning.explain import Kernel, kernels_of, memory_of, plan_call, programs, with_resources
+from napc.tuning.units import bytes_text, count_text, seconds_text
+from napc_runtime.devices import open_device
+from napc_runtime.launch import MOST_DIRECT
+
+Arch = Annotated[str, typer.Option("--arch", metavar="ARCH", help=f"The GPU: {', '.join(CARDS)}.")]
+Target = Annotated[
+    Literal["cuda", "cpu"], typer.Option("--target", help="cpu explains the C kernels for this machine.")
+]
+Ir = Annotated[bool, typer.Option("--ir", help="Also print the program after each pass.")]
+
+
+def explain(
+    spec: options.Spec,
+    arch: Arch = "sm_90",
+    target: Target = "cuda",
+    batch: options.Batch = 1,
+    size: options.Size = None,
+    steps: options.Steps = None,
+    gradient: options.Gradient = False,
+    layout: options.LayoutFile = None,
+    settings: options.Constants = None,
+    threads: options.Threads = None,
+    ir: Ir = False,
+) -> None:
+    """Shows the kernels that a call would launch: what is fused in each, what it uses, and what bounds its time.
+
+    This needs no GPU, and nothing is run or timed. Figures marked ~ are estimates.
+    """
+    card, network = card_of(arch), options.read_network(spec, settings)
+    chosen, workload = load_layout(network, layout), Workload(batch, options.parse_size(size), steps, gradient)
+    if target == "cuda":
+        facts, memory = card.facts(), card.memory
+        device = f"{arch}, as on the {card.name} with {card.processors} multiprocessors"
+    else:
+        cpu = open_device("cpu", threads)
+        facts, memory = cpu.facts(), cpu.memory()
+        device = f"this processor, with {counted(cpu.threads, 'thread')} and {facts['lanes']} lanes"
+    run = plan_call(network, chosen, workload, target, facts, memory)
+    for departure in run.departures:
+        print(f"warning: {departure}", file=sys.stderr)
+
+    kernels = kernels_of(run)
+    call = "{height} rows by {width} columns, ".format_map(run.variables) + counted(run.variables["steps"], "step")
+    typer.secho(f"{Workload(batch, gradient=gradient).describe(network.name)}: {call}", bold=True)
+    print(f"For {device}.\nPlan {run.choice.name}: {_launches(run, kernels)}.{_history(run)}")
+    if target == "cuda":
+        kernels, missing = with_resources(run, kernels, arch)
+        _print_launches(kernels, card)
+        _print_roofline(kernels, card)
+        if missing:
+            print(f"\nRegisters, spills and occupancy are unknown: {missing}")
+    for kernel in (kernel for kernel in kernels if kernel.parts):
+        _print_parts(kernel)
+    _print_memory(run, memory)
+    print("\n~ marks an estimate, counted from the program. Nothing was run or timed.")
+    before = None
+    for name, program in programs(network, chosen, run) if ir else ():
+        typer.secho(f"\nAfter {name}", bold=True)
+        print("unchanged" if str(program) == before else program)
+        before = str(program)
+
+
+def _launches(run: DryRun, kernels: list[Kernel]) -> str:
+    if run.choice.target == "cpu":
+        return f"{counted(run.variables['teams'], 'team')} of {counted(run.variables['members'], 'thread')}"
+    count = sum(kernel.launches for kernel in kernels)
+    text = "1 launch a call" if count == 1 else f"{count:,} launches a call"
+    portions = ceil(run.variables["batch"] / run.variables["chunk"])
+    return text + ", replayed as one graph" * (count > MOST_DIRECT) + f", in {portions:,} portions" * (portions > 1)
+
+
+def _history(run: DryRun) -> str:
+    if (kept := run.variables.get("segment")) is None:
+        return ""
+    if kept == run.variables["steps"]:
+        return " All steps are kept for the backward pass."
+    return f" The backward pass keeps {counted(kept, 'step')} at a time, and computes the others again."
+
+
+def _print_launches(kernels: list[Kernel], card: Card) -> None:
+    rows = []
+    for kernel in kernels:
+        blocks = " to ".join(f"{count:,}" for count in dict.fromkeys(kernel.blocks))
+        compiled = ["?"] * 3
+        if used := kernel.resources:
+            at_once = card.blocks_at_once(kernel.threads, used.registers, kernel.shared)
+            occupancy = at_once * ceil(kernel.threads / WARP) * WARP / card.threads
+            compiled = [str(used.registers), bytes_text(used.spill_bytes), f"{occupancy:.0%} ({at_once})"]
+        sizes = f"{kernel.launches:,}", blocks, str(kernel.threads), bytes_text(kernel.shared)
+        rows.append([kernel.name, *sizes, *compiled])
+    heads = ["kernel", "launches", "blocks", "threads", "shared", "registers", "spills", "~occupancy"]
+    _print_table("Launches (occupancy: the most, and its blocks on a multiprocessor)", "<>>>>>>>", [heads, *rows])
+
+
+def _print_roofline(kernels: list[Kernel], card: Card) -> None:
+    def row(name: str, cost: Cost, seconds: float, limit: str) -> list[str]:
+        intensity = f"{cost.flops / cost.bytes:.1f}" if cost.bytes else ""
+        return [name, count_text(cost.flops), bytes_text(cost.bytes), intensity, seconds_text(seconds), limit]
+
+    rows, total = [], 0.0
+    for kernel in (kernel for kernel in kernels if kernel.parts):
+        cost = kernel.cost
+        seconds, limit = max((cost.flops / card.flops, "arithmetic"), (cost.bytes / card.bandwidth, "memory"))
+        rows.append(row(kernel.name, cost, seconds, limit))
+        total += seconds
+    if len(rows) > 1:
+        rows.append(row("in all", sum((kernel.cost for kernel in kernels), Cost()), total, ""))
+    peaks = f"{card.flops / 1e12:g} TFLOP/s and {card.bandwidth / 1e12:g} TB/s"
+    heads = ["kernel", "~FLOPs", "~bytes", "~FLOPs/byte", "~bound", "set by"]
+    _print_table(f"Roofline of a call (at a nominal {peaks}; no caches, no launch time)", "<>>>><", [heads, *rows])
+
+
+def _print_parts(kernel: Kernel) -> None:
+    """The dearest first. Where there are sums to lay out, a second line says how, and whose settings count."""
+    rows = [["~FLOPs", "~bytes", "computed together"]]
+    for part, cost in sorted(kernel.parts, key=lambda pair: (-pair[1].flops, -pair[1].bytes)):
+        operation = part.operation
+        title = operation.title if isinstance(operation, Update) else f"sum for {operation.title}"
+        rows.append([count_text(cost.flops), bytes_text(cost.bytes), title])
+        if not isinstance(operation, Update):
+            rows.append(["", "", f"  {part.layout}"])
+        elif gather_sums(operation)[1]:
+            rows.append(["", "", f"  {part.layout} (layer {operation.grid.layer})"])
+    _print_table(f"Fused in {kernel.name}", ">><", rows)
+
+
+def _print_memory(run: DryRun, available: int) -> None:
+    sizes = memory_of(run)
+    total = sum(sizes.values())
+    _print_table("Memory", "<>", [[name, bytes_text(size)] for name, size in {**sizes, "in all": total}.items()])
+    if total > available:
+        print(f"  That is more than the device's {bytes_text(available)}, so the call would be refused.")
+
+
+def _print_table(title: str, alignments: str, rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    typer.secho(f"\n{title}", bold=True)
+    for row in rows:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
+        print("", "  ".join(cells).rstrip(), sep="  ")

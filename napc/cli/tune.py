@@ -1,0 +1,122 @@
+"""napc tune"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from napc.bench.workload import Workload
+from napc.cli import options
+from napc.cli.options import counted
+from napc.codegen.layout_file import TARGETS, load_layout
+from napc.spec import find_spec
+from napc.tuning.contender import describe_machine
+from napc.tuning.layout_text import layout_text
+from napc.tuning.search import Result, Search, Trial
+from napc.tuning.units import seconds_text
+from napc_runtime import ArgumentError
+
+Out = Annotated[
+    Path | None, typer.Option("-o", "--out", metavar="FILE", help="The layout file; by default NAME.layout.yaml.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+Budget = Annotated[float, typer.Option("--budget", metavar="SECONDS", help="How long to search.")]
+Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="auto, cpu or cuda; cuda-sim rehearses.")]
+
+_ENDINGS = {
+    "exhausted": "no nearby layout is left to try",
+    "budget": "the time is up; a larger --budget tries more",
+    "interrupted": "interrupted",
+}
+
+
+def tune(
+    spec: options.Spec,
+    out: Out = None,
+    budget: Budget = 60,
+    backend: Backend = "auto",
+    batch: options.Batch = 1,
+    size: options.Size = None,
+    steps: options.Steps = None,
+    gradient: options.Gradient = False,
+    layout: options.LayoutFile = None,
+    settings: options.Constants = None,
+    threads: options.Threads = None,
+    force: Force = False,
+) -> None:
+    """Searches for the layout that makes one kind of call fastest on this machine, and writes it as a file.
+
+    Each candidate has to give the default layout's results before it is timed. If none is faster, the file holds
+    the default. Ctrl-C ends the search and keeps the best so far.
+    """
+    if not 0 < budget < math.inf:
+        raise typer.BadParameter(f"{budget:g} is not a number of seconds above 0", param_hint="--budget")
+    network = options.read_network(spec, settings)
+    path = out or Path(f"{network.name}.layout.yaml")
+    _check_destination(path, find_spec(spec), force)
+    workload = Workload(batch, options.parse_size(size), steps, gradient)
+    search = Search(network, load_layout(network, layout), workload, backend, threads)
+    subject = f"{workload.describe(network.name)}, on {describe_machine(search.device)}"
+    print(f"Tuning {subject}, for up to {budget:g} s.\n", flush=True)
+    result, tried = _search(search, budget)
+
+    heading = [f"Written by napc tune for {subject}.", _outcome(result), "Other calls and machines may differ."]
+    if search.device.name == "cuda-sim":
+        heading[-1] = "These are the simulator's times, which say nothing about a GPU."
+    targets = [target for target in TARGETS if target == search.device.target or target in network.layout]
+    text = layout_text(result.layout, targets, heading)
+    print(f"\nTried {counted(tried, 'layout')}: {_ENDINGS[result.ending]}.\n\n{text}")
+    try:
+        with path.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}; copy the layout from above") from None
+    print(f"Wrote {path}; use it with --layout {path}")
+    if result.ending == "interrupted":
+        raise KeyboardInterrupt
+
+
+def _check_destination(path: Path, spec: Path, force: bool) -> None:
+    """Before the search, so that its time is not wasted."""
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)) or path.is_dir():
+        raise ArgumentError(f"cannot write {path}; give -o a file in a folder that exists and is writable")
+    if path.exists() and path.samefile(spec):
+        raise ArgumentError(f"{path} is the spec itself; give -o another file")
+    if path.exists() and not force:
+        raise ArgumentError(f"{path} exists; give -o another file, or --force to replace it")
+
+
+def _search(search: Search, budget: float) -> tuple[Result, int]:
+    """Prints a line for each layout, above a bar of the time spent if there is a terminal."""
+    console, began, trials = Console(markup=False, highlight=False), time.monotonic(), list[Trial]()
+    columns = BarColumn(), TextColumn("{task.elapsed:.0f} of {task.total:g} s")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=budget)
+
+        def report(trial: Trial) -> None:
+            trials.append(trial)
+            progress.update(bar, completed=min(elapsed := time.monotonic() - began, 0.999 * budget))
+            print(f"{elapsed:5.0f} s  {trial.change:36} {_finding(trial)}", flush=True)
+
+        return search.run(budget, report), len(trials)
+
+
+def _finding(trial: Trial) -> str:
+    if trial.seconds is None:
+        return f"{trial.verdict}, so not timed: {trial.cause}"
+    speed = f"  {trial.speedup:.2f}x the best's speed" if trial.speedup else ""
+    return f"{seconds_text(trial.seconds):>8}{speed}{': kept' * (trial.verdict == 'faster')}"
+
+
+def _outcome(result: Result) -> str:
+    default = seconds_text(result.default_seconds)
+    if result.speedup == 1:
+        return f"No layout tried was faster than the default, at {default} a call."
+    return f"Measured {seconds_text(result.seconds)} a call, {result.speedup:.2f}x as fast as the default's {default}."

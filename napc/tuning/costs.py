@@ -1,0 +1,97 @@
+"""Estimates each operation's arithmetic and memory traffic over a whole call, by counting in the optimised program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import ceil, prod
+
+from napc.codegen.dry_run import DryRun
+from napc.ir.index import Int
+from napc.ir.program import Array, Correlation, Fold, Operation, Update, When
+from napc.ir.window import Tensor, Window
+from napc.spec.algebra import Call, Expr, walk
+from napc_runtime.launch import evaluate
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int = 0  # a multiply-add is two; any other primitive, even exp, is one
+    bytes: int = 0  # each activity that an operation reads or writes, once a step; not the weights
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+
+
+def costs(run: DryRun) -> dict[Operation, Cost]:
+    found = {}
+    for operation in run.plan.program.operations:
+        steps = [(_step_cost(run, operation, held), count) for held, count in _steps(run, operation).items()]
+        batch = run.variables["batch"]
+        found[operation] = sum((Cost(c.flops * n * batch, c.bytes * n * batch) for c, n in steps), Cost())
+    return found
+
+
+def _steps(run: DryRun, operation: Operation) -> Counter[frozenset[Int]]:
+    """How often it runs, by which of the conditions inside it hold then."""
+    steps, variables = run.variables["steps"], dict(run.variables)
+    segment = variables.get("segment", steps)
+    # Going back, all segments but the last are computed again.
+    again = (ceil(steps / segment) - 1) * segment if operation in run.plan.program.forward else 0
+    tests = {node.condition: node.condition.bare("python") for node in walk(*operation.roots) if isinstance(node, When)}
+    active, counts = operation.active.bare("python"), Counter[frozenset[Int]]()
+    for t in range(steps + 1):
+        variables["t"] = t
+        if evaluate(active, variables):
+            counts[frozenset(c for c, test in tests.items() if evaluate(test, variables))] += 1 + (0 < again >= t)
+    return counts
+
+
+def _live(roots: Iterable[Expr], held: frozenset[Int]) -> Iterator[Expr]:
+    seen, stack = set[Expr](), list(roots)
+    while stack:
+        if (node := stack.pop()) not in seen and (not isinstance(node, When) or node.condition in held):
+            seen.add(node)
+            stack.extend(node.operands)
+            yield node
+
+
+def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
+    """For one example."""
+    flops, channels = 0.0, dict[tuple[Tensor | Array, int], set[int]]()
+    for node in _live(operation.roots, held):
+        if isinstance(node, Call):
+            flops += operation.channels
+        elif isinstance(node, Window):
+            flops += _window_flops(run, node) or operation.channels * isinstance(operation, Correlation)
+            if node.source is not None:
+                read = range(*node.span) if node.span else range(node.depth)
+                channels.setdefault((node.source, node.lag), set()).update(node.first + c for c in read)
+        elif isinstance(node, Fold):
+            channels[node.source, 0] = set(range(node.source.channels))
+        elif isinstance(node, Array):
+            channels[node, 0] = set(range(node.channels))
+    moved = [(place, len(read)) for (place, _), read in channels.items() if not _is_at_hand(run, operation, place)]
+    for place in operation.stores if isinstance(operation, Update) else ():
+        if isinstance(place, Array) or run.plan.symbols[place] in run.plan.buffers:
+            moved.append((place, place.channels))
+    floats = sum(count * run.value(place.grid.rows * place.grid.columns) for place, count in moved)
+    return Cost(round(flops * run.value(operation.grid.rows * operation.grid.columns)), 4 * floats)
+
+
+def _window_flops(run: DryRun, window: Window) -> float:
+    """For all channels of a cell. Fixed zeros are left out, and a plain load costs nothing."""
+    weights = window.weights
+    if window.source is None or (window.is_single and not weights.learned and (weights.array == 1).all()):
+        return 0
+    links = int((weights.array != weights.zero).sum()) / prod(weights.array.shape[:2])
+    extents = zip(window.axes, window.source.grid.extents, strict=True)
+    return float(2 * links * prod(run.value(cells) for axis, cells in extents if not axis.taps))
+
+
+def _is_at_hand(run: DryRun, reader: Operation, place: Tensor | Array) -> bool:
+    """A resident kernel reads what its own pass has written from shared memory, where that has room."""
+    program = run.plan.program
+    own = next((updates for updates in (program.forward, program.backward) if reader in updates), ())
+    return run.choice.kind == "resident" and any(place in update.tensors for update in own)
