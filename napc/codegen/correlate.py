@@ -109,7 +109,7 @@ def build_correlation(target: Target, work: Work, item: Int, positions: Position
                 w.line(f"{errors}[{y}][{k}] = {target.broadcast('0.0f')};")
             with w.when(exists):
                 value = _error(at.target, work, cell, Tap(Axis(stride=across.ratio), at.column, phase_x, work.columns))
-                w.line(f"{errors}[{y}][{k}] = {at.mask_error(value)};")
+                w.line(f"{errors}[{y}][{k}] = {target.held(at.mask_error(value))};")
 
         with w.unrolled(c=tile.depth, v=tile.taps[0], u=tile.taps[1], y=tile.rows) as (c, v, u, y):
             factor = ""
@@ -119,7 +119,7 @@ def build_correlation(target: Target, work: Work, item: Int, positions: Position
                 column = replace(column, unrolled=tile_u.value is not None)
                 channel = (tile_k if window.span else tile_c * tile.depth + c) + window.first
                 source = at.target.read(at.target.view(window.source, window.lag), channel, row, column)
-                factor = f" * {w.constant('const real', 'source', at.mask_source(source))}"
+                factor = f" * {w.constant('const real', 'source', target.held(at.mask_source(source)))}"
             with w.loop("k", 0, tile.channels, unroll=True) as k:
                 slot = ((c * tile.taps[0] + v) * tile.taps[1] + u) * tile.channels + k
                 w.line(f"{sums}[{slot}] += {errors}[{y}][{k}]{factor};")

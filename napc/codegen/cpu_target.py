@@ -66,6 +66,9 @@ class CpuTarget(Target):
         channel, row, column = map(self.w.let, ("channel_stride", "row_stride", "column_stride"), storage.strides)
         return View(pointer, (channel, row, column))
 
+    def held(self, value: str) -> str:
+        return f"held({value})"
+
     def broadcast(self, scalar: str) -> str:
         return f"splat({scalar})"
 

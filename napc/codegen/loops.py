@@ -178,7 +178,9 @@ class _Contraction:
         target = self.target
         with self.cells() as (accumulator, cell), target.w.when(self.covers(window, cell)):
             source = self.read(window, view, cell, c, v, u, unrolled)
-            target.w.line(f"{accumulator} += {target.weight(window, cell, c, v, u)} * {source};")
+            weight = target.weight(window, cell, c, v, u)
+            weight = target.held(weight) if self.tile.cells > 1 else weight
+            target.w.line(f"{accumulator} += {weight} * {target.held(source)};")
 
     def add_split(self, window: Window, view: View, source: Tensor) -> None:
         """Neighbouring threads take neighbouring taps of a long sum."""

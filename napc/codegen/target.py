@@ -106,6 +106,10 @@ class Target(ABC):
     @abstractmethod
     def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str: ...
 
+    def held(self, value: str) -> str:
+        """A loaded value that several products use."""
+        return value
+
     def broadcast(self, scalar: str) -> str:
         return scalar
 

@@ -11,6 +11,12 @@ def _less(a: Expr | float, b: Expr | float, then: Expr | float, otherwise: Expr 
     return call("if_less", a, b, then, otherwise)
 
 
+def _to_winner(g: Expr, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    """To the second argument where low < high, else to the first. A result that was recovered from a scaled
+    activity is rounded, so it can stand in for the second argument only against 0."""
+    return _less(low, high, 0, g), _less(low, high, g, 0)
+
+
 def _one_minus_exp(y: Expr) -> Expr:
     """1 - exp(-y), by its series where the difference would cancel."""
     return _less(y, 0.03, y * (1 - y * (0.5 - y * (1 / 6))), 1 - call("exp", -y))
@@ -28,8 +34,8 @@ RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "pow": lambda g, y, a, b: (g * b * call("pow", a, b - 1), _less(0, a, g * y * call("ln", a), 0)),
     "floor": lambda g, y, a: (ZERO,),
     "abs": lambda g, y, a: (_less(0, a, g, _less(a, 0, -g, 0)),),
-    "max": lambda g, y, a, b: (_less(a, y, 0, g), _less(a, y, g, 0)),
-    "min": lambda g, y, a, b: (_less(y, a, 0, g), _less(y, a, g, 0)),
+    "max": lambda g, y, a, b: _to_winner(g, a, y if a == ZERO else b),
+    "min": lambda g, y, a, b: _to_winner(g, y if a == ZERO else b, a),
     "exp": lambda g, y, a: (call("if_equal", g, 0, 0, g * y),),
     "ln": lambda g, y, a: (g / a,),
     "root": lambda g, y, a: (g * 0.5 / y,),

@@ -66,7 +66,7 @@ static __attribute__((noinline)) void update2_base_state(const Call *call, idx t
                     UNROLL for (idx v = 0; v < 3; ++v) {
                         UNROLL for (idx k = 0; k < 4; ++k) {
                             UNROLL for (idx y = 0; y < 4; ++y) {
-                                sum[k][y] += splat(weights[36 * c + 12 * v + 4 * u + k]) * load(&b1_base_state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + row_stride * v + row_stride * y + u - row_stride - 1]);
+                                sum[k][y] += held(splat(weights[36 * c + 12 * v + 4 * u + k])) * held(load(&b1_base_state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + row_stride * v + row_stride * y + u - row_stride - 1]));
                             }
                         }
                     }
