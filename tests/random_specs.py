@@ -1,13 +1,14 @@
 """Small seeded specs that between them use the whole language, and synthetic data to feed them.
 
-Every transfer is smooth, so finite differences are accurate, and every activity is bounded.
+Every activity is bounded. So that finite differences are accurate, every transfer is smooth, but for maxima,
+which random values keep off their ties. That leaves out `winner_takes_most`, which jumps.
 """
 
 import random
 
 import numpy as np
 
-from napc.spec import initial_parameters
+from napc.spec import initial_parameters, load_network
 
 BORDERS = ["zero", 0.3, "wrap", "reflect", "symmetric", "edge", "fade"]
 SCALES = [[1], [1, 1], [1, 2], [1, 2], [1, 3], [1, 2, 4], [1, 2, 6], [1, 3, 6], [2, 4]]
@@ -29,9 +30,17 @@ SMOOTH = [
     "log(2 + square(x))",
 ]
 COMBINES = ["{0} * {1}", "sigmoid({0}) * {1} - 0.5 * {0}", "{0} / (2 + tanh({1}))"]
+COMPETITIONS = [
+    "softmax",
+    "softmax(2 * x) - 0.3",
+    "tanh(x - 0.5 * channel_max(x))",
+    "sigmoid(x) * channel_max(tanh(-x))",
+    "tanh(x - channel_sum(sigmoid(x)) / channel_sum(1))",
+]
 
 
-def random_spec(seed):
+def random_spec(seed, ordered=False):
+    """With `ordered`, a feature of one channel, if there is one, gets a `scan` or `activity` update."""
     rng = random.Random(seed)
     size = {"height": rng.choice([1, 2, 3, 5, 6, 7, 9]), "width": rng.choice([1, 2, 4, 5, 7, 8, 11, 19])}
     scales = rng.choice(SCALES) + ["global"] * (rng.random() < 0.45)
@@ -63,6 +72,16 @@ def random_spec(seed):
         _define(rng, target, inputs + order[:turn], inputs + computed, size)
     shown = [order[-1], *rng.sample(order[:-1], rng.randint(0, 1))]
     spec["outputs"] = {f"out{i}": _slice(rng, pair)[0] for i, pair in enumerate(shown)}
+
+    _tie(rng, spec, computed)
+    for target in computed:
+        if rng.random() < (0.25 if target[1]["count"] > 1 else 0.03):
+            target[1]["transfer"] = rng.choice(COMPETITIONS)
+        if rng.random() < 0.2:
+            _pool(rng, target, inputs + computed)
+    singles = [pair for pair in order if pair[1]["count"] == 1]
+    if ordered and singles:
+        _order_cells(rng, singles[-1], inputs + computed, size)
     return spec
 
 
@@ -156,6 +175,58 @@ def _projection(rng, target, sources, size):
     if rng.random() < 0.3:
         projection["transfer"] = rng.choice(SMOOTH)
     return projection
+
+
+def _add(target, projection):
+    feature = target[1]
+    name = f"p{len(feature['projections'])}"
+    feature["projections"][name] = projection
+    if "combine" in feature:
+        feature["combine"] += f" + {name}"
+
+
+def _tie(rng, spec, computed):
+    """Gives some forward projections a transpose: in a feature that they read, or in one as wide as their sources."""
+    features = load_network(spec).features
+    for owner in computed:
+        for forward in (p for p in features[_name(owner)].projections if p.direction == "forward"):
+            read = [(s.feature, channel) for s in forward.sources for channel in range(s.start, s.stop)]
+            names, layer = {name for name, _ in read}, features[read[0][0]].layer
+            fits = [
+                pair
+                for pair in computed
+                if pair[0]["name"] == layer
+                and (len(set(read)) == len(read) if _name(pair) in names else pair[1]["count"] == len(read))
+            ]
+            if fits and rng.random() < 0.6:
+                target, weights = rng.choice(fits), f"transpose({_name(owner)}.{forward.name})"
+                own = {key: _per_channel(rng, target[1]["count"]) for key in ("bias", "gain") if rng.random() < 0.3}
+                _add(target, {"from": _slice(rng, owner)[0], "weights": weights} | own)
+
+
+def _pool(rng, target, everything):
+    count, layer = target[1]["count"], rng.choice(everything)[0]
+    sources, left = [], count
+    while left:
+        origin = rng.choice([pair for pair in everything if pair[0] is layer])
+        taken = min(left, origin[1]["count"])
+        start = rng.randint(0, origin[1]["count"] - taken)
+        sources.append(f"{_name(origin)}[{start}:{start + taken}]")
+        left -= taken
+    projection = {"from": sources, "pool": "max", "channelwise": True, "gain": _per_channel(rng, count)}
+    if rng.random() < 0.7:
+        projection["window"] = rng.choice([2, 3, 3, [1, 2], [1, 5], [4, 2]])
+    if rng.random() < 0.25:
+        projection["offset"] = [rng.randint(-3, 1), rng.randint(-3, 1)]
+    _add(target, projection)
+
+
+def _order_cells(rng, target, everything, size):
+    target[1]["update"] = rng.choice(["scan", "activity"])
+    neighbours = [pair for pair in everything if pair[0] is target[0]]
+    _add(target, _projection(rng, target, [target, *rng.choices(neighbours, k=rng.randint(0, 1))], size))
+    if rng.random() < 0.3:
+        _add(target, {"from": _name(target), "pool": "max", "window": 3, "gain": -0.4})
 
 
 def random_case(network, seed, batch, sequence=False, size=None):
