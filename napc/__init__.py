@@ -7,12 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from napc.driver import compile
+    from napc.learn.trainer import train
     from napc.spec import SpecError
     from napc_runtime import ArgumentError, BackendError, BundleError, NapcError, Net
 
-__all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "SpecError", "compile"]
+__all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "SpecError", "compile", "train"]
 
-_HOMES = {**dict.fromkeys(__all__, "napc_runtime"), "compile": "napc.driver", "SpecError": "napc.spec"}
+_HOMES = {
+    **dict.fromkeys(__all__, "napc_runtime"),
+    "compile": "napc.driver",
+    "train": "napc.learn.trainer",
+    "SpecError": "napc.spec",
+}
 
 
 def __getattr__(name: str) -> Any:

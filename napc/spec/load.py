@@ -59,6 +59,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float])
         order=tuple(need(context.turns)),
         outputs=outputs,
         train=root.get("train", {}).plain(),
+        train_places=root.get("train", {}).places(),
         layout=root.get("layout", {}).plain(),
         layout_places=root.get("layout", {}).places(),
         warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),

@@ -47,6 +47,10 @@ def read_yaml(path: Path, report: Report, if_empty: str = _EMPTY) -> Node:
     if len(data) > limits.FILE_BYTES:
         limit = f"the limit of {limits.FILE_BYTES // 2**20} MB"
         raise report.stop(Place(name, 1, 1), f"the file is over {limit}; load large arrays from a weights file")
+    return parse_yaml(data, name, report, if_empty)
+
+
+def parse_yaml(data: bytes, name: str, report: Report, if_empty: str) -> Node:
     try:
         return _Composer(name, yaml.parse(data, Loader=yaml.CSafeLoader), report).document(if_empty)
     except yaml.reader.ReaderError as error:

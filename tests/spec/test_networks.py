@@ -299,9 +299,9 @@ def test_a_mapping_that_holds_itself():
 
 
 def test_train_and_layout_pass_through_as_copies():
-    train = {"rate": np.float32(0.5), "sizes": (1, 2)}
+    train = {"rate": np.float32(0.5), "patch": (1, 2)}
     network = load_network(one_projection(train=train, layout={"cpu": {"plan": "sweep"}}))
-    assert (network.train, network.layout) == ({"rate": 0.5, "sizes": [1, 2]}, {"cpu": {"plan": "sweep"}})
+    assert (network.train, network.layout) == ({"rate": 0.5, "patch": [1, 2]}, {"cpu": {"plan": "sweep"}})
 
 
 def test_an_output_that_the_input_reaches_too_late():

@@ -1,0 +1,210 @@
+"""The training recipe: a spec's `train` section with a caller's settings over it, checked against the network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from napc.spec.document import from_mapping
+from napc.spec.errors import Place, Report, quoted, suggest
+from napc.spec.network import Network, Pair
+from napc.spec.schema import SCHEMA, check_schema
+
+ROLES = ("inputs", "targets", "masks")
+LIMITS = ("updates", "epochs", "minutes")
+_DEFAULT_UPDATES = 10_000
+_KEYS = SCHEMA["definitions"]["train"]["properties"]
+# The keys that each optimizer reads, with its own defaults. docs/training.md has the trials behind them.
+_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
+    "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
+    "rprop": {"rate": 0.01, "step_range": (1e-6, 1.0), "batch": 128, "final_batch": 1024, "renew": 0.1},
+}
+_TUNING = ("rate", "momentum", "clip", "schedule", "warmup", "step_range")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """docs/training.md explains each key. Whatever can be given by name is held by name."""
+
+    data: Mapping[str, Mapping[str, Any]]  # by role, then by name: a path or arrays
+    optimizer: str
+    rate: float
+    validation: float | Mapping[str, Mapping[str, Any]] | None = None  # as a mapping, like `data`
+    patch: Pair | None = None
+    degrade: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    loss: Mapping[str, str] = field(default_factory=dict)
+    loss_weights: Mapping[str, float] = field(default_factory=dict)
+    steps: int | None = None
+    step_weights: str | Sequence[float] = "linear"
+    weight_decay: float = 0
+    activity: Mapping[str, Any] | None = None
+    momentum: float = 0
+    clip: float | None = 0  # None follows the recent norms
+    schedule: str = "constant"
+    warmup: int | None = 1  # None depends on the length of the run
+    step_range: Sequence[float] = ()
+    batch: int = 32
+    final_batch: int | None = None
+    renew: float = 1
+    weights: Any = None  # a path, a shipped name, or arrays by name
+    take: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    updates: int | None = None
+    epochs: float | None = None
+    minutes: float | None = None
+    patience: int | None = None
+    metric: str = "loss"
+    validate_every: int | None = None
+    checkpoint_every: float = 10
+    seed: int = 0
+
+
+def check_train(network: Network) -> None:
+    """Raises `SpecError` if the `train` section does not fit the network. It opens no data."""
+    read_recipe(network, {})
+
+
+def read_recipe(network: Network, settings: Mapping[str, Any]) -> Recipe:
+    """`settings` have the section's keys. Their data and weights may also be arrays, and None means not given."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    if isinstance(given.get("validation"), tuple):
+        given["validation"] = dict(zip(ROLES, given["validation"], strict=False))
+    bulky = [*ROLES, "weights", *["validation"] * isinstance(given.get("validation"), Mapping)]
+    report = Report()
+    root = from_mapping({"train": {k: v for k, v in given.items() if k not in bulky}}, report)["train"]
+    check_schema(root, "train")
+    if report.errors:
+        raise report.error()
+
+    written = _inherited(network, given) | given | root.plain()
+    places = {keys: place for keys, place in network.train_places.items() if keys[0] not in given}
+    recipe = _recipe(network, written)
+    for key, message in _faults(network, recipe, written):
+        report.add(places.get((key,), Place(f"train.{key}")), message)
+    if report.errors:
+        raise report.error()
+    return recipe
+
+
+def matching(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """A pattern matches a dotted name, or its first parts: `edges` stands for everything in that layer."""
+    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*")]
+    return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def by_name(value: Any, names: Iterable[str]) -> dict[str, Any]:
+    """A value that is not given by name is for the first name."""
+    if value is None:
+        return {}
+    return dict(value) if isinstance(value, Mapping) else {next(iter(names), ""): value}
+
+
+def _inherited(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What still holds of the spec's section, with its paths taken from the spec's folder."""
+    section = dict(network.train)
+    stale = [*LIMITS] if given.keys() & set(LIMITS) else []
+    if given.get("optimizer", (own := section.get("optimizer", "adam"))) != own:
+        stale += _TUNING
+    section = {key: value for key, value in section.items() if key not in stale}
+    place = next(iter(network.train_places.values()), Place(""))
+    folder = Path(place.name).parent if place.line else Path()
+
+    def rooted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: rooted(item) for key, item in value.items()}
+        return str(folder / Path(value).expanduser()) if isinstance(value, str) else value
+
+    is_file = bool(Path(section.get("weights", "")).suffix)  # and not a shipped name
+    paths = [*ROLES, "validation", *["weights"] * is_file]
+    return {key: rooted(value) if key in paths else value for key, value in section.items()}
+
+
+def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
+    def data(section: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        targets = by_name(section.get("targets"), network.outputs)
+        masks = by_name(section.get("masks"), targets or network.outputs)
+        return {"inputs": by_name(section.get("inputs"), network.inputs), "targets": targets, "masks": masks}
+
+    optimizer = written.get("optimizer", "adam")
+    values = {"optimizer": optimizer, **_OPTIMIZERS[optimizer], **{k: v for k, v in written.items() if k not in ROLES}}
+    for key, value in written.items():
+        if _KEYS[key].get("$ref", "").endswith("natural") or key == "seed":  # the schema lets 64.0 pass for 64
+            values[key] = int(value)
+    if not written.keys() & set(LIMITS):
+        values["updates"] = _DEFAULT_UPDATES
+    if isinstance(validation := written.get("validation"), Mapping):
+        values["validation"] = data(validation)
+    if patch := written.get("patch"):
+        values["patch"] = tuple(map(int, patch if isinstance(patch, list) else [patch, patch]))
+    loss = written.get("loss", "squared")
+    values["loss"] = dict.fromkeys(network.outputs, "squared") | (
+        loss if isinstance(loss, dict) else dict.fromkeys(network.outputs, loss)
+    )
+    values["degrade"] = by_name(written.get("degrade") or None, network.inputs)
+    return Recipe(data(written), **values)
+
+
+def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with the key that it is about."""
+
+    def unknown(key: str, kind: str, names: Iterable[str], known: Iterable[str]) -> Iterator[tuple[str, str]]:
+        choices = list(known)
+        for name in dict.fromkeys(names):
+            if name not in choices:
+                yield key, f"there is no {kind} {quoted(str(name))}; {suggest(str(name), choices)}"
+
+    def unmatched(key: str, kind: str, patterns: Iterable[str], known: Iterable[str]) -> Iterator[tuple[str, str]]:
+        names = list(known)
+        for pattern in patterns:
+            if not matching([pattern], names):
+                stems = dict.fromkeys(name.rsplit(".", cut)[0] for name in names for cut in (3, 2, 1, 0))
+                yield key, f"{quoted(pattern)} matches no {kind}; {suggest(pattern, stems)}"
+
+    if isinstance(recipe.validation, Mapping):
+        yield from unknown("validation", "key", written["validation"], ROLES)
+    elif recipe.validation and recipe.validation > 1 and recipe.validation % 1:
+        yield "validation", f"{recipe.validation} is neither a share below 1 nor a whole number of examples"
+    for role in ROLES:
+        kind, known = ("input", network.inputs) if role == "inputs" else ("output", network.outputs)
+        yield from unknown(role, kind, recipe.data[role], known)
+        if isinstance(recipe.validation, Mapping):
+            yield from unknown("validation", kind, recipe.validation[role], known)
+    yield from unknown("degrade", "input", recipe.degrade, network.inputs)
+    yield from unknown("loss", "output", recipe.loss, network.outputs)
+    yield from unknown("loss", "loss", recipe.loss.values(), _KEYS["loss"]["examples"])
+    yield from unknown("loss_weights", "output", recipe.loss_weights, network.outputs)
+    for name, source in network.outputs.items():
+        if recipe.loss[name] == "softmax_cross_entropy" and source.stop - source.start == 1:
+            yield "loss", f'output "{name}" has one channel, so its softmax is always 1; use cross_entropy for it'
+
+    if isinstance(recipe.step_weights, str):
+        yield from unknown("step_weights", "step weighting", [recipe.step_weights], _KEYS["step_weights"]["examples"])
+    elif not any(recipe.step_weights):
+        yield "step_weights", "no step counts; give at least one a weight above 0"
+    elif recipe.steps not in (None, count := len(recipe.step_weights)):
+        yield "step_weights", f"there are {count} weights for {recipe.steps} steps; give one for each"
+
+    yield from unmatched("take", "parameter", recipe.take, network.parameters)
+    yield from unmatched("freeze", "parameter", recipe.freeze, network.parameters)
+    yield from unmatched("activity", "computed feature", (recipe.activity or {}).get("features", ()), network.order)
+    if network.parameters and len(matching(recipe.freeze, network.parameters)) == len(network.parameters):
+        yield "freeze", "this freezes every parameter; leave some to train"
+
+    for key in _TUNING:
+        if key in written and key not in _OPTIMIZERS[recipe.optimizer]:
+            yield key, f'the optimizer {recipe.optimizer} has no "{key}"; remove it'
+    if recipe.step_range and not 0 < recipe.step_range[0] <= recipe.step_range[1]:
+        yield "step_range", "the smallest step comes first, and is above 0; for example, [1e-6, 1]"
+    if "final_batch" in written and written["final_batch"] < recipe.batch:
+        yield "final_batch", f"the batch starts at {recipe.batch} and can only grow; raise this or lower `batch`"
+    if recipe.updates and recipe.epochs:
+        yield "epochs", "both `updates` and `epochs` set the length of the run; keep one"
+    if recipe.patch and network.tied and recipe.patch != network.size:
+        yield "patch", f"a global layer ties the network to {list(network.size)}; use that, or remove `patch`"
+    for step in (step for steps in recipe.degrade.values() for step in steps):
+        if "clip" in step and step["clip"][0] > step["clip"][1]:
+            yield "degrade", "`clip` takes the lower bound first; for example, [0, 1]"

@@ -1,0 +1,69 @@
+"""What holds for single parameters: where they start, weight decay, freezing and signs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from napc.learn.config import Recipe, matching
+from napc.spec import Network, find_weights
+from napc.spec.network import Parameter
+from napc_runtime import ArgumentError, BundleError, Net
+from napc_runtime.parameters import read_weights
+
+
+def load_start(net: Net, recipe: Recipe) -> None:
+    """Puts the recipe's weights, or the part that it takes of them, into the network."""
+    if recipe.weights is None:
+        if recipe.take:
+            raise ArgumentError("`take` picks parameters from weights, and there are none; pass --weights FILE")
+        return
+    source = recipe.weights if isinstance(recipe.weights, Mapping) else find_weights(recipe.weights)
+    if recipe.take:
+        stored = source if isinstance(source, Mapping) else read_weights(source)[0]
+        for name in matching(recipe.take, net.parameters):
+            if name not in stored:
+                raise BundleError(f'the starting weights lack "{name}"; narrow `take` so that it leaves that out')
+            net.parameters[name] = stored[name]
+    else:
+        try:
+            net.parameters.load(source)
+        except BundleError as error:
+            raise BundleError(
+                f"{error}" + "; to start from a part, name it in `take`" * ("another" in f"{error}")
+            ) from None
+    for name, values in net.parameters.items():
+        if not np.isfinite(values).all():
+            raise BundleError(f'the starting weights hold a NaN or an infinity in "{name}"; start from others')
+
+
+class Constraints:
+    def __init__(self, network: Network, recipe: Recipe, xp: Any) -> None:
+        parameters, frozen = network.parameters.values(), set(matching(recipe.freeze, network.parameters))
+
+        def vector(value: Callable[[Parameter], float], idle: float) -> Any:
+            """None where it would change nothing."""
+            values = np.array([value(parameter) for parameter in parameters], np.float32)
+            return None if (values == idle).all() else xp.asarray(values.repeat([prod(p.shape) for p in parameters]))
+
+        self._decay = vector(lambda p: recipe.weight_decay * p.name.endswith(".weights"), 0)
+        self._free = vector(lambda p: p.name not in frozen, 1)
+        self._lowest = vector(lambda p: 0 if p.sign == "positive" else -np.inf, -np.inf)
+        self._highest = vector(lambda p: 0 if p.sign == "negative" else np.inf, np.inf)
+
+    def adjust(self, gradient: Any, parameters: Any) -> None:
+        """Adds weight decay (equation 6.12). No optimizer moves a parameter whose gradient has always been 0."""
+        if self._decay is not None:
+            gradient += self._decay * parameters
+        if self._free is not None:
+            gradient *= self._free
+
+    def confine(self, parameters: Any) -> Any:
+        if self._lowest is not None:
+            np.maximum(parameters, self._lowest, out=parameters)
+        if self._highest is not None:
+            np.minimum(parameters, self._highest, out=parameters)
+        return parameters

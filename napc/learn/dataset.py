@@ -1,0 +1,181 @@
+"""Inputs, targets and masks paired into examples, with the validation split and the patches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import lcm, prod
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from napc.learn.batch import Batch
+from napc.learn.config import ROLES, Recipe
+from napc.learn.sources import Column, read_column
+from napc.spec.network import Pair
+from napc_runtime import ArgumentError, Net
+
+Numbers = NDArray[np.intp]
+
+_WHOLE_UP_TO = 256 * 256  # pixels, or the spec's size if that is more; a batch of larger pictures gets patches
+_MOST_HELD_OUT = 1000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    columns: Mapping[str, Mapping[str, Column]]  # by role, then by name
+    copied: tuple[str, ...]  # the inputs that start as the first target
+    sizes: Numbers  # [example, 2], in pixels
+    patch: Pair | None
+    unit: int  # a patch starts where a cell of every column does
+    numbers: Numbers  # the examples on this side of the split
+
+    @cached_property
+    def epoch(self) -> Numbers:
+        """Each example as often as it has patches, so that all pixels count about the same."""
+        if self.patch is None:
+            return self.numbers
+        return self.numbers.repeat(np.rint(self.sizes[self.numbers].prod(axis=1) / prod(self.patch)).astype(int))
+
+    def split(self, amount: float | None, random: Generator) -> tuple[Dataset, Dataset | None]:
+        """What is trained on, and what is held out: a share, a number of examples, or the default."""
+        total = len(self.numbers)
+        if amount is None:
+            count = min(-(-total // 10), _MOST_HELD_OUT, total - 1)
+        else:
+            count = int(amount) if amount >= 1 else max(round(amount * total), amount > 0)
+        if count >= total:
+            raise ArgumentError(f"validation takes {count} of the {total} examples, leaving none; lower it, or use 0")
+        held, kept = map(np.sort, np.split(random.permutation(self.numbers), [count]))
+        return replace(self, numbers=kept), replace(self, numbers=held) if count else None
+
+    def cut(self, numbers: Numbers, random: Generator) -> Batch:
+        corners = None
+        if self.patch is not None:
+            corners = random.integers((self.sizes[numbers] - self.patch) // self.unit + 1) * self.unit
+        inputs, targets, masks = (
+            {name: self._cut(column, numbers, corners) for name, column in self.columns[role].items()} for role in ROLES
+        )
+        return Batch(inputs | {name: next(iter(targets.values())) for name in self.copied}, targets, masks)
+
+    def _cut(self, column: Column, numbers: Numbers, corners: Numbers | None) -> NDArray[np.float32]:
+        examples, scale = column.examples, column.scale
+        if self.patch is not None and corners is not None and scale is not None:
+            rows, columns = (-(-side // scale) for side in self.patch)
+            places = zip(numbers.tolist(), (corners // scale).tolist(), strict=True)
+            stored = np.stack([examples[n][..., y : y + rows, x : x + columns] for n, (y, x) in places])
+        elif isinstance(examples, np.ndarray):
+            stored = examples[numbers]
+        else:
+            stored = np.stack([examples[number] for number in numbers])
+        values = stored.astype(np.float32, order="C", copy=False)
+        if column.white != 1:
+            values /= column.white
+        return values
+
+
+def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]], degraded: bool) -> Dataset:
+    """`degraded` says that a function of the caller's makes the inputs."""
+    if not data["targets"]:
+        raise ArgumentError(
+            f"there are no targets; pass --target PATH for {' or '.join(net.outputs)}, or write `targets` under `train`"
+        )
+    for name in data["masks"].keys() - data["targets"].keys():
+        raise ArgumentError(f'output "{name}" has a mask but no target; give it one, or remove the mask')
+    copied = tuple(name for name in net.inputs if name not in data["inputs"])
+    for name in () if degraded else copied:
+        _check_copy(net, recipe, name, next(iter(data["targets"])))
+    columns = {
+        role: {
+            name: read_column(source, role[:-1], name, (net.inputs if role == "inputs" else net.outputs)[name])
+            for name, source in data[role].items()
+        }
+        for role in ROLES
+    }
+    listed = [column for named in columns.values() for column in named.values()]
+    _check_pairs(listed)
+    spatial = sorted((column for column in listed if column.scale), key=lambda column: column.scale or 0)
+    count = len(listed[0].examples)
+    sizes = _sizes(spatial) if spatial else np.tile(net.size, (count, 1))
+    scales = [entry["scale"] for entry in net.inputs.values() if entry["scale"]]
+    unit = lcm(*scales, *(column.scale or 1 for column in spatial))
+    patch = _patch(net, recipe.patch, sizes, unit, min(scales, default=1))
+    if patch and (small := (sizes < patch).any(axis=1)).any():
+        number = int(small.argmax())
+        example = spatial[0].example(number) if spatial else "an example"
+        fix = "the network's global layer needs that size" if net.bundle.manifest["tied"] else "lower `patch`"
+        raise ArgumentError(f"{example} is {_words(sizes[number])} pixels, less than {_words(patch)}; {fix}")
+    return Dataset(columns, copied, sizes, patch, unit, np.arange(count))
+
+
+def _check_copy(net: Net, recipe: Recipe, name: str, target: str) -> None:
+    if name not in recipe.degrade:
+        raise ArgumentError(
+            f'input "{name}" has no data; pass --input {name}=PATH, or make it from the target with --degrade'
+        )
+    wanted, given = net.inputs[name], net.outputs[target]
+    shrunk = given["scale"] and given["scale"] * prod(step.get("shrink", 1) for step in recipe.degrade[name])
+    if wanted["channels"] != given["channels"] or wanted["scale"] != shrunk:
+        raise ArgumentError(
+            f'input "{name}" has {wanted["channels"]} channels at scale {wanted["scale"] or "global"}, but degrading '
+            f'target "{target}" gives {given["channels"]} at scale {shrunk or "global"}; '
+            "set `shrink` to the ratio of the scales, or give the input data of its own"
+        )
+
+
+def _check_pairs(columns: list[Column]) -> None:
+    folders = [(column, column.files) for column in columns if column.files]
+    for (_, files), (other, others) in ((a, b) for a in folders for b in folders):
+        if alone := [file for key, file in files.items() if key not in others]:
+            more = f" (nor do {len(alone) - 1} more)" * (len(alone) > 1)
+            raise ArgumentError(
+                f"{alone[0]} has no partner among the {other.what}{more}; "
+                "pair pictures by their names, or by a pattern such as 'truth/*_gt.png'"
+            )
+    for column in columns:
+        if len(column.examples) != len(columns[0].examples):
+            raise ArgumentError(
+                f"{column.what} has {len(column.examples)} examples, "
+                f"but {columns[0].what} has {len(columns[0].examples)}; they must be as many"
+            )
+
+
+def _sizes(spatial: list[Column]) -> Numbers:
+    """Those of the first column, which is the finest, once the others are found to fit."""
+
+    def cells(column: Column) -> Numbers:
+        if isinstance(column.examples, np.ndarray):
+            return np.tile(column.examples.shape[-2:], (len(column.examples), 1))
+        return np.array([example.shape[-2:] for example in column.examples])
+
+    sizes = cells(spatial[0]) * (spatial[0].scale or 1)
+    for column in spatial[1:]:
+        found, expected = cells(column), -(-sizes // (column.scale or 1))
+        if (wrong := (found != expected).any(axis=1)).any():
+            n = int(wrong.argmax())
+            raise ArgumentError(
+                f"{column.example(n)} is {_words(found[n])}, but to fit {spatial[0].example(n)} "
+                f"it must be {_words(expected[n])}"
+            )
+    return sizes
+
+
+def _patch(net: Net, wanted: Pair | None, sizes: Numbers, unit: int, input_scale: int) -> Pair | None:
+    """None where the examples are used whole."""
+    if net.bundle.manifest["tied"]:
+        wanted = net.size
+    elif wanted is None:
+        alike = (sizes == sizes[0]).all() and not (sizes[0] % input_scale).any()
+        if alike and sizes[0].prod() <= max(_WHOLE_UP_TO, prod(net.size)):
+            return None
+        wanted = tuple(np.maximum(np.minimum(net.size, sizes.min(axis=0)) // unit * unit, unit).tolist())
+    elif any(side % input_scale for side in wanted):
+        raise ArgumentError(f"a patch of {_words(wanted)} cuts the input's cells; use multiples of {input_scale}")
+    return None if (sizes == wanted).all() else wanted
+
+
+def _words(size: Any) -> str:
+    return f"{size[0]} by {size[1]}"

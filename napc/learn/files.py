@@ -1,0 +1,101 @@
+"""What a run leaves on disk: the best weights, and beside them a checkpoint, a log and a plot."""
+
+from __future__ import annotations
+
+import csv
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from napc.learn.ranks import to_host
+from napc.learn.state import Record, State
+from napc_runtime import ArgumentError, Net
+from napc_runtime.parameters import write_weights
+
+
+class Files:
+    def __init__(self, weights: Path) -> None:
+        if weights.suffix != ".safetensors":
+            raise ArgumentError(f"{weights}: the weights are a .safetensors file; end the name in that")
+        self.weights = weights
+        self.checkpoint, self.log, self.plot = (
+            weights.with_suffix(suffix) for suffix in (".checkpoint.safetensors", ".log.csv", ".loss.png")
+        )
+
+    def claim(self, resume: bool, overwrite: bool) -> bool:
+        """Whether there is a checkpoint to go on from. Finds a closed folder now, and not after hours."""
+        with _writing(self.weights):
+            self.weights.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.weights.parent).close()
+            if resume and self.checkpoint.exists():
+                return True
+            taken = [path for path in (self.weights, self.checkpoint, self.log, self.plot) if path.exists()]
+        if taken and not overwrite:
+            go_on = "--resume to go on with that run, " * (self.checkpoint in taken)
+            raise ArgumentError(f"{taken[0]} exists; pass {go_on}--overwrite to replace it, or another name with -o")
+        return False
+
+    def write_best(self, state: State, net: Net) -> None:
+        """The weights, and the log that led to them."""
+        best = state.history[state.best]
+        notes = {key: repr(getattr(best, key)) for key in ("update", "validation_loss", "metric")}
+        write_weights(self.weights, net.parameters.split(to_host(state.best_parameters)), {"network": net.name} | notes)
+        with _replacing(self.log) as partial, partial.open("w", newline="") as file:
+            rows = (["" if math.isnan(value) else value for value in record] for record in state.history)
+            csv.writer(file).writerows([Record._fields, *rows])
+
+    def write_plot(self, state: State, step_losses: NDArray[Any], steps: int) -> None:
+        with _replacing(self.plot) as partial:
+            _plot(state.history, state.history[state.best], step_losses, steps).savefig(partial, format="png")
+
+
+def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], steps: int) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure((10, 3.8), dpi=110, layout="constrained")
+    curves, over_steps = figure.subplots(1, 2)
+    updates = [record.update for record in history]
+    for key, label in (("loss", "training"), ("validation_loss", "validation"), ("metric", "metric")):
+        if any(map(math.isfinite, values := [getattr(record, key) for record in history])):
+            curves.plot(updates, values, label=label, marker="." * (len(history) < 40))
+    curves.axvline(best.update, color="grey", linestyle=":", label="weights kept")
+    curves.set(xlabel="update", ylabel="loss", title="Loss during training")
+    over_steps.plot(range(1, len(step_losses) + 1), step_losses, marker=".", color="C1")
+    over_steps.axvline(steps, color="grey", linestyle=":", label="last trained step")
+    held_out = math.isfinite(best.validation_loss)
+    over_steps.set(
+        xlabel="step", title=f"Loss at each step, on {'the validation set' if held_out else 'a training batch'}"
+    )
+    for axes in (curves, over_steps):
+        axes.set_yscale("log" if axes.dataLim.ymin > 0 else "linear")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(which="both", alpha=0.2)
+        axes.legend()
+    return figure
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with _writing(path):
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,214 @@
+"""The training loop: updates, validations, checkpoints, and the reasons to stop."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napc.learn.batch import Batch
+from napc.learn.config import Recipe
+from napc.learn.constraints import Constraints
+from napc.learn.feed import Data, Draw
+from napc.learn.files import Files
+from napc.learn.objective import Objective
+from napc.learn.optimizers import OPTIMIZERS, rate_at
+from napc.learn.progress import Display
+from napc.learn.ranks import Ranks, to_host
+from napc.learn.state import Record, State, write_checkpoint
+from napc_runtime import NapcError, Net
+
+Stop = Literal["updates", "minutes", "patience", "data", "interrupted", "failed"]
+
+_VALIDATION_SPACING = 40  # examples trained on for each one validated, which keeps validating to a few percent
+_FEWEST_BETWEEN, _FEWEST_RECORDS = 50, 10
+_CLIPPED_AT, _NORM_KEPT = 2, 0.95  # times the usual norm; the share of it that an update keeps
+
+
+@dataclass(frozen=True)
+class Result:
+    net: Net  # with the best weights
+    best: Record
+    history: tuple[Record, ...]
+    step_losses: NDArray[np.float64]  # of the best weights, for up to twice the trained steps
+    stopped: Stop
+
+
+class TrainingError(NapcError, ArithmeticError):
+    """Training met a NaN or an infinity. `result` holds the last good weights, unless the first update failed."""
+
+    result: Result | None = None
+
+
+@dataclass
+class Loop:
+    net: Net
+    recipe: Recipe
+    data: Data
+    objective: Objective
+    constraints: Constraints
+    metric: Callable[[Net], float] | None
+    ranks: Ranks
+    files: Files | None  # on rank 0
+    display: Display
+    state: State
+
+    def run(self) -> Result:
+        state, recipe = self.state, self.recipe
+        started: float | None = None  # the clock runs from the first gradient, when the kernels have been built
+        saved_at, every = -math.inf, self._validate_every()
+        good, seen = copy(state), self.data.validation
+        with _held_signals() as signals, np.errstate(all="ignore"):  # a NaN is reported below, with its cause
+            if not state.history:
+                self._record()
+            while True:
+                seconds = state.seconds if started is None else time.monotonic() - started
+                state.seconds, interrupted = self.ranks.largest(seconds, len(signals))
+                stop = "interrupted" if interrupted else self._limit_reached()
+                if stop or (draw := self.data.draw(state.span, self._scheduled())) is None:
+                    self._save()
+                    return self._finish(stop or "data", seen)
+                loss, gradient = self.objective.gradient(draw.batch, state.parameters)
+                started = time.monotonic() - state.seconds if started is None else started
+                self.constraints.adjust(gradient, state.parameters)
+                loss, norm = float(loss), math.sqrt(self.objective.xp.einsum("i,i", gradient, gradient))
+                if not math.isfinite(loss + norm):
+                    raise self._failure(draw.batch, good, seen)
+                # Here, and not after the move, so that a checkpoint holds parameters that are known to work.
+                if state.seconds - saved_at >= recipe.checkpoint_every:
+                    self._save()
+                    saved_at = state.seconds
+                good, seen = copy(state), self.data.validation or [draw.batch]
+                self._move(gradient, norm, loss, draw)
+                self.display.advanced(state, loss, max(self._scheduled(), self._time_used()))
+                if state.update % every == 0:
+                    self._record()
+
+    def _move(self, gradient: Any, norm: float, loss: float, draw: Draw) -> None:
+        state, recipe = self.state, self.recipe
+        limit = _CLIPPED_AT * state.usual_norm if recipe.clip is None else recipe.clip
+        if 0 < limit < norm:
+            gradient *= limit / norm
+            norm = limit
+        state.usual_norm = _NORM_KEPT * (state.usual_norm or norm) + (1 - _NORM_KEPT) * norm
+        move = OPTIMIZERS[recipe.optimizer].move(state.memory, gradient, recipe, self._rate(), state.update + 1)
+        # A new vector, since the best and the last good parameters may be the old one.
+        state.parameters = self.constraints.confine(state.parameters + move)
+        state.update, state.examples, state.span = state.update + 1, state.examples + draw.examples, draw.span
+        state.loss_sum += loss
+
+    def _rate(self) -> float:
+        return rate_at(self.recipe, self.state.update + 1, self._scheduled())
+
+    def _scheduled(self) -> float:
+        """The part of the schedule that is over. It follows the clock only where there is nothing else to follow."""
+        return min(self.state.update / self.recipe.updates, 1) if self.recipe.updates else self._time_used()
+
+    def _time_used(self) -> float:
+        return min(self.state.seconds / (60 * self.recipe.minutes), 1) if self.recipe.minutes else 0
+
+    def _limit_reached(self) -> Stop | None:
+        state, recipe = self.state, self.recipe
+        if recipe.updates and state.update >= recipe.updates:
+            return "updates"
+        if recipe.patience and len(state.history) - 1 - state.best >= recipe.patience:
+            return "patience"
+        return "minutes" if self._time_used() == 1 else None
+
+    def _validate_every(self) -> int:
+        held_out = sum(batch.size for batch in self.data.validation)
+        spaced = max(_VALIDATION_SPACING * held_out // self.data.batch, _FEWEST_BETWEEN)
+        most = math.ceil(self.recipe.updates / _FEWEST_RECORDS) if self.recipe.updates else spaced
+        return self.recipe.validate_every or min(spaced, most)
+
+    def _record(self) -> None:
+        """Validates, and keeps the parameters if they are the best. With nothing to judge by, the latest are."""
+        state, scores = self.state, (math.nan,) * 3
+        if self.data.validation:
+            found = self.objective.scores(self.data.validation, state.parameters)
+            scores = found.loss, float(found.step_losses[-1]), found.error_rate
+        if self.metric is not None:
+            self.net.parameters.vector[:] = to_host(state.parameters)
+            scores = *scores[:2], self.ranks.from_first(float(self.metric(self.net)) if self.ranks.rank == 0 else 0)
+        loss = state.loss_sum / (state.update - state.history[-1].update) if state.history else math.nan
+        record = Record(state.update, state.examples, state.seconds, self._rate(), loss, *scores)
+        state.history += (record,)
+        state.loss_sum = 0
+        better = record.rank < state.history[state.best].rank or not (self.data.validation or self.metric)
+        if better and np.isfinite(state.parameters).all():
+            state.best, state.best_parameters = len(state.history) - 1, state.parameters
+        self.display.recorded(state)
+
+    def _save(self) -> None:
+        if self.files:
+            write_checkpoint(self.files.checkpoint, self.state, self.net, self.recipe)
+            self.files.write_best(self.state, self.net)
+
+    def _finish(self, stop: Stop, batches: list[Batch]) -> Result:
+        """The last validation stays out of the checkpoint: a run that had not stopped here would not have made it."""
+        state = self.state
+        if state.history[-1].update < state.update:
+            self._record()
+        self.net.parameters.vector[:] = to_host(state.best_parameters)
+        if self.files:
+            self.files.write_best(state, self.net)
+        if not self.data.validation:
+            batches = self.ranks.from_first(batches)
+        step_losses = self.objective.step_losses(batches, state.best_parameters) if batches else np.empty(0)
+        if self.files and batches:
+            self.files.write_plot(state, step_losses, self.objective.steps(batches[0]))
+        self.ranks.from_first(None)  # a rank that exits early would end rank 0 too
+        return Result(self.net, state.history[state.best], state.history, step_losses, stop)
+
+    def _failure(self, batch: Batch, good: State, seen: list[Batch]) -> TrainingError:
+        state = self.state
+        arrays = [(f'{role[:-1]} "{name}"', a) for role, named in batch._asdict().items() for name, a in named.items()]
+        faulty = self.ranks.largest(*(not np.isfinite(array).all() for _, array in arrays))
+        if any(faulty):
+            cause = f"{arrays[faulty.index(True)][0]} holds a NaN or an infinity; repair the data"
+        elif state.update:
+            cause = "the loss or its gradient is not finite, so training has diverged; lower `rate`"
+        else:
+            cause = "the loss or its gradient is not finite at the starting weights; start from smaller ones"
+        message = f"update {state.update + 1:,}: {cause}"
+        if not state.update:
+            return TrainingError(message)
+        if any(faulty):
+            self._save()
+        else:
+            self.state = good  # its optimizer has moved on, so the checkpoint stays as it is
+        error = TrainingError(message + (f". The last good weights are in {self.files.weights}" if self.files else ""))
+        error.result = self._finish("failed", seen)
+        return error
+
+
+@contextmanager
+def _held_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that the loop can stop between updates. A second one acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def hold(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    handlers = {number: signal.signal(number, hold) for number in numbers}
+    try:
+        yield received
+    finally:
+        restore()
+    if signal.SIGTERM in received:
+        signal.raise_signal(signal.SIGTERM)

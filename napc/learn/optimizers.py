@@ -1,0 +1,73 @@
+"""From a gradient to a move, on flat NumPy or CuPy vectors: NumPy's functions hand over to CuPy's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from napc.learn.config import Recipe
+
+Memory = dict[str, Any]  # vectors laid out like the parameters
+
+_SQUARES_KEPT, _EPSILON = 0.999, 1e-8  # Adam's beta 2 and epsilon
+_FASTER, _SLOWER = 1.2, 0.5  # RPROP's eta+ and eta-
+_WARMUP = 200
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "constant": lambda progress: 1,
+}
+
+
+class Optimizer(NamedTuple):
+    start: Callable[[Recipe], dict[str, float]]  # what each vector of its memory is filled with
+    move: Callable[[Memory, Any, Recipe, float, int], Any]  # given the gradient, the rate and the update, from 1
+
+
+def rate_at(recipe: Recipe, update: int, progress: float) -> float:
+    """For this update, counted from 1, when that part of the run is done."""
+    warmup = recipe.warmup or min(_WARMUP, (recipe.updates or 10 * _WARMUP) // 10 + 1)
+    return recipe.rate * min(update / warmup, 1) * _SCHEDULES[recipe.schedule](progress)
+
+
+def _momentum(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+    """Equation 6.7."""
+    memory["move"] = recipe.momentum * memory["move"] - rate * gradient
+    return memory["move"]
+
+
+def _rprop(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+    """Equations 6.9 and 6.10 (iRprop-). It multiplies signs, because a product of small gradients would be 0."""
+    sign, step = np.sign(gradient), memory["step"]
+    agreement = sign * memory["sign"]
+    reversed_ = agreement < 0
+    step *= 1 + np.float32(_FASTER - 1) * (agreement > 0) + np.float32(_SLOWER - 1) * reversed_
+    step.clip(*recipe.step_range, out=step)
+    memory["sign"] = sign * ~reversed_
+    return -step * memory["sign"]
+
+
+def _adam(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+    """Its two averages are kept as decaying sums, which saves passes; the scalars below turn them into means."""
+    gradients, squares = memory["gradients"], memory["squares"]
+    gradients *= recipe.momentum
+    gradients += gradient
+    squares *= _SQUARES_KEPT
+    squares += gradient * gradient
+    to_mean = (1 - recipe.momentum) / (1 - recipe.momentum**update)
+    to_root_mean = math.sqrt((1 - _SQUARES_KEPT) / (1 - _SQUARES_KEPT**update))
+    move = np.sqrt(squares)
+    move += _EPSILON / to_root_mean
+    np.divide(gradients, move, out=move)
+    move *= -rate * to_mean / to_root_mean
+    return move
+
+
+OPTIMIZERS = {
+    "adam": Optimizer(lambda recipe: {"gradients": 0, "squares": 0}, _adam),
+    "momentum": Optimizer(lambda recipe: {"move": 0}, _momentum),
+    "rprop": Optimizer(lambda recipe: {"sign": 0, "step": recipe.rate}, _rprop),
+}
