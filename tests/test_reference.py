@@ -4,6 +4,7 @@ import pytest
 from cases import NAMES, load_case, relative_error
 from napc import reference
 from napc.spec import load_network
+from napc.spec.algebra import ACROSS_CHANNELS
 from random_specs import random_case, random_spec
 
 
@@ -80,7 +81,7 @@ def test_an_empty_batch():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_specs_are_valid_and_treat_examples_apart(seed):
-    network = load_network(random_spec(seed))
+    network = load_network(random_spec(seed, ordered=seed % 2))
     assert 2 <= len(network.order) <= 5
     size = None if network.tied else (5, 3)
     inputs, targets, parameters = random_case(network, seed, batch=2, sequence=True, size=size)
@@ -93,7 +94,7 @@ def test_random_specs_are_valid_and_treat_examples_apart(seed):
 
 
 def test_forty_random_specs_cover_the_language():
-    networks = [load_network(random_spec(seed)) for seed in range(40)]
+    networks = [load_network(random_spec(seed, ordered=seed % 2)) for seed in range(40)]
     features = [f for network in networks for f in network.features.values()]
     projections = [p for f in features for p in f.projections]
     assert {f.border for f in features} == {0.0, 0.3, "wrap", "reflect", "symmetric", "edge", "fade"}
@@ -107,3 +108,7 @@ def test_forty_random_specs_cover_the_language():
     assert any(len(p.sources) > 1 for p in projections)
     assert any(isinstance(f.initial, str) for f in features)
     assert any(len(network.inputs) > 1 for network in networks)
+    assert {f.update for f in features} == {"parallel", "scan", "activity"}
+    assert {p.direction for p in projections if p.pool} == {"forward", "lateral", "backward"}
+    assert any(p.weights.positions is not None for p in projections)
+    assert all(any(name in str(f.transfer) for f in features) for name in ACROSS_CHANNELS)

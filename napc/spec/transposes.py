@@ -110,7 +110,9 @@ def _forward_sources(node: Node, target: FeatureDraft, forward: Projection, titl
     own = [(channel, place) for place, (feature, channel) in enumerate(channels) if feature == target.name]
     if not own:
         if len(channels) != count:
-            cause = f"{title} reads {len(channels)} channels of other features, and {target.name} has {count}"
+            cause = (
+                f"{title} does not read {target.name}, and its sources' channels number {len(channels)}, not {count}"
+            )
             node.fail(f"{cause}; change `count`, or put this projection in a feature that the forward one reads")
         return np.arange(count)
     if len(places := dict(own)) < len(own):
