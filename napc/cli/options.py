@@ -30,6 +30,9 @@ Weights = Annotated[  # = None
 Backend = Annotated[  # = "auto"
     str, typer.Option("--backend", metavar="NAME", help="auto, cpu, cuda, cuda-sim or reference.")
 ]
+TimedBackend = Annotated[  # = "auto"
+    str, typer.Option("--backend", metavar="NAME", help="auto, cpu or cuda; cuda-sim rehearses.")
+]
 Steps = Annotated[  # = None
     int | None, typer.Option("--steps", metavar="T", min=1, help="Steps to run, in place of the spec's own.")
 ]
@@ -71,6 +74,11 @@ def parse_size(size: str | None) -> tuple[int, int] | None:
     if not (match := re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", size)):
         raise typer.BadParameter(f"{size!r} is not WIDTHxHEIGHT, as in 320x240", param_hint="--size")
     return int(match[2]), int(match[1])
+
+
+def check_budget(budget: float) -> None:
+    if not 0 < budget < math.inf:
+        raise typer.BadParameter(f"{budget:g} is not a number of seconds above 0", param_hint="--budget")
 
 
 def read_network(spec: str, settings: list[str] | None) -> Network:
