@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from pathlib import Path
@@ -28,7 +27,6 @@ Out = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 Budget = Annotated[float, typer.Option("--budget", metavar="SECONDS", help="How long to search.")]
-Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="auto, cpu or cuda; cuda-sim rehearses.")]
 
 _ENDINGS = {
     "exhausted": "no nearby layout is left to try",
@@ -41,7 +39,7 @@ def tune(
     spec: options.Spec,
     out: Out = None,
     budget: Budget = 60,
-    backend: Backend = "auto",
+    backend: options.TimedBackend = "auto",
     batch: options.Batch = 1,
     size: options.Size = None,
     steps: options.Steps = None,
@@ -56,8 +54,7 @@ def tune(
     Each candidate has to give the default layout's results before it is timed. If none is faster, the file holds
     the default. Ctrl-C ends the search and keeps the best so far.
     """
-    if not 0 < budget < math.inf:
-        raise typer.BadParameter(f"{budget:g} is not a number of seconds above 0", param_hint="--budget")
+    options.check_budget(budget)
     network = options.read_network(spec, settings)
     path = out or Path(f"{network.name}.layout.yaml")
     _check_destination(path, find_spec(spec), force)
