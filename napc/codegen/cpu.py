@@ -67,10 +67,7 @@ class _CpuModule(Module):
         heights = {update: tile.rows for update, tile in self.tiles.items()}
         self.schedule = in_sweep(program.forward, heights) if kind == "sweep" else in_order(program.forward)
         history = History(program, {**self.schedule.depth, **in_order(program.backward).depth}, self.deferred)
-        storage = {
-            tensor: lay_out(symbol, tensor, program.readers[tensor], self.channel_order(tensor.grid), self.step)
-            for tensor, symbol in self.symbols.items()
-        }
+        storage = lay_out(program, self.symbols, self.channel_order, self.step)
         self.memory = Memory(self.tables, history, storage, lanes)
 
     def channel_order(self, grid: Grid) -> ChannelOrder:

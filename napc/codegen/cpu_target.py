@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from napc.codegen.tables import Tables
 from napc.codegen.target import BATCH, Cell, Strides, Tap, Target, View, border_name, strides_of
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Index, Int, round_up, variable
-from napc.ir.program import Array, Operation, Read
+from napc.ir.program import Array, Program
 from napc.ir.window import Grid, Tensor, Window
 from napc.spec.network import Pair
 
@@ -32,16 +32,26 @@ class Storage:
 
 
 def lay_out(
-    symbol: str, tensor: Tensor, readers: Iterable[tuple[Operation, Read]], order: ChannelOrder, step: int
-) -> Storage:
-    reaches = [read.reach(op.grid) for op, read in readers if isinstance(read, Window)]
-    (above, below), (left, right) = np.max([((0, 0), (0, 0)), *reaches], axis=0).tolist()
-    # Rows start on a vector, so that stores and the loads of a cell's own column are aligned.
-    front = round_up(left, step)
-    rows, columns = tensor.grid.rows + above + below, front + round_up(tensor.grid.columns + right, step)
-    strides = strides_of(order, tensor.channels, rows, columns)
-    origin = above * strides[1] + front * strides[2]
-    return Storage(symbol, ((above, below), (left, right)), strides, origin, tensor.channels * rows * columns)
+    program: Program, symbols: Mapping[Tensor, str], order: Callable[[Grid], ChannelOrder], step: int
+) -> dict[Tensor, Storage]:
+    """Tensors of one grid leave equal room beside their rows, so that they share their strides."""
+    frames, sides = {}, dict[Grid, Pair]()
+    for tensor, readers in program.readers.items():
+        reaches = [read.reach(operation.grid) for operation, read in readers if isinstance(read, Window)]
+        frames[tensor] = _, (left, right) = np.max([((0, 0), (0, 0)), *reaches], axis=0).tolist()
+        widest = sides.get(tensor.grid, (0, 0))
+        sides[tensor.grid] = max(widest[0], left), max(widest[1], right)
+    storage = {}
+    for tensor, ((above, below), (left, right)) in frames.items():
+        # Rows start on a vector, so that stores and the loads of a cell's own column are aligned.
+        front, behind = sides[tensor.grid]
+        rows = tensor.grid.rows + above + below
+        columns = round_up(front, step) + round_up(tensor.grid.columns + behind, step)
+        strides = strides_of(order(tensor.grid), tensor.channels, rows, columns)
+        origin = above * strides[1] + round_up(front, step) * strides[2]
+        size = tensor.channels * rows * columns
+        storage[tensor] = Storage(symbols[tensor], ((above, below), (left, right)), strides, origin, size)
+    return storage
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,8 @@ class Memory:
 
 
 class CpuTarget(Target):
+    rolls_finish = __import__("os").environ.get("ROLL", "1") == "1"
+
     def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int) -> None:
         super().__init__(writer, memory.tables, grid, t, variable("example"))
         self.memory = memory
@@ -65,6 +77,20 @@ class CpuTarget(Target):
         pointer = self.w.constant("cell *", hint, f"call->{storage.symbol} + {offset}")
         channel, row, column = map(self.w.let, ("channel_stride", "row_stride", "column_stride"), storage.strides)
         return View(pointer, (channel, row, column))
+
+    def below(self, pointer: str, offset: Int, row_stride: Int) -> str:
+        """With a stride that only the call knows, each row's pointer is a step from the last one's."""
+        rows = dict(offset.terms).get(row_stride.terms[0][0], 0) if row_stride.terms else 0
+        if rows:
+            near = sorted(range(rows - 4, rows + 5), key=lambda n: abs(n - rows))
+            known = ((n, self.w.named(f"{pointer} {n}")) for n in near)
+            start, line = next(((n, name) for n, name in known if name), (0, pointer))
+            if start != rows:
+                below = self.w.name("row", holds=f"{pointer} {rows}")
+                self.w.line(f"cell *{below} = step({line}, {row_stride * (rows - start)});")
+                line = below
+            pointer = line
+        return super().below(pointer, offset - row_stride * rows, row_stride)
 
     def held(self, value: str) -> str:
         return f"held({value})"
@@ -89,10 +115,10 @@ class ExampleLanes(CpuTarget):
     """Each lane holds another example, so strides, phases and global layers need no shuffle."""
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
-        return view.at(channel, row.source, column.source)
+        return self.at(view, channel, row.source, column.source)
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
-        self.w.line(f"{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)} = {value};")
+        self.w.line(f"{self.at(self.view(tensor, 0), cell.channel, cell.row, cell.column)} = {value};")
 
     def _across_examples(self, array: Array, cell: Cell) -> str:
         stride = array.frames * array.channels * array.grid.rows * array.grid.columns
@@ -116,17 +142,17 @@ class ColumnLanes(CpuTarget):
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
         axis, first = column.axis, column.source
         if axis.stride == 0 or column.cells.value == 1:
-            return f"splat({view.at(channel, row.source, first)})"
+            return f"splat({self.at(view, channel, row.source, first)})"
         if axis.ratio > 1:
-            return f"load_repeated(&{view.at(channel, row.source, first)}, {axis.ratio}, {axis.phase(column.position)})"
+            return f"load_repeated(&{self.at(view, channel, row.source, first)}, {axis.ratio}, {axis.phase(column.position)})"
         if axis.stride == 1:
-            return f"load(&{view.at(channel, row.source, first)})"
+            return f"load(&{self.at(view, channel, row.source, first)})"
         # Two taps of a stride-2 window share their loads if both start from the even column.
         skip = first % 2 if column.unrolled and axis.stride == 2 else Int(0)
-        return f"load_strided(&{view.at(channel, row.source, first - skip)}, {axis.stride}, {skip.bare()})"
+        return f"load_strided(&{self.at(view, channel, row.source, first - skip)}, {axis.stride}, {skip.bare()})"
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
-        self.w.line(f"store(&{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)}, {value});")
+        self.w.line(f"store(&{self.at(self.view(tensor, 0), cell.channel, cell.row, cell.column)}, {value});")
 
     def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str:
         axis, columns = window.axes[1], self.grid.columns.value
@@ -157,7 +183,7 @@ class OneLane(ColumnLanes):
         self.step = 1
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
-        return f"splat({view.at(channel, row.source, column.source)})"
+        return f"splat({self.at(view, channel, row.source, column.source)})"
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
-        self.w.line(f"{self.view(tensor, 0).at(cell.channel, cell.row, cell.column)} = ({value})[0];")
+        self.w.line(f"{self.at(self.view(tensor, 0), cell.channel, cell.row, cell.column)} = ({value})[0];")

@@ -60,6 +60,8 @@ def stage_shape(window: Window, cells: Pair) -> tuple[int, int, int] | None:
 
 
 class CudaTarget(Target):
+    pointer_type = "auto *"
+
     def __init__(
         self,
         writer: Writer,
@@ -102,16 +104,6 @@ class CudaTarget(Target):
         places = [True] * (tensor in self.resident) + [False] * (tensor in self.memory.in_global)
         return [self._view(tensor, 0, shared) for shared in places]
 
-    def _at(self, view: View, *place: Int) -> str:
-        """Left to itself, the compiler widens each whole index, and loses the instruction's free offset."""
-        offset = view.offset(*place)
-        known = self.w.immediate(offset)
-        if not known.terms or known == offset:
-            return view.at(*place)
-        hint = "taps" if view.pointer == "weights" else "cells"
-        pointer = self.w.constant("auto *", hint, f"&{view.pointer}[{(offset - known).bare()}]")
-        return f"{pointer}[{known.bare()}]"
-
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
         places, tensor = [row.source, column.source], view.unframed
         if tensor is not None and view.outside is not None:
@@ -132,7 +124,7 @@ class CudaTarget(Target):
             places[dimension] = variable(self.w.constant("const idx", hint, f"{function}({border.upper()}, {where})"))
             fades += f" * fade({where})" * (border == "fade")
             tests += [f"inside({where})"] * (border != tensor.border)
-        value = self._at(view, channel, *places)
+        value = self.at(view, channel, *places)
         value = f"__ldg(&{value})" if view.pointer in self._read_only else value
         if tests:
             assert tensor is not None and not isinstance(tensor.border, str)
@@ -140,7 +132,7 @@ class CudaTarget(Target):
         return f"({value}{fades})" if fades else value
 
     def write(self, tensor: Tensor, cell: Cell, value: str) -> None:
-        places = [self._at(view, cell.channel, cell.row, cell.column) for view in self.homes(tensor)]
+        places = [self.at(view, cell.channel, cell.row, cell.column) for view in self.homes(tensor)]
         self.w.line(f"{' = '.join(places)} = {value};")
 
     def read_array(self, array: Array, cell: Cell) -> str:
@@ -153,7 +145,7 @@ class CudaTarget(Target):
         """A tile's channels lie side by side, so one wide load brings up to four of their weights."""
         offset, width = self.weight_offset(window, cell, source, row, column), gcd(cell.width, 4)
         first = offset - cell.lane if width > 1 else offset
-        address = "&" + self._at(View("weights", (Int(1), Int(0), Int(0))), first, Int(0), Int(0))
+        address = "&" + self.at(View("weights", (Int(1), Int(0), Int(0))), first, Int(0), Int(0))
         return f"one_of_{width}({address}, {cell.lane})" if width > 1 else f"__ldg({address})"
 
     @contextmanager

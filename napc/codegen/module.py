@@ -91,7 +91,7 @@ class Module:
     def function(
         self, kind: str, name: str, comment: list[str], *parameters: str, threads: int = 0
     ) -> Iterator[Writer]:
-        writer = Writer(*parameters, "call", "weights", "shared", "cell", "real", "idx", "wide")
+        writer = Writer(*parameters, "call", "weights", "shared", "cell", "real", "idx", "wide", "step")
         yield writer
         body = "\n".join(writer.lines)
         words = set(re.findall(r"\w+", re.sub(r"/\*.*?\*/", "", body)))

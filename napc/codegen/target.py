@@ -84,6 +84,8 @@ class Target(ABC):
     """One function's access to memory."""
 
     step = 1  # columns in a register
+    pointer_type = "cell *"
+    rolls_finish = False  # whether a tile's cells are finished in a loop, for the sake of small code
 
     def __init__(self, writer: Writer, tables: Tables, grid: Grid, t: Int, example: Int) -> None:
         self.w, self.tables, self.grid, self.t, self.example = writer, tables, grid, t, example
@@ -105,6 +107,23 @@ class Target(ABC):
 
     @abstractmethod
     def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str: ...
+
+    def at(self, view: View, *place: Index) -> str:
+        """A cell, as a pointer that the whole register tile shares and an offset that unrolling settles.
+
+        Left to themselves, compilers keep a pointer for each row of each tensor, and run out of registers.
+        """
+        offset = view.offset(*place)
+        settled = self.w.settled(offset)
+        if settled == offset:
+            return view.at(*place)
+        hint = "taps" if view.pointer == "weights" else "cells"
+        pointer = self.w.constant(self.pointer_type, hint, f"&{view.pointer}[{(offset - settled).bare()}]")
+        return self.below(pointer, settled, view.strides[1])
+
+    def below(self, pointer: str, offset: Int, row_stride: Int) -> str:
+        """The cell at an offset, which may span rows."""
+        return f"{pointer}[{offset.bare()}]"
 
     def held(self, value: str) -> str:
         """A loaded value that several products use."""

@@ -47,6 +47,11 @@ class Tile:
     def cells(self) -> int:
         return self.rows * self.columns
 
+    def element(self, array: str, *indices: object) -> str:
+        """By channel, row and column, of which those that the tile has only one of are left out."""
+        sides = self.channels, self.rows, self.columns
+        return array + "".join(f"[{i}]" for i, side in zip(indices, sides, strict=True) if side > 1)
+
     def unrolls(self, window: Window) -> tuple[bool, bool]:
         rows, columns = (
             self.unroll and side > 1 and 0 < axis.taps <= MOST_UNROLLED_TAPS

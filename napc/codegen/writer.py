@@ -42,12 +42,14 @@ class Writer:
         self._scopes[-1][holds or name] = name
         return name
 
+    def named(self, holds: str) -> str | None:
+        return next((scope[holds] for scope in self._scopes if holds in scope), None)
+
     def constant(self, kind: str, hint: str, text: str) -> str:
         """Names the value of `text`, unless it has a name in scope already."""
         key = f"{kind} {text}"
-        for scope in self._scopes:
-            if key in scope:
-                return scope[key]
+        if known := self.named(key):
+            return known
         name = self.name(hint, key)
         self.line(f"{kind}{'' if kind.endswith('*') else ' '}{name} = {text};")
         return name
@@ -102,13 +104,14 @@ class Writer:
             yield variable(name)
             self._unrolled.discard(name)
 
-    def immediate(self, offset: Int) -> Int:
-        """The part of an offset that is a constant once the enclosing loops are unrolled."""
+    def settled(self, offset: Int) -> Int:
+        """The part of an offset that is a constant, or a multiple of a stride, once the loops are unrolled."""
 
-        def is_known(atom: Atom) -> bool:
-            return all(a.args or a.op in self._unrolled for a in Int(0, ((atom, 1),)).atoms())
+        def is_settled(atom: Atom) -> bool:
+            names = (a.op for a in Int(0, ((atom, 1),)).atoms() if not a.args)
+            return all(name in self._unrolled or "_stride" in name for name in names)
 
-        return Int(offset.constant, tuple((atom, factor) for atom, factor in offset.terms if is_known(atom)))
+        return Int(offset.constant, tuple((atom, factor) for atom, factor in offset.terms if is_settled(atom)))
 
     @contextmanager
     def unrolled(self, **extents: int) -> Iterator[list[Int]]:

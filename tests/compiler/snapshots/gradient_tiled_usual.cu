@@ -14,7 +14,8 @@ INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
     const idx slot = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
     cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot) * (4096);
     float *input0 = call->input0 + (wide)(example * input0_frames + first_example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (4096);
-    b0_base_image[64 * tile_y + tile_x] = input0[64 * tile_y + tile_x];
+    auto *cells = &b0_base_image[64 * tile_y + tile_x];
+    cells[0] = input0[64 * tile_y + tile_x];
 }
 
 /* Updates initial base.state.
@@ -29,7 +30,8 @@ INLINE void update1_initial_base_state(const Call *call, idx t, idx block, idx t
     const idx example = ((item / 64) / 64) / 4;
     const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
     cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
-    b1_base_state[4096 * tile_k + 64 * tile_y + tile_x] = 0.0f;
+    auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
+    cells[0] = 0.0f;
 }
 
 /* Updates base.state.
@@ -63,19 +65,58 @@ INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
         const idx c = (i / 34) / 34;
         const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
         const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-        shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
+        auto *cells = &b1_base_state_before[4096 * c + 64 * row + column];
+        shared[i] = cells[0];
     }
     __syncthreads();
     UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
         UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-            UNROLL for (idx v = 0; v < 3; ++v) {
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx y = 0; y < 8; ++y) {
-                        auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                        auto *taps = &weights[36 * c + 4 * u];
-                        sum[k][y] += one_of_4(&taps[12 * v], k) * cells[34 * v + 34 * y];
-                    }
-                }
+            auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+            const real s = cells[0];
+            const real s2 = cells[34];
+            const real s3 = cells[68];
+            const real s4 = cells[102];
+            const real s5 = cells[136];
+            const real s6 = cells[170];
+            const real s7 = cells[204];
+            const real s8 = cells[238];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                auto *taps = &weights[36 * c + 4 * u];
+                const real w = one_of_4(&taps[0], k);
+                sum[k][0] += w * s;
+                sum[k][1] += w * s2;
+                sum[k][2] += w * s3;
+                sum[k][3] += w * s4;
+                sum[k][4] += w * s5;
+                sum[k][5] += w * s6;
+                sum[k][6] += w * s7;
+                sum[k][7] += w * s8;
+            }
+            const real s9 = cells[272];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                auto *taps = &weights[36 * c + 4 * u];
+                const real w = one_of_4(&taps[12], k);
+                sum[k][0] += w * s2;
+                sum[k][1] += w * s3;
+                sum[k][2] += w * s4;
+                sum[k][3] += w * s5;
+                sum[k][4] += w * s6;
+                sum[k][5] += w * s7;
+                sum[k][6] += w * s8;
+                sum[k][7] += w * s9;
+            }
+            const real s10 = cells[306];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                auto *taps = &weights[36 * c + 4 * u];
+                const real w = one_of_4(&taps[24], k);
+                sum[k][0] += w * s3;
+                sum[k][1] += w * s4;
+                sum[k][2] += w * s5;
+                sum[k][3] += w * s6;
+                sum[k][4] += w * s7;
+                sum[k][5] += w * s8;
+                sum[k][6] += w * s9;
+                sum[k][7] += w * s10;
             }
         }
     }
@@ -106,7 +147,8 @@ INLINE void update3_target_of_out(const Call *call, idx t, idx block, idx thread
     const idx slot = (2 <= target0_frames) ? (t % 2) : 0;
     cell *b2_target_of_out = call->b2_target_of_out + (wide)(example + examples * slot) * (16384);
     float *target0 = call->target0 + (wide)(example * target0_frames + first_example * target0_frames + most(t + target0_frames - steps - 1, 0)) * (16384);
-    b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x] = target0[4096 * tile_k + 64 * tile_y + tile_x];
+    auto *cells = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
+    cells[0] = target0[4096 * tile_k + 64 * tile_y + tile_x];
 }
 
 /* Updates error of out.
@@ -130,16 +172,19 @@ INLINE void update4_error_of_out(const Call *call, idx t, idx block, idx thread)
     const real value = call->step_weights[t];
     real term = 0.0f;
     if (pullback) {
-        const real value2 = __ldg(&b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x]);
+        auto *cells = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
+        const real value2 = __ldg(&cells[0]);
         term = value2;
     }
     real term2 = 0.0f;
     if (pullback == 0) {
-        const real value2 = __ldg(&b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x]);
-        const real value3 = value * (__ldg(&b1_base_state[4096 * tile_k + 64 * tile_y + tile_x]) - value2);
-        term2 = value3;
+        auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
+        auto *cells2 = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
+        const real value2 = __ldg(&cells2[0]);
+        term2 = value * (__ldg(&cells[0]) - value2);
     }
-    b3_error_of_out[4096 * tile_k + 64 * tile_y + tile_x] = if_equal(value, 0.0f, 0.0f, term + term2);
+    auto *cells = &b3_error_of_out[4096 * tile_k + 64 * tile_y + tile_x];
+    cells[0] = if_equal(value, 0.0f, 0.0f, term + term2);
 }
 
 /* Updates base.state error.
@@ -176,19 +221,58 @@ INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thr
             const idx c = (i / 34) / 34;
             const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
             const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
+            auto *cells = &b4_base_state_error_after[4096 * c + 64 * row + column];
+            shared[i] = cells[0];
         }
         __syncthreads();
         UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
             UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                UNROLL for (idx v = 0; v < 3; ++v) {
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        UNROLL for (idx y = 0; y < 8; ++y) {
-                            auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                            auto *taps = &weights[36 * c + 4 * u];
-                            sum[k][y] += one_of_4(&taps[12 * v + 160], k) * cells[34 * v + 34 * y];
-                        }
-                    }
+                auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                const real s = cells[0];
+                const real s2 = cells[34];
+                const real s3 = cells[68];
+                const real s4 = cells[102];
+                const real s5 = cells[136];
+                const real s6 = cells[170];
+                const real s7 = cells[204];
+                const real s8 = cells[238];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[160], k);
+                    sum[k][0] += w * s;
+                    sum[k][1] += w * s2;
+                    sum[k][2] += w * s3;
+                    sum[k][3] += w * s4;
+                    sum[k][4] += w * s5;
+                    sum[k][5] += w * s6;
+                    sum[k][6] += w * s7;
+                    sum[k][7] += w * s8;
+                }
+                const real s9 = cells[272];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[172], k);
+                    sum[k][0] += w * s2;
+                    sum[k][1] += w * s3;
+                    sum[k][2] += w * s4;
+                    sum[k][3] += w * s5;
+                    sum[k][4] += w * s6;
+                    sum[k][5] += w * s7;
+                    sum[k][6] += w * s8;
+                    sum[k][7] += w * s9;
+                }
+                const real s10 = cells[306];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[184], k);
+                    sum[k][0] += w * s3;
+                    sum[k][1] += w * s4;
+                    sum[k][2] += w * s5;
+                    sum[k][3] += w * s6;
+                    sum[k][4] += w * s7;
+                    sum[k][5] += w * s8;
+                    sum[k][6] += w * s9;
+                    sum[k][7] += w * s10;
                 }
             }
         }
@@ -232,10 +316,25 @@ INLINE void update6_input_gradient_image(const Call *call, idx t, idx block, idx
     }
     /* window(base.state.input.weights' * base.state error[t], 1x1) */
     UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-        UNROLL for (idx y = 0; y < 8; ++y) {
-            auto *cells = &b4_base_state_error[4096 * c + 512 * tile_y + tile_x];
-            sum[y] += __ldg(&weights[c + 304]) * __ldg(&cells[64 * y]);
-        }
+        auto *cells = &b4_base_state_error[4096 * c + 512 * tile_y + tile_x];
+        const real s = __ldg(&cells[0]);
+        const real s2 = __ldg(&cells[64]);
+        const real s3 = __ldg(&cells[128]);
+        const real s4 = __ldg(&cells[192]);
+        const real s5 = __ldg(&cells[256]);
+        const real s6 = __ldg(&cells[320]);
+        const real s7 = __ldg(&cells[384]);
+        const real s8 = __ldg(&cells[448]);
+        auto *taps = &weights[c];
+        const real w = __ldg(&taps[304]);
+        sum[0] += w * s;
+        sum[1] += w * s2;
+        sum[2] += w * s3;
+        sum[3] += w * s4;
+        sum[4] += w * s5;
+        sum[5] += w * s6;
+        sum[6] += w * s7;
+        sum[7] += w * s8;
     }
     UNROLL for (idx y = 0; y < 8; ++y) {
         input_gradient0[512 * tile_y + 64 * y + tile_x] += sum[y];
@@ -261,9 +360,9 @@ INLINE void correlate7_loss(const Call *call, idx block, idx thread) {
         sum[i] = 0.0f;
     }
     for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step = unit % (last_step - first_step + 1);
+        const idx step2 = unit % (last_step - first_step + 1);
         const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step;
+        const idx t = first_step + step2;
         if (1 <= t && t <= steps && 1 <= target0_frames && pullback == 0) {
             const idx slot = t % (segment + 2);
             cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot) * (16384);
@@ -310,9 +409,9 @@ INLINE void correlate8_base_state_input_weights(const Call *call, idx block, idx
         sum[i] = 0.0f;
     }
     for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step = unit % (last_step - first_step + 1);
+        const idx step2 = unit % (last_step - first_step + 1);
         const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step;
+        const idx t = first_step + step2;
         if (1 <= t && t <= steps) {
             const idx slot = t % (segment + 2);
             cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
@@ -361,9 +460,9 @@ INLINE void correlate9_base_state_lateral_weights(const Call *call, idx block, i
         sum[i] = 0.0f;
     }
     for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step = unit % (last_step - first_step + 1);
+        const idx step2 = unit % (last_step - first_step + 1);
         const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step;
+        const idx t = first_step + step2;
         if (1 <= t && t <= steps) {
             const idx slot = t % (segment + 2);
             cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);

@@ -5,13 +5,14 @@ static __attribute__((noinline)) void update0_base_image(const Call *call, idx t
     const idx width = call->width;
     const idx steps = call->steps;
     const idx input0_frames = call->input0_frames;
-    const idx slot_size = 16 * ((width + 15) / 16) * height;
-    cell *b0_base_image = call->b0_base_image + slot_size * team;
-    const idx channel_stride = 16 * ((width + 15) / 16);
+    const idx slot_size = 32 * height + 16 * (width / 16) * height;
+    cell *b0_base_image = call->b0_base_image + slot_size * team + 16;
+    const idx channel_stride = 16 * (width / 16) + 32;
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
             float *input0 = call->input0 + (wide)(example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (height * width);
-            store(&b0_base_image[16 * tile_x + channel_stride * tile_y], load_some(&input0[16 * tile_x + tile_y * width], width - 16 * tile_x));
+            cell *cells = &b0_base_image[16 * tile_x + channel_stride * tile_y];
+            store(&cells[0], load_some(&input0[16 * tile_x + tile_y * width], width - 16 * tile_x));
         }
     }
 }
@@ -29,7 +30,8 @@ static __attribute__((noinline)) void update1_initial_base_state(const Call *cal
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
-                store(&b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y], splat(0.0f));
+                cell *cells = &b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                store(&cells[0], splat(0.0f));
             }
         }
     }
@@ -47,9 +49,8 @@ static __attribute__((noinline)) void update2_base_state(const Call *call, idx t
     cell *b1_base_state_before = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
     const idx channel_stride = 16 * (width / 16) + 32;
     const idx row_stride = 64 * (width / 16) + 128;
-    const idx slot_size2 = 16 * ((width + 15) / 16) * height;
-    cell *b0_base_image = call->b0_base_image + slot_size2 * team;
-    const idx channel_stride2 = 16 * ((width + 15) / 16);
+    const idx slot_size2 = 32 * height + 16 * (width / 16) * height;
+    cell *b0_base_image = call->b0_base_image + slot_size2 * team + 16;
     const idx slot2 = 2 * team + (t % 2);
     cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot2 * slot_size + 144;
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
@@ -63,20 +64,53 @@ static __attribute__((noinline)) void update2_base_state(const Call *call, idx t
             /* window(base.state.lateral.weights * base.state[t-1], 3x3, offset (-1, -1)) */
             UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
                 UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                    UNROLL for (idx v = 0; v < 3; ++v) {
-                        UNROLL for (idx k = 0; k < 4; ++k) {
-                            UNROLL for (idx y = 0; y < 4; ++y) {
-                                sum[k][y] += held(splat(weights[36 * c + 12 * v + 4 * u + k])) * held(load(&b1_base_state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + row_stride * v + row_stride * y + u - row_stride - 1]));
-                            }
-                        }
+                    cell *cells = &b1_base_state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + u];
+                    cell *row = step(cells, -row_stride);
+                    const real s = held(load(&row[-1]));
+                    const real s2 = held(load(&cells[-1]));
+                    cell *row2 = step(row, 2 * row_stride);
+                    const real s3 = held(load(&row2[-1]));
+                    cell *row3 = step(row2, row_stride);
+                    const real s4 = held(load(&row3[-1]));
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real w = held(splat(weights[36 * c + 4 * u + k]));
+                        sum[k][0] += w * s;
+                        sum[k][1] += w * s2;
+                        sum[k][2] += w * s3;
+                        sum[k][3] += w * s4;
+                    }
+                    cell *row4 = step(row3, row_stride);
+                    const real s5 = held(load(&row4[-1]));
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real w = held(splat(weights[36 * c + 4 * u + k + 12]));
+                        sum[k][0] += w * s2;
+                        sum[k][1] += w * s3;
+                        sum[k][2] += w * s4;
+                        sum[k][3] += w * s5;
+                    }
+                    cell *row5 = step(row4, row_stride);
+                    const real s6 = held(load(&row5[-1]));
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real w = held(splat(weights[36 * c + 4 * u + k + 24]));
+                        sum[k][0] += w * s3;
+                        sum[k][1] += w * s4;
+                        sum[k][2] += w * s5;
+                        sum[k][3] += w * s6;
                     }
                 }
             }
-            UNROLL for (idx y = 0; y < 4; ++y) {
+            real done[4][4];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx y = 0; y < 4; ++y) {
+                    done[k][y] = sum[k][y];
+                }
+            }
+            UNROLL_BY(1) for (idx y = 0; y < 4; ++y) {
                 UNROLL for (idx k = 0; k < 4; ++k) {
                     if (4 * tile_y + y <= height - 1) {
-                        const real value = splat(weights[k + 144]) * load(&b0_base_image[16 * tile_x + 4 * channel_stride2 * tile_y + channel_stride2 * y]);
-                        store(&b1_base_state[16 * tile_x + 4 * row_stride * tile_y + channel_stride * k + row_stride * y], logistic(sum[k][y] + value));
+                        cell *cells = &b0_base_image[16 * tile_x + 4 * channel_stride * tile_y + channel_stride * y];
+                        cell *cells2 = &b1_base_state[16 * tile_x + 4 * row_stride * tile_y + row_stride * y];
+                        store(&cells2[channel_stride * k], logistic(done[k][y] + (splat(weights[k + 144]) * load(&cells[0]))));
                     }
                 }
             }
@@ -101,8 +135,8 @@ static __attribute__((noinline)) void update3_output_out(const Call *call, idx t
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
-                const real value = load(&b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y]);
-                store_some(&output0[16 * tile_x + height * tile_k * width + tile_y * width], width - 16 * tile_x, value);
+                cell *cells = &b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                store_some(&output0[16 * tile_x + height * tile_k * width + tile_y * width], width - 16 * tile_x, load(&cells[0]));
             }
         }
     }

@@ -1,0 +1,206 @@
+"""Adds a window to the sums of a register tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil, prod
+
+import numpy as np
+
+from napc.codegen.target import Cell, Tap, Target, View
+from napc.codegen.tiles import Tile
+from napc.codegen.writer import literal
+from napc.ir.index import FALSE, TRUE, Index, Int, index
+from napc.ir.window import SAME, Tensor, Window
+from napc.spec.network import Pair
+
+_MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish
+_LOOP_PRODUCTS = 24  # in one pass of an inner loop: enough to hide its counting, and few enough to keep the code small
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a register tile lies."""
+
+    tile: Int  # which tile of channels
+    row: Int
+    column: Int
+    part: Int = FALSE  # which of the threads that share its sums
+    counts: Int = TRUE  # false for threads that only keep the others company at a barrier or a shuffle
+    loose: bool = False  # it may lie wholly outside the grid
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Cells and unrolled taps are written out, each load named once, which fixes what stays in registers."""
+
+    target: Target
+    tile: Tile
+    place: Place
+    name: str
+    whole: tuple[bool, bool]  # along rows and columns: every cell of the tile exists
+
+    @property
+    def cells(self) -> list[Pair]:
+        return list(product(range(self.tile.rows), range(self.tile.columns)))
+
+    def cell(self, k: Index, y: int, x: int) -> Cell:
+        place = self.place
+        return Cell(place.tile, index(k), self.tile.channels, place.row + y, place.column + x * self.target.step)
+
+    def sum(self, k: Index, y: int, x: int) -> str:
+        return self.tile.element(self.name, k, y, x)
+
+    def set_each(self, array: str, value: Callable[[str], str]) -> None:
+        """Sets each element of `array` from the sum in its place."""
+        tile = self.tile
+        with self.target.w.unrolled(k=tile.channels, y=tile.rows, x=tile.columns) as at:
+            self.target.w.line(f"{tile.element(array, *at)} = {value(tile.element(self.name, *at))};")
+
+    def read(self, window: Window, view: View, cell: Cell, c: Index, v: Index, u: Index) -> str:
+        rows, columns = self.target.grid.extents
+        row = Tap(window.axes[0], cell.row, v, rows, self.whole[0])
+        column = Tap(window.axes[1], cell.column, u, columns, self.whole[1], unrolled=index(u).value is not None)
+        return self.target.read(view, cell.channel * bool(window.span) + window.first + c, row, column)
+
+    def channels(self, window: Window) -> Iterator[Int]:
+        """A loop over the tile's channels. In a dense window those that take no part have zeros for weights."""
+        w = self.target.w
+        with w.loop("k", 0, self.tile.channels, unroll=True) as k:
+            covered, channel = TRUE, self.cell(k, 0, 0).channel
+            if window.span is not None:
+                start, stop = window.span
+                ends_early = stop < window.channels or window.channels % self.tile.channels
+                covered = (channel >= start if start else TRUE) & (channel < stop if ends_early else TRUE)
+            with w.when(covered):
+                yield k
+
+    def add(self, window: Window) -> None:
+        assert window.source is not None
+        target, tile = self.target, self.tile
+        with target.staged(window) as (view, first, depth):
+            if tile.split > 1 and target.grid.columns.value == 1:
+                self.add_split(window, view, window.source)
+            elif tile.split == 1 and depth == window.depth and self.is_literal(window):
+                self.add_literal(window, view)
+            else:
+                self.add_taps(window, view, first, depth)
+
+    def add_taps(self, window: Window, view: View, first: Int, depth: int) -> None:
+        """Only the taps that share loads with their neighbours are unrolled: along a stride, every stride-th."""
+        assert window.source is not None
+        w, tile, unrolls = self.target.w, self.tile, self.tile.unrolls(window)
+        outer, inner = list(_taps(window, window.source)), [1, 1]
+        for dimension, axis in enumerate(window.axes):
+            if unrolls[dimension]:
+                apart = axis.stride if axis.taps % axis.stride == 0 else 1
+                outer[dimension], inner[dimension] = Int(apart), axis.taps // apart
+        body = tile.channels * tile.cells * prod(inner)
+        passes = max(n for n in range(1, ceil(_LOOP_PRODUCTS / body) + 1) if depth % n == 0)
+        with (
+            w.loop("v", 0, outer[0], by=1) as v,
+            w.loop("u", 0, outer[1], by=1) as u,
+            w.loop("c", first + self.place.part, first + depth, tile.split, by=passes) as c,
+        ):
+            taps = [(v + outer[0] * i, u + outer[1] * j) for i, j in product(*map(range, inner))]
+            self.multiply(window, view, c, taps)
+
+    def add_split(self, window: Window, view: View, source: Tensor) -> None:
+        """Neighbouring threads take neighbouring taps of a long sum."""
+        w, (rows, columns) = self.target.w, _taps(window, source)
+        with w.loop("tap", self.place.part, window.depth * rows * columns, self.tile.split) as tap:
+            u, v, c = w.unflatten(tap, u=columns, v=rows, c=window.depth)
+            self.multiply(window, view, c, [(v, u)])
+
+    def multiply(self, window: Window, view: View, c: Int, taps: list[tuple[Int, Int]]) -> None:
+        target, tile, w = self.target, self.tile, self.target.w
+
+        def source(k: Index, cell: Pair, tap: tuple[Int, Int]) -> str:
+            return w.constant("const real", "s", target.held(self.read(window, view, self.cell(k, *cell), c, *tap)))
+
+        def add(k: Index, cell: Pair, tap: tuple[Int, Int], value: str) -> None:
+            weight = target.weight(window, self.cell(k, *cell), c, *tap)
+            weight = w.constant("const real", "w", target.held(weight)) if tile.cells > 1 else weight
+            w.line(f"{self.sum(k, *cell)} += {weight} * {value};")
+
+        if window.span is not None:
+            for k in self.channels(window):
+                for tap, cell in product(taps, self.cells):
+                    add(k, cell, tap, source(k, cell, tap))
+        elif not tile.unroll and tile.channels < tile.cells:  # the weights stay, and the sources pass by
+            for tap, cell, lane in product(taps, self.cells, range(tile.channels)):
+                add(lane, cell, tap, source(0, cell, tap))
+        else:
+            for tap in taps:
+                values = [source(0, cell, tap) for cell in self.cells]
+                for k in self.channels(window):
+                    for cell, value in zip(self.cells, values, strict=True):
+                        add(k, cell, tap, value)
+
+    def is_literal(self, window: Window) -> bool:
+        array = window.weights.array
+        if window.weights.learned or array.shape[:2] != (1, 1) or not all(axis.taps for axis in window.axes):
+            return False
+        if (array == array[:, :, :1]).all():
+            return array[:, :, 0].size <= _MOST_LITERALS
+        return self.place.tile.value is not None and array.size <= _MOST_LITERALS
+
+    def add_literal(self, window: Window, view: View) -> None:
+        stencils = window.weights.array[0, 0]
+        if (stencils == stencils[:1]).all():
+            for k in self.channels(window):
+                self.add_stencil(window, view, k, stencils[0])
+        else:
+            for channel in range(*(window.span or (0, len(stencils)))):
+                self.add_stencil(window, view, Int(channel), stencils[channel])
+
+    def add_stencil(self, window: Window, view: View, k: Int, stencil: np.ndarray) -> None:
+        """Goes down the source's rows, and adds each to all the cells that it reaches while it is in registers."""
+        w, down = self.target.w, window.axes[0]
+        for (c, plane), x in product(enumerate(stencil), range(self.tile.columns)):
+            factors = _separate(plane, window, self.tile)
+            for y, v in sorted(
+                product(range(self.tile.rows), range(len(plane))),
+                key=lambda at: down.source(Int(at[0]), at[1]).constant,
+            ):
+                if not plane[v].any():
+                    continue
+                weights, cell = factors[1] if factors else plane[v], self.cell(k, y, x)
+                line = _weighted(
+                    [(weights[u], self.read(window, view, cell, c, v, int(u))) for u in np.flatnonzero(weights)]
+                )
+                if factors:
+                    line = _weighted([(factors[0][v], w.constant("const real", "line", line))])
+                w.line(f"{self.sum(k, y, x)} += {line};")
+
+
+def _taps(window: Window, source: Tensor) -> tuple[Int, Int]:
+    rows, columns = (
+        Int(a.taps) if a.taps else cells for a, cells in zip(window.axes, source.grid.extents, strict=True)
+    )
+    return rows, columns
+
+
+def _separate(plane: np.ndarray, window: Window, tile: Tile) -> tuple[np.ndarray, np.ndarray] | None:
+    """A column and a row whose product is the stencil, if there are such and the tile gains by them."""
+    if tile.rows == 1 or replace(window.axes[0], offset=0, taps=1, stride=1) != SAME or min(plane.shape) < 2:
+        return None
+    v, u = np.unravel_index(np.abs(plane).argmax(), plane.shape)
+    if not plane[v, u]:
+        return None
+    down, across = plane[:, u], plane[v] / plane[v, u]
+    return (down, across) if np.allclose(np.outer(down, across), plane, rtol=1e-12, atol=0) else None
+
+
+def _weighted(taps: list[tuple[float, str]]) -> str:
+    """A sum of products, with one multiplication for each distinct weight."""
+    groups: dict[float, list[str]] = {}
+    for weight, text in taps:
+        groups.setdefault(float(weight), []).append(text)
+    terms = []
+    for weight, texts in groups.items():
+        text = texts[0] if len(texts) == 1 else f"({' + '.join(texts)})"
+        terms.append(text if weight == 1 else f"{literal(weight)} * {text}")
+    return " + ".join(terms)
