@@ -16,8 +16,8 @@ from napc.cli import options
 from napc.cli.options import counted
 from napc.codegen.layout_file import TARGETS, load_layout
 from napc.spec import find_spec
-from napc.tuning.contender import describe_machine
 from napc.tuning.layout_text import layout_text
+from napc.tuning.machine import describe_machine
 from napc.tuning.search import Result, Search, Trial
 from napc.tuning.units import seconds_text
 from napc_runtime import ArgumentError

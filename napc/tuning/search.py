@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import napc
+from napc.bench.harness import napc_contender
 from napc.bench.timing import BenchmarkError, Contender, check, event_clock, wall_clock
 from napc.bench.workload import Workload, pose
 from napc.codegen.dry_run import DryRun
@@ -15,7 +16,6 @@ from napc.codegen.layout import Layout, TargetLayout
 from napc.codegen.layout_file import load_layout
 from napc.spec import Network, SpecError, initial_parameters
 from napc.tuning.candidates import Candidate, candidates
-from napc.tuning.contender import contender
 from napc.tuning.explain import plan_call
 from napc_runtime import NapcError
 from napc_runtime.devices import open_device
@@ -116,7 +116,7 @@ class Search:
     def _enter(self, layout: Layout, run: DryRun) -> _Entrant:
         device, problem = self.device, self._problem
         net = napc.compile(self.network, device.name, problem.parameters, layout=layout, threads=device.threads)
-        return _Entrant(layout, run, contender(net, problem))
+        return _Entrant(layout, run, napc_contender(net, problem))
 
     def _try(self, change: str, layout: Layout, run: DryRun, best: _Entrant) -> tuple[Trial, _Entrant | None]:
         """And the candidate, if it is the new best: it has to win twice."""

@@ -24,7 +24,7 @@ def script(monkeypatch):
     """Sets what each plan takes, and what it adds to its results. Only those plans are candidates."""
 
     def apply(seconds, errors=()):
-        real, timed = search.contender, []
+        real, timed = search.napc_contender, []
 
         def contender(net, problem):
             made = real(net, problem)
@@ -41,7 +41,7 @@ def script(monkeypatch):
                 made, call=lambda: {k: v + (kind in errors) for k, v in made.call().items()}, resident=resident
             )
 
-        monkeypatch.setattr(search, "contender", contender)
+        monkeypatch.setattr(search, "napc_contender", contender)
         monkeypatch.setattr(search, "wall_clock", lambda call: call())
         monkeypatch.setattr(search, "_DUEL_SECONDS", 0)
         monkeypatch.setattr(search, "candidates", lambda *_: [Candidate(p, TargetLayout(p)) for p in seconds])

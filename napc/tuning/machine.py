@@ -1,0 +1,16 @@
+"""The machine that times were taken on, in words."""
+
+import platform
+import re
+from pathlib import Path
+
+from napc_runtime.devices import Cpu
+
+
+def describe_machine(device: Cpu) -> str:
+    if device.name == "cuda":
+        card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)
+        return f"{card['name'].decode()} (sm_{card['major']}{card['minor']})"
+    info = Path("/proc/cpuinfo")
+    processor = [*re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else ""), platform.machine()][0]
+    return f"{processor} with cuda-sim" if device.name == "cuda-sim" else f"{processor}, threads: {device.threads}"
