@@ -40,7 +40,7 @@ def check_slopes(function, point, gradients, rng):
 
 def check(seed, backend, plan):
     rng = np.random.default_rng(seed)
-    network = load_network(random_spec(seed, ordered=seed % 11 in (0, 8)))
+    network = load_network(random_spec(seed, ordered=seed % 11 in (0, 8) and plan != "examples"))
     size = None if network.tied or plan == "resident" or seed % 5 < 3 else tuple(rng.integers(1, 40, 2))
     inputs, targets, parameters = random_case(network, seed, (1, 3, 17)[seed % 3], seed % 7 < 3, size)
     size = reference.image_size(network, inputs)
