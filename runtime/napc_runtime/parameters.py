@@ -131,16 +131,20 @@ def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
 
 
 def write_weights(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> None:
-    """Writes, then renames, so that an earlier file stays whole if this fails."""
     from safetensors.numpy import save
 
+    write_file(path, save(dict(arrays), {**metadata, "napc_weights": str(FORMAT)}))
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Writes, then renames, so that an earlier file stays whole if this fails."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(save(dict(arrays), {**metadata, "napc_weights": str(FORMAT)}))
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
