@@ -83,8 +83,6 @@ def export(
 
 
 def _export_model(network: Network, weights: Path | None, path: Path, steps: int | None) -> None:
-    from napc.export.onnx import export_onnx
-
     parameters = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()])
     if weights is not None:
         parameters.load(weights)
@@ -92,4 +90,6 @@ def _export_model(network: Network, weights: Path | None, path: Path, steps: int
         raise ArgumentError(
             f"{network.name} has learned parameters, which a model fixes; run `napc train`, then pass --weights"
         )
+    from napc.export.onnx import export_onnx  # needs an optional package
+
     export_onnx(network, parameters, path, steps)

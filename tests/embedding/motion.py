@@ -1,0 +1,84 @@
+"""The example network that the tests of the runtime and of the exports share, and calls of its C interface."""
+
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import napc
+from benchmarks.exported import Sizes, span, spans
+from cases import relative_error
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "embedding"
+SPEC = EXAMPLES / "motion.yaml"
+USUAL = (24, 32)
+# What each example program prints: the square appears in frame 1, and moves three blocks a frame.
+PRINTED = "frame 0: motion 0.00 at row 0, column 0\n" + "".join(
+    f"frame {t}: motion 1.00 at row 5, column {3 * t}\n" for t in range(1, 5)
+)
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).random(shape, np.float32)
+
+
+WEIGHTS = {"blocks.motion.now.weights": noise(1, 1, 2, 2), "blocks.motion.before.weights": -noise(1, 1, 2, 2, seed=1)}
+
+
+@cache
+def compiled(backend):
+    return napc.compile(SPEC, backend, WEIGHTS)
+
+
+def assert_close(actual, expected):
+    assert list(actual) == list(expected)
+    for name, array in expected.items():
+        assert relative_error(actual[name], array) < 1e-5, name
+
+
+def sizes_of(video, steps=6):
+    return Sizes(len(video), *video.shape[-2:], video.shape[1] if video.ndim == 5 else steps)
+
+
+def blank_outputs(video, *frames):
+    height, width = video.shape[-2:]
+    cells = {"motion": ((height + 1) // 2, (width + 1) // 2), "background": (height, width)}
+    return {name: np.full((len(video), *frames, 1, *shape), np.nan, np.float32) for name, shape in cells.items()}
+
+
+def run(net, video, *stream, steps=6, every_step=False):
+    sizes = sizes_of(video, steps)
+    outputs = blank_outputs(video, *[sizes.steps] * every_step)
+    net.run(sizes, spans(video), spans(*outputs.values()), *stream)
+    return outputs
+
+
+def step(net, frame, *stream):
+    outputs = blank_outputs(frame)
+    net.step(sizes_of(frame), spans(np.ascontiguousarray(frame)), spans(*outputs.values()), *stream)
+    return outputs
+
+
+def gradient(net, video, target, *stream, step_weights=None):
+    """The gradient and then the loss, with a target for `motion` alone."""
+    vector = np.full(9, np.nan, np.float32)
+    net.gradient(sizes_of(video), spans(video), spans(target, None), span(step_weights), span(vector), *stream)
+    return {"gradient": vector[:-1], "loss": vector[-1]}
+
+
+def expected_gradient(video, target, step_weights="linear"):
+    loss, gradients = compiled("cpu").loss_and_grad({"video": video}, {"motion": target}, step_weights=step_weights)
+    return {"gradient": gradients.vector, "loss": loss}
+
+
+def stacked(steps):
+    return {name: np.stack([outputs[name] for outputs in steps], axis=1) for name in steps[0]}
