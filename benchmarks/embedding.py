@@ -1,0 +1,109 @@
+"""Times the ways of embedding a network against `net.run` on the CPU, and writes the table in docs/embedding.md.
+
+python -m benchmarks.embedding [--seconds S] [--dry-run] [SPEC...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import re
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import napc
+import napc_runtime
+from benchmarks.exported import Exported, Sizes, build, spans
+from benchmarks.workloads import TEN, Case
+from napc.bench.timing import check, median_seconds
+from napc.bench.workload import pose
+from napc.codegen.folder import write_bundle
+from napc.export.c import export_c
+from napc.spec import load_network
+from napc_runtime import pool, toolchain
+
+PAGE = Path(__file__).parents[1] / "docs" / "embedding.md"
+BEGIN, END = "<!-- begin embedding -->", "<!-- end embedding -->"
+COLUMNS = ("`net.run`", "Loaded bundle", "C `run`", "`stream.step`, all steps", "C `step`, all steps")
+_IMPORT = "import time, numpy; start = time.perf_counter(); import napc_runtime; print(time.perf_counter() - start)"
+
+
+def import_seconds() -> float:
+    return statistics.median(float(toolchain.run([sys.executable, "-c", _IMPORT])) for _ in range(11))
+
+
+def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
+    """One for each of the COLUMNS. All give the outputs after the spec's steps on a still input."""
+    network = load_network(case.spec)
+    net, problem = napc.compile(network, "cpu"), pose(network, case.workload, {})
+    inputs, folder = problem.inputs, scratch / network.name
+    write_bundle(net.bundle, folder / "bundle")
+    loaded, stream = napc_runtime.load(folder / "bundle", "cpu"), net.stream()
+
+    export_c(network, folder / "c", without=["gradient"])
+    exported = Exported(build(folder / "c"))
+    exported.set_threads(net.threads)
+    outputs = {name: np.empty_like(array) for name, array in net.run(inputs).items()}
+    arguments = Sizes(problem.batch, *problem.size, problem.steps), spans(*inputs.values()), spans(*outputs.values())
+
+    def run_c() -> Any:
+        exported.run(*arguments)
+        return outputs
+
+    def step_python() -> Any:
+        stream.reset()
+        for _ in range(problem.steps - 1):
+            stream.step(inputs)
+        return stream.step(inputs)
+
+    def step_c() -> Any:
+        exported.reset()
+        for _ in range(problem.steps):
+            exported.step(*arguments)
+        return outputs
+
+    return [lambda: net.run(inputs), lambda: loaded.run(inputs), run_c, step_python, step_c]
+
+
+def table(cases: list[Case], seconds: float) -> Iterator[str]:
+    yield f"| Workload | {' | '.join(COLUMNS)} |"
+    yield "|---" + "|--:" * len(COLUMNS) + "|"
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in cases:
+            calls = contenders(case, Path(scratch))
+            for column, call in zip(COLUMNS, calls, strict=True):
+                check(column, call(), calls[0]())
+            first, *others = (median_seconds(call, seconds) for call in calls)
+            cells = [f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
+            yield f"| {case.title} | {' | '.join(cells)} |"
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if (info := Path("/proc/cpuinfo")).exists() else []
+    return f"{names[0] if names else platform.machine()}, {pool.usable_cores()} threads"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("specs", nargs="*", help="only the workloads of these specs")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
+    parser.add_argument("--dry-run", action="store_true", help="print the table, and leave the page alone")
+    given = parser.parse_args()
+    cases = [case for case in TEN if not case.workload.gradient and case.spec in (given.specs or [case.spec])]
+    rows = "\n".join(table(cases, given.seconds))
+    imports = f"`import napc_runtime` takes {1e3 * import_seconds():.0f} ms beyond NumPy."
+    text = f"Medians on {machine()}.\n\n{rows}\n\n{imports}"
+    print(text)
+    if not given.dry_run:
+        before, rest = PAGE.read_text().split(BEGIN)
+        PAGE.write_text(f"{before}{BEGIN}\n{text}\n{rest[rest.index(END) :]}")
+
+
+if __name__ == "__main__":
+    main()
