@@ -15,7 +15,7 @@ from typing import Any
 
 from napc.codegen.bundle import make_bundle
 from napc.codegen.layout_file import LayoutSource, load_layout
-from napc.spec import Network, initial_parameters, load_network
+from napc.spec import Network, find_weights, initial_parameters, load_network
 from napc_runtime import Net
 from napc_runtime.parameters import WeightsSource
 
@@ -33,12 +33,14 @@ def compile(
 ) -> Net:
     """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
 
-    Without `weights`, learned parameters start at random, from `seed`. Kernels are generated and built when a
-    call first needs them. `layout` is a file or a mapping that overrides the spec's own. A fault in either
-    raises `SpecError`.
+    `weights` is a file, the name of shipped weights or a mapping; without it, learned parameters start at
+    random, from `seed`. Kernels are generated and built when a call first needs them. `layout` is a file or a
+    mapping that overrides the spec's own. A fault in the spec or the layout raises `SpecError`.
     """
     network = spec if isinstance(spec, Network) else load_network(spec, constants)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
+    if isinstance(weights, str):
+        weights = find_weights(weights)
     if backend == "reference":
         from napc.reference_net import ReferenceNet
 

@@ -155,6 +155,8 @@ def test_shipped_weights(monkeypatch):
     ):
         succeed("compile", *words, "-o", folder)
         assert manifest(folder)["trained"] == trained, folder
+    by_name, by_path = (napc.compile("learner", weights=name).parameters.vector for name in ("learner", "first"))
+    assert by_name.tolist() == by_path.tolist()
     succeed("compile", "learner", "--weights", "second")
     succeed("compile", "learner")
     assert WEIGHTS.read_bytes() == Path("second").read_bytes()
