@@ -124,7 +124,7 @@ class _Chooser:
             if wanted == "examples" and not self.is_ordered:
                 yield self.choice("cpu", entry, "examples", sizes, fits, lanes)
                 continue
-            if wanted is None and entry != "step" and not self.is_ordered:
+            if wanted is None and not self.is_ordered:
                 # Either way a thread's share is whole groups; loads across columns cost a little more.
                 groups = ceil_div(BATCH, lanes)
                 across_examples = ceil_div(groups, minimum(groups, THREADS)) * lanes * self.products(sizes.size)

@@ -63,7 +63,7 @@ class Memory:
 
 
 class CpuTarget(Target):
-    rolls_finish = __import__("os").environ.get("ROLL", "1") == "1"
+    rolls_finish = True
 
     def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int) -> None:
         super().__init__(writer, memory.tables, grid, t, variable("example"))
@@ -144,7 +144,8 @@ class ColumnLanes(CpuTarget):
         if axis.stride == 0 or column.cells.value == 1:
             return f"splat({self.at(view, channel, row.source, first)})"
         if axis.ratio > 1:
-            return f"load_repeated(&{self.at(view, channel, row.source, first)}, {axis.ratio}, {axis.phase(column.position)})"
+            phase = axis.phase(column.position)
+            return f"load_repeated(&{self.at(view, channel, row.source, first)}, {axis.ratio}, {phase})"
         if axis.stride == 1:
             return f"load(&{self.at(view, channel, row.source, first)})"
         # Two taps of a stride-2 window share their loads if both start from the even column.

@@ -124,7 +124,8 @@ class CudaTarget(Target):
             places[dimension] = variable(self.w.constant("const idx", hint, f"{function}({border.upper()}, {where})"))
             fades += f" * fade({where})" * (border == "fade")
             tests += [f"inside({where})"] * (border != tensor.border)
-        value = self.at(view, channel, *places)
+        is_own = places != [row.source, column.source] and self.w.settled(view.offset(channel, *places)).value == 0
+        value = view.at(channel, *places) if is_own else self.at(view, channel, *places)
         value = f"__ldg(&{value})" if view.pointer in self._read_only else value
         if tests:
             assert tensor is not None and not isinstance(tensor.border, str)

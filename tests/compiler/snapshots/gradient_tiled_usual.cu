@@ -65,8 +65,7 @@ INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
         const idx c = (i / 34) / 34;
         const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
         const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-        auto *cells = &b1_base_state_before[4096 * c + 64 * row + column];
-        shared[i] = cells[0];
+        shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
     }
     __syncthreads();
     UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
@@ -221,8 +220,7 @@ INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thr
             const idx c = (i / 34) / 34;
             const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
             const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            auto *cells = &b4_base_state_error_after[4096 * c + 64 * row + column];
-            shared[i] = cells[0];
+            shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
         }
         __syncthreads();
         UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
