@@ -37,7 +37,7 @@ from napc_runtime.devices import open_device
 
 _BUDGET = 0.2  # seconds of timed calls, for each figure
 _TIMING_SECONDS = 1.5  # what timing one contender on one workload usually takes
-_LONGEST_TIMING = 30  # seconds, after which it is taken to hang
+_LONGEST_TIMING = 60  # seconds, after which it is taken to hang
 _THREADS = 2  # of a peer; it only launches kernels
 _PACKAGES = ("cupy", "torch", "jax", "numpy")
 

@@ -60,7 +60,7 @@ class _Chooser:
     def __init__(self, network: Network, layout: Layout) -> None:
         self.network, self.layout = network, layout
         self.program = cache(self._program)
-        height, width = network.size
+        height, width = network.size_seen(network.size)
         fits = TRUE if network.tied else HEIGHT.equals(height) & WIDTH.equals(width)
         self.usual = _Sizes("usual", (Int(height), Int(width)), fits)
 

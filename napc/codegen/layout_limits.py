@@ -179,7 +179,7 @@ def _resident(network: Network, layout: Layout) -> Iterator[Fault]:
 def _memory(network: Network, layout: Layout) -> Iterator[Fault]:
     if layout.memory is None:
         return
-    sizes = Sizes(1, *network.size, network.steps)
+    sizes = Sizes(1, *network.size_seen(network.size), network.steps)
     runs = (dry_run(network, layout, target, "run", sizes, _SMALLEST_DEVICE) for target in ("cpu", "cuda"))
     if (least := max(sum(run.buffers.values()) for run in runs)) > layout.memory:
         limit = f"even a run of one example takes {least:,} bytes, over these {layout.memory:,}"

@@ -61,8 +61,8 @@ class Module:
         self.used: set[str] = set()
 
     def usual(self, size: Int) -> int:
-        """A size at the spec's usual image size, which tiles are chosen for."""
-        return size.substitute({"height": self.network.size[0], "width": self.network.size[1]}).constant
+        """A size at the spec's usual image size, which tiles are chosen for; 1 if rounding down leaves none."""
+        return max(size.substitute({"height": self.network.size[0], "width": self.network.size[1]}).constant, 1)
 
     def usual_shape(self, grid: Grid) -> Pair:
         return self.usual(grid.rows), self.usual(grid.columns)

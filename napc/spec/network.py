@@ -122,6 +122,11 @@ class Network:
     def inputs(self) -> dict[str, Feature]:
         return {f.input: f for f in self.features.values() if f.input is not None}
 
+    def size_seen(self, size: Pair) -> Pair:
+        """The size that a call finds for an image of this one, from its finest input: whole cells of that."""
+        scale = 1 if self.tied else min((f.scale for f in self.inputs.values() if f.scale), default=1)
+        return -(-size[0] // scale) * scale, -(-size[1] // scale) * scale
+
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         values: list[Value | str] = []

@@ -44,10 +44,7 @@ def plan_call(
     if network.tied and size != network.size:
         height, width = network.size
         raise ArgumentError(f"the global layer ties {network.name} to the size {width}x{height}; leave out --size")
-    # The runtime takes the size from the finest input.
-    scale = min((feature.scale for feature in network.inputs.values() if feature.scale), default=1)
-    height, width = size if network.tied else (-(-side // scale) * scale for side in size)
-    sizes = Sizes(workload.batch, height, width, whole_number("steps", steps, MOST_STEPS))
+    sizes = Sizes(workload.batch, *network.size_seen(size), whole_number("steps", steps, MOST_STEPS))
     entry: Entry = "gradient" if workload.gradient else "run"
     return dry_run(network, layout, target, entry, sizes, {**facts, "memory": memory // 2})
 

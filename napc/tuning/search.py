@@ -122,7 +122,7 @@ class Search:
         """And the candidate, if it is the new best: it has to win twice."""
         try:
             entrant = self._enter(layout, run)
-            check("this layout", entrant.contender.call(), self._expected)
+            check("the candidate", entrant.contender.call(), self._expected)
         except BenchmarkError as error:
             return Trial(change, "wrong", cause=str(error)), None
         except NapcError as error:

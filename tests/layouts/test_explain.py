@@ -78,6 +78,13 @@ def test_the_plan_depends_on_the_card():
     assert [run.choice.kind for run in runs] == ["resident", "tiled"]
 
 
+def test_the_usual_size_may_end_within_a_cell_of_the_input():
+    odd = pyramid(size={"height": 7, "width": 11})
+    odd["layers"][0]["scale"] = 2
+    run = planned(odd, Workload(), {"cuda": {"plan": "resident"}})
+    assert (run.choice.kind, run.variables["height"], run.variables["width"]) == ("resident", 8, 12)
+
+
 def test_the_report(spec):
     pytest.importorskip("cupy")
     out = succeed("explain", spec, "--batch", 264, "--arch", "sm_90")
