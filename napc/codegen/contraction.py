@@ -161,19 +161,19 @@ class Contraction:
         w, down = self.target.w, window.axes[0]
         for (c, plane), x in product(enumerate(stencil), range(self.tile.columns)):
             factors = _separate(plane, window, self.tile)
-            for y, v in sorted(
-                product(range(self.tile.rows), range(len(plane))),
-                key=lambda at: down.source(Int(at[0]), at[1]).constant,
-            ):
-                if not plane[v].any():
-                    continue
-                weights, cell = factors[1] if factors else plane[v], self.cell(k, y, x)
-                line = _weighted(
-                    [(weights[u], self.read(window, view, cell, c, v, int(u))) for u in np.flatnonzero(weights)]
-                )
-                if factors:
-                    line = _weighted([(factors[0][v], w.constant("const real", "line", line))])
-                w.line(f"{self.sum(k, y, x)} += {line};")
+            users: dict[Int, list[Pair]] = {}  # of each source row: the tile's rows, with their taps
+            for y, v in product(range(self.tile.rows), np.flatnonzero(plane.any(axis=1)).tolist()):
+                users.setdefault(down.source(self.place.row + y, v), []).append((y, v))
+            for row in sorted(users, key=lambda row: row.constant):
+                y, v = users[row][0]
+                cell, used = self.cell(k, y, x), np.flatnonzero(plane[[v for _, v in users[row]]].any(axis=0))
+                taps = {u: self.read(window, view, cell, c, v, u) for u in used.tolist()}
+                for y, v in users[row]:
+                    weights = factors[1] if factors else plane[v]
+                    line = _weighted([(weights[u], text) for u, text in taps.items() if weights[u]])
+                    if factors:
+                        line = _weighted([(factors[0][v], w.constant("const real", "line", line))])
+                    w.line(f"{self.sum(k, y, x)} += {line};")
 
 
 def _taps(window: Window, source: Tensor) -> tuple[Int, Int]:

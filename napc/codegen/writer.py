@@ -108,8 +108,7 @@ class Writer:
         """The part of an offset that is a constant, or a multiple of a stride, once the loops are unrolled."""
 
         def is_settled(atom: Atom) -> bool:
-            names = (a.op for a in Int(0, ((atom, 1),)).atoms() if not a.args)
-            return all(name in self._unrolled or "_stride" in name for name in names)
+            return all(name in self._unrolled or "_stride" in name for name in atom.variables)
 
         return Int(offset.constant, tuple((atom, factor) for atom, factor in offset.terms if is_settled(atom)))
 

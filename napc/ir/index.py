@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
+from itertools import product
 from typing import Literal
 
 Language = Literal["c", "python"]
@@ -54,6 +55,14 @@ class Atom:
     @cached_property
     def key(self) -> str:
         return self._print("c")
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return (
+            frozenset(a.op for arg in self.args for a in arg.atoms() if not a.args)
+            if self.args
+            else frozenset([self.op])
+        )
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -104,16 +113,13 @@ class Int:
 
     def __mul__(self, other: Index) -> Int:
         if isinstance(other, int):
+            if other == 1:
+                return self
             scaled = Int(self.constant * other, tuple((a, f * other) for a, f in self.terms))
             return scaled if other > 0 else _ordered(scaled.constant, scaled.terms)
         if not self.terms or not other.terms:
             return self * other.constant if self.terms else other * self.constant
-        total = self * other.constant + Int(0, other.terms) * self.constant
-        for left, f in self.terms:
-            for right, g in other.terms:
-                parts = [p for a in (left, right) for p in (a.args if a.op == "mul" else (Int(0, ((a, 1),)),))]
-                total += _atom("mul", *sorted(parts, key=str)) * (f * g)
-        return total
+        return self * other.constant + _product(self.terms, other.terms) + Int(0, other.terms) * self.constant
 
     __rmul__ = __mul__
 
@@ -126,7 +132,8 @@ class Int:
         return Int(self.constant // divisor) + Int(0, whole), Int(self.constant % divisor, rest)
 
     def __floordiv__(self, other: Index) -> Int:
-        divisor = index(other).value
+        if (divisor := index(other).value) == 1:
+            return self
         if divisor is None:
             return _atom("div", self, index(other))
         whole, rest = self._split(divisor)
@@ -242,6 +249,16 @@ def _ordered(constant: int, terms: Iterable[tuple[Atom, int]]) -> Int:
     return Int(constant, tuple(kept))
 
 
+@lru_cache(maxsize=1 << 12)
+def _product(left: tuple[tuple[Atom, int], ...], right: tuple[tuple[Atom, int], ...]) -> Int:
+    total = Int(0)
+    for (a, f), (b, g) in product(left, right):
+        parts = [part for atom in (a, b) for part in (atom.args if atom.op == "mul" else (Int(0, ((atom, 1),)),))]
+        total += _atom("mul", *sorted(parts, key=str)) * (f * g)
+    return total
+
+
+@lru_cache(maxsize=1 << 14)
 def _atom(op: str, *args: Int) -> Int:
     return Int(0, ((Atom(op, args), 1),))
 
@@ -278,6 +295,7 @@ def isqrt(a: Int) -> Int:
     return _atom("isqrt", a) if a.value is None else Int(math.isqrt(a.value))
 
 
+@lru_cache(maxsize=1 << 12)
 def upper_bound(expression: Int) -> int:
     """The largest value of an expression that is periodic in its variables, such as 2 * ceil(H / 2) - H."""
     if expression.value is not None:
