@@ -1,0 +1,77 @@
+"""Times napc and its peers on one workload, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from os import PathLike
+from typing import Any
+
+import napc
+from napc.bench.peers import choose, time_peer
+from napc.bench.timing import BenchmarkError, Contender, Row, measure
+from napc.bench.workload import LOSS, Problem, Workload, nominal_flops, pose
+from napc.spec import load_network
+from napc_runtime import Net
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    backend: str
+    threads: int
+    flops: int  # nominal
+    napc: Row
+    peers: tuple[Row, ...]
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return (self.napc, *self.peers)
+
+    def fastest_peer(self) -> Row | None:
+        return min((row for row in self.peers if not row.failure), key=lambda row: row.seconds, default=None)
+
+
+def compare(
+    spec: str | PathLike[str] | Mapping[str, Any],
+    workload: Workload,
+    backend: str = "auto",
+    threads: int | None = None,
+    peers: Sequence[str] | None = None,
+    layout: Any = None,
+    constants: Mapping[str, float] | None = None,
+    budget: float = 0.5,
+) -> Comparison:
+    """Times each contender for about `budget` seconds, on the same threads, once it has agreed with napc.
+
+    `peers` are keys of `PEERS`, by default all that are installed. They run in spawned processes, so a script
+    that calls this needs the usual `if __name__ == "__main__"` guard.
+    """
+    if backend == "reference":
+        raise BenchmarkError("the reference states what a spec means and is not timed; use cpu or cuda")
+    network = load_network(spec, constants)
+    net = napc.compile(network, backend=backend, layout=layout, threads=threads)
+    chosen = choose(peers, net.backend)
+    problem = pose(network, workload, dict(net.parameters))
+    contender = napc_contender(net, problem)
+    expected = dict(contender.call())
+    own = measure("napc", contender, net.backend, budget)
+    rows = tuple(time_peer(peer, problem, expected, net.backend, net.threads, budget) for peer in chosen)
+    flops = nominal_flops(network, workload)
+    return Comparison(workload.describe(network.name), net.backend, net.threads, flops, own, rows)
+
+
+def napc_contender(net: Net, problem: Problem) -> Contender:
+    """Through the public interface, as a user would call it."""
+
+    def compute(inputs: Mapping[str, Any], targets: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not targets:
+            return net.run(inputs, problem.steps)
+        loss, gradients = net.loss_and_grad(inputs, targets, problem.steps)
+        return {LOSS: loss, **gradients}
+
+    xp = import_module("cupy" if net.backend == "cuda" else "numpy")
+    given = (problem.inputs, problem.targets or {})
+    held = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in given]
+    return Contender(call=lambda: compute(*given), resident=lambda: compute(*held))

@@ -1,0 +1,91 @@
+"""The peers by name, and the processes that they run in.
+
+Each library gets a process of its own. That gives JAX its thread count, keeps the libraries' OpenMP and CUDA
+runtimes apart, and leaves the caller's floating-point mode alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing import get_context
+from typing import Any
+
+from napc.bench.timing import BenchmarkError, Contender, Row, check, measure
+from napc.bench.workload import Problem
+
+
+@dataclass(frozen=True)
+class Peer:
+    title: str
+    library: str
+    options: Mapping[str, bool] = field(default_factory=dict)
+
+    def contender(self, problem: Problem, backend: str) -> Contender:
+        """On `cuda-sim` a peer takes the steps that it would on a GPU, on the CPU."""
+        made: Contender = _module(self.library).contender(problem, backend == "cuda", **self.options)
+        return made
+
+    def configure(self, threads: int) -> None:
+        _module(self.library).configure(threads)
+
+
+PEERS = {
+    "eager": Peer("PyTorch eager", "torch"),
+    "channels-last": Peer("PyTorch channels-last", "torch", {"channels_last": True}),
+    "compile": Peer("torch.compile", "torch", {"compiled": True}),
+    "graph": Peer("PyTorch CUDA graph", "torch", {"replayed": True}),
+    "compile-graph": Peer("torch.compile CUDA graph", "torch", {"compiled": True, "replayed": True}),
+    "jax": Peer("JAX", "jax"),
+    "jax-channels-last": Peer("JAX channels-last", "jax", {"channels_last": True}),
+}
+
+
+def choose(names: Sequence[str] | None, backend: str) -> list[Peer]:
+    """The named peers, or all those that are installed and suit the backend."""
+    suited = [name for name, peer in PEERS.items() if backend != "cpu" or "replayed" not in peer.options]
+    if names is None:
+        return [PEERS[name] for name in suited if find_spec(PEERS[name].library)]
+    for name in names:
+        if name not in suited:
+            raise BenchmarkError(f'the backend {backend} has no peer "{name}"; choose from {", ".join(suited)}')
+        if not find_spec(library := PEERS[name].library):
+            raise BenchmarkError(f'the peer "{name}" is not installed; run: pip install {library}')
+    return [PEERS[name] for name in names]
+
+
+def time_peer(
+    peer: Peer, problem: Problem, expected: Mapping[str, Any], backend: str, threads: int, budget: float
+) -> Row:
+    """A peer that cannot run gets a row that says why. One that gives other results is an error."""
+    try:
+        process = _process(peer.library, threads)
+        return process.submit(_check_and_time, peer, problem, expected, backend, budget).result()
+    except BenchmarkError:
+        raise
+    except BrokenProcessPool:
+        _process.cache_clear()
+        return Row(peer.title, failure="its process died; it may have run out of memory")
+    except Exception as error:  # whatever another library raises must not cost the other rows
+        return Row(peer.title, failure=f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _module(library: str) -> Any:
+    return import_module(f"napc.bench.{library}_peer")
+
+
+@cache
+def _process(library: str, threads: int) -> ProcessPoolExecutor:
+    """Kept between workloads, because importing and starting these libraries takes seconds."""
+    return ProcessPoolExecutor(1, get_context("spawn"), Peer("", library).configure, (threads,))
+
+
+def _check_and_time(peer: Peer, problem: Problem, expected: Mapping[str, Any], backend: str, budget: float) -> Row:
+    contender = peer.contender(problem, backend)
+    check(peer.title, contender.call(), expected)
+    return measure(peer.title, contender, backend, budget)
