@@ -33,8 +33,8 @@ class Module(nn.Module):
         self._kernels = _Kernels(net)
         self._paths: dict[str, str] = {}  # from napc's name of a parameter to its path of attributes
         self._register(net.parameters)
-        self.register_state_dict_post_hook(_save_under_names)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_load_from_names)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_save_under_names)
+        self.register_load_state_dict_pre_hook(_load_from_names)
 
     def forward(
         self, inputs: Mapping[str, Tensor], steps: int | None = None, every_step: bool = False
@@ -45,7 +45,7 @@ class Module(nn.Module):
         flat = [parameter.reshape(-1) for parameter in self._named().values()]
         vector = torch.cat(flat).float() if flat else given[0].new_empty(0)
         # An operator would give the tangent 0, and not an error.
-        if any(unpack_dual(x).tangent is not None for x in (vector, *given)):  # type: ignore[no-untyped-call]
+        if any(unpack_dual(x).tangent is not None for x in (vector, *given)):
             raise BackendError("a napc module has no forward-mode derivatives; use backward() or torch.autograd.grad")
         return dict(zip(kernels.outputs, run(kernels.key, vector, given, steps, every_step), strict=True))
 

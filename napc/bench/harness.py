@@ -52,7 +52,7 @@ def compare(
         raise BenchmarkError("the reference states what a spec means and is not timed; use cpu or cuda")
     network = load_network(spec, constants)
     net = napc.compile(network, backend=backend, layout=layout, threads=threads)
-    chosen = choose(peers, net.backend)
+    chosen = choose(peers, net.backend, workload.gradient)
     problem = pose(network, workload, dict(net.parameters))
     contender = napc_contender(net, problem)
     expected = dict(contender.call())

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from napc.export.graph import Pass
 from napc.spec.network import Border, Pair
 
 Array = Any
-Pass = tuple[tuple[tuple[float, ...], ...], Pair]  # a fixed window, and its stride
 Strip = tuple[int, int, float]  # start and stop of the cells that are copied, and a factor
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from napc.bench.graph import Graph, Leaf, Op, Stage
 from napc.bench.library import Array, Library
 from napc.bench.workload import Problem
+from napc.export.graph import Graph, Leaf, Op, Stage
 from napc.spec.algebra import Call, Const, Expr, walk
 
 Arrays = dict[str, Array]

@@ -25,6 +25,7 @@ class Peer:
     title: str
     library: str
     options: Mapping[str, bool] = field(default_factory=dict)
+    cpu_runs_only: bool = False
 
     def contender(self, problem: Problem, backend: str) -> Contender:
         """On `cuda-sim` a peer takes the steps that it would on a GPU, on the CPU."""
@@ -43,17 +44,21 @@ PEERS = {
     "compile-graph": Peer("torch.compile CUDA graph", "torch", {"compiled": True, "replayed": True}),
     "jax": Peer("JAX", "jax"),
     "jax-channels-last": Peer("JAX channels-last", "jax", {"channels_last": True}),
+    "onnx": Peer("ONNX Runtime", "onnxruntime", cpu_runs_only=True),
 }
 
 
-def choose(names: Sequence[str] | None, backend: str) -> list[Peer]:
-    """The named peers, or all those that are installed and suit the backend."""
-    suited = [name for name, peer in PEERS.items() if backend != "cpu" or "replayed" not in peer.options]
+def choose(names: Sequence[str] | None, backend: str, gradient: bool = False) -> list[Peer]:
+    """The named peers, or all those that are installed and suit the backend and the kind of call."""
+    unsuited = [name for name, peer in PEERS.items() if backend == "cpu" and "replayed" in peer.options]
+    unsuited += [name for name, peer in PEERS.items() if peer.cpu_runs_only and (gradient or backend != "cpu")]
+    suited = [name for name in PEERS if name not in unsuited]
     if names is None:
         return [PEERS[name] for name in suited if find_spec(PEERS[name].library)]
     for name in names:
         if name not in suited:
-            raise BenchmarkError(f'the backend {backend} has no peer "{name}"; choose from {", ".join(suited)}')
+            call = f"{'a gradient on ' * gradient}the backend {backend}"
+            raise BenchmarkError(f'{call} has no peer "{name}"; choose from {", ".join(suited)}')
         if not find_spec(library := PEERS[name].library):
             raise BenchmarkError(f'the peer "{name}" is not installed; run: pip install {library}')
     return [PEERS[name] for name in names]

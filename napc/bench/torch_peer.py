@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from napc.bench.library import Array, Library, Pass, Strip
+from napc.bench.library import Array, Library, Strip
 from napc.bench.model import Arrays, Model, sequences
 from napc.bench.timing import CACHE, Contender
 from napc.bench.workload import LOSS, Floats, Problem
+from napc.export.graph import Pass
 from napc.spec.network import Pair
 
 PRIMITIVES: dict[str, Callable[..., Array]] = {

@@ -1,7 +1,7 @@
 """One step of a network as whole-array operations, the way an expert would write it in any framework.
 
 Equal operations are equal nodes, so a source is padded once however many projections read it. Each node has a
-stage, which says how seldom it can be computed.
+stage, which says how seldom it can be computed. The ONNX model and the benchmarks' peers are built from it.
 """
 
 from __future__ import annotations
@@ -11,15 +11,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
+from math import prod
 from operator import add
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.bench.library import Pass
-from napc.spec.algebra import ONE, ZERO, Call, Const, Expr, Var, X, call, evaluate, rewrite, substitute, walk
+from napc.spec.algebra import ONE, ZERO, Call, Const, Expr, Var, X, call, rewrite, substitute, walk
 from napc.spec.network import Border, Feature, Network, Pair, Projection, Source, Value
+from napc_runtime import ArgumentError
+
+Pass = tuple[tuple[tuple[float, ...], ...], Pair]  # a fixed window, and its stride
 
 
 class Stage(IntEnum):
@@ -38,7 +41,7 @@ class Leaf(Expr):
 
 @dataclass(frozen=True)
 class Op(Expr):
-    """A method of `Library`, applied to `args` and then `settings`."""
+    """A method of a library, such as `bench.Library` or `OnnxNodes`, applied to `args` and then `settings`."""
 
     name: str
     args: tuple[Expr, ...]
@@ -70,11 +73,16 @@ class Link:
 
 
 class Graph:
-    """`updates` takes the carried features from one step to the next, starting from `initial`."""
+    """`updates` takes the carried features from one step to the next, starting from `initial`.
 
-    def __init__(self, network: Network, size: Pair, sequences: Collection[str]) -> None:
+    Without a `size`, it holds for all sizes. `shapes` then has the global features alone, and the operations
+    `spread`, `crop`, `mean` and `share` find the others' when they run.
+    """
+
+    def __init__(self, network: Network, size: Pair | None, sequences: Collection[str]) -> None:
         self.network = network
-        self.shapes = {name: layer.shape(size) for layer in network.layers for name in layer.features}
+        known = [layer for layer in network.layers if size or layer.scale is None]
+        self.shapes = {name: layer.shape(size or network.size) for layer in known for name in layer.features}
         self.fixed: dict[str, NDArray[Any]] = {}
         self._previous: dict[str, None] = {}
         self._current: dict[str, Expr] = {
@@ -95,7 +103,10 @@ class Graph:
 
     def _activity(self, feature: Feature) -> Expr:
         if feature.update != "parallel":
-            raise NotImplementedError(f"{feature.name} is updated cell by cell, which has no whole-array form")
+            raise ArgumentError(
+                f"{feature.name} has `update: {feature.update}`, in which each cell waits for the one before, and "
+                "whole-array operations cannot express that; use `update: parallel`, or napc's own kernels"
+            )
         projections: dict[Expr, Projection] = {Var(p.name): p for p in feature.projections}
         potentials = {name: self._potential(feature, p) for name, p in projections.items()}
         linear, others = [], [self._per_channel(feature.bias)]
@@ -152,10 +163,9 @@ class Graph:
     def _unmixed(self, feature: Feature, p: Projection) -> Expr:
         """A projection that needs no general convolution, or none that it could share."""
         if p.uniform is not None:
-            cells, x = self.shapes[p.sources[0].feature], _joined([self._read(source) for source in p.sources])
-            if p.pool:
-                return op("pool_max", x, cells, cells)
-            x = op("pool", x, cells) * float(evaluate(p.uniform, {"mean": 1 / np.prod(cells)}) * np.prod(cells))
+            cells, x = self.shapes.get(p.sources[0].feature), _joined([self._read(source) for source in p.sources])
+            mean, share = (op("pool", x, cells), ONE / prod(cells)) if cells else (op("mean", x), op("share", x))
+            x = mean * (substitute(p.uniform, {Var("mean"): share}) / share)
             return x if p.channelwise else Op("dense", (x, op("matrix", self._array(p.weights))))
         if not self._is_stencil(p) or (feature.count > 1 and not p.channelwise):
             return self._convolved(feature, p, p.sources, self._array(p.weights))
@@ -186,13 +196,15 @@ class Graph:
             x = Op("convolve", (x, op("kernel", op("merge_phases", weights))), (_stride(p), zeros, groups))
         return self._enlarged(feature, p, x, phases)
 
-    def _reach(self, feature: Feature, p: Projection) -> Pair:
+    def _reach(self, feature: Feature, p: Projection) -> Pair | None:
         """The number of window positions: a backward projection has one for each source cell."""
-        return self.shapes[p.sources[0].feature if p.direction == "backward" else feature.name]
+        return self.shapes.get(p.sources[0].feature if p.direction == "backward" else feature.name)
 
     def _margins(self, feature: Feature, p: Projection) -> tuple[Pair, ...]:
         """For each axis, how far the windows pass the source's two ends; negative where they stop short."""
-        axes = zip(self._reach(feature, p), _stride(p), p.offset, p.window, strict=True)
+        if (reach := self._reach(feature, p)) is None:  # the last window may start at the last cell
+            return tuple((-offset, offset + window - 1) for offset, window in zip(p.offset, p.window, strict=True))
+        axes = zip(reach, _stride(p), p.offset, p.window, strict=True)
         ends = [(cells - 1) * stride + offset + window for cells, stride, offset, window in axes]
         extents = self.shapes[p.sources[0].feature]
         return tuple((-p.offset[axis], ends[axis] - extents[axis]) for axis in (0, 1))
@@ -210,9 +222,13 @@ class Graph:
         """Takes a backward projection's sums from the source's cells to the target's."""
         if p.direction != "backward":
             return x
-        shape, reach = self.shapes[feature.name], self._reach(feature, p)
-        ratio = shape if self.network.features[p.sources[0].feature].scale is None else p.ratio
+        shape, reach = self.shapes.get(feature.name), self._reach(feature, p)
+        ratio = shape if self._scale(p) is None else p.ratio
+        if ratio is None:
+            return op("spread", x, feature.scale)
         x = op("repeat", x, ratio) if phases == (1, 1) else op("shuffle", x, ratio)
+        if shape is None or reach is None:
+            return op("crop", x, feature.scale)
         margins = tuple((0, shape[axis] - reach[axis] * ratio[axis]) for axis in (0, 1))
         return op("frame", x, margins, 0.0) if np.any(margins) else x
 
@@ -221,8 +237,12 @@ class Graph:
             return self._per_channel(p.bias)
         per_phase = op("merge_phases", op("reshape", self._array(p.bias), (*p.bias.shape, 1, 1, 1)))
         cell = op("image", op("reshape", per_phase, (1, -1, 1, 1)))
-        cells = op("repeat", cell, self._reach(feature, p))
+        reach = self._reach(feature, p)
+        cells = op("repeat", cell, reach) if reach else op("spread", cell, self._scale(p))
         return self._enlarged(feature, p, cells, (p.bias.shape[0], p.bias.shape[1]))
+
+    def _scale(self, p: Projection) -> int | None:
+        return self.network.features[p.sources[0].feature].scale
 
     def _border(self, source: Source) -> Border:
         return self.network.features[source.feature].border
