@@ -51,6 +51,8 @@ def compare(
     if backend == "reference":
         raise BenchmarkError("the reference states what a spec means and is not timed; use cpu or cuda")
     network = load_network(spec, constants)
+    if workload.gradient and not network.parameters:
+        raise BenchmarkError(f"{network.name} learns nothing, so it has no gradient; time a run instead")
     net = napc.compile(network, backend=backend, layout=layout, threads=threads)
     chosen = choose(peers, net.backend, workload.gradient)
     problem = pose(network, workload, dict(net.parameters))

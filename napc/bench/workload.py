@@ -53,8 +53,6 @@ class Problem:
 
 def pose(network: Network, workload: Workload, parameters: Floats) -> Problem:
     """The workload on uniform noise, the same each time."""
-    if workload.gradient and not parameters:
-        raise BenchmarkError(f"{network.name} learns nothing, so it has no gradient; time a run instead")
     size, steps = workload.settled(network)
     shapes = {name: layer.shape(size) for layer in network.layers for name in layer.features}
     random = np.random.default_rng(0)

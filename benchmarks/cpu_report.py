@@ -1,0 +1,72 @@
+"""What benchmarks/cpu.py found, as Markdown and as a chart."""
+
+from __future__ import annotations
+
+import platform
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import geometric_mean
+
+from napc.bench.table import figure
+from napc.tuning.machine import describe_machine
+from napc_runtime import toolchain
+from napc_runtime.devices import open_device
+
+ABSENT = "-"
+
+
+def ms(seconds: float) -> str:
+    return figure(1000 * seconds)
+
+
+def times(ratio: float) -> str:
+    return f"{figure(ratio)}x"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Padded, so that it also reads well in a terminal. The first column is text."""
+    lines = [heads, *rows]
+    first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
+    padded = [[line[0].ljust(first), *map(str.rjust, line[1:], others)] for line in lines]
+    padded.insert(1, ["-" * first, *(":".rjust(width, "-") for width in others)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def summary(ratios: Sequence[float], against: str) -> list[str]:
+    if not ratios:
+        return []
+    return [f"Against {against}: geometric mean **{times(geometric_mean(ratios))}**, least {times(min(ratios))}."]
+
+
+def conditions(part: str, threads: int, packages: Iterable[str]) -> str:
+    version = subprocess.run([*toolchain.compiler("c"), "--version"], capture_output=True, text=True, check=True)
+    facts = [describe_machine(open_device("cpu", threads)), version.stdout.splitlines()[0]]
+    facts.append(f"Python {platform.python_version()}")
+    facts += [f"{name} {metadata.version(name)}" for name in ("numpy", *packages)]
+    return f"`python -m benchmarks.cpu --only {part}` on {'; '.join(facts)}."
+
+
+def publish(page: Path, part: str, text: str) -> None:
+    """Replaces what stands between the part's markers; a page without them gets them at its end."""
+    begin, end = f"<!-- begin {part} -->\n", f"<!-- end {part} -->\n"
+    old = page.read_text(encoding="utf-8") if page.exists() else "# Benchmarks\n"
+    before, rest = old.split(begin) if begin in old else (f"{old}\n", end)
+    page.write_text(f"{before}{begin}{text}\n{rest[rest.index(end) :]}", encoding="utf-8")
+
+
+def draw(ratios: Mapping[str, float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    chart = Figure(figsize=(8, 1 + 0.33 * len(ratios)), layout="constrained")
+    axes = chart.subplots()
+    bars = axes.barh(list(ratios), list(ratios.values()), color="#3b75af")
+    axes.bar_label(bars, [times(ratio) for ratio in ratios.values()], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("napc's speed over that of the fastest of PyTorch and JAX")
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chart.savefig(path, dpi=130)

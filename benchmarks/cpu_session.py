@@ -1,0 +1,88 @@
+"""What the parts of benchmarks/cpu.py share: the selection, the measurements so far, and fresh processes."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, TypeVar
+
+import napc
+from benchmarks.workloads import Case
+from napc.bench import Comparison, compare
+from napc.bench.harness import napc_contender
+from napc.bench.timing import Contender, check, median_seconds, wall_clock
+from napc.bench.workload import Problem, pose
+from napc.spec import initial_parameters, load_network
+from napc_runtime import toolchain
+
+T = TypeVar("T")
+_PEAK_ROUNDS, _PEAK_TRIES = 10_000_000, 10
+
+
+@dataclass
+class Session:
+    threads: int
+    budget: float  # seconds of timed calls, for each figure
+    peers: Sequence[str] | None  # None is all that are installed
+    workloads: Sequence[str] = ()  # words, of which a workload's title has to hold one
+    chart: Path | None = None  # where to draw it
+    comparisons: dict[Case, Comparison] = field(default_factory=dict)
+
+    def select(self, cases: Iterable[Case]) -> list[Case]:
+        return [case for case in cases if not self.workloads or any(word in case.title for word in self.workloads)]
+
+    def compare(self, case: Case) -> Comparison:
+        if case not in self.comparisons:
+            print(f"Timing {case.title}", file=sys.stderr)
+            self.comparisons[case] = compare(*case, "cpu", self.threads, self.peers, budget=self.budget)
+        return self.comparisons[case]
+
+    def expected(self, case: Case) -> dict[str, Any]:
+        """What napc gives with its defaults, which the other ways of running it have to give too."""
+        return dict(own_contender(case, self.threads).call())
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """Of all the threads together: the best of a few tries."""
+        loop = toolchain.build(Path(__file__).with_name("fma_peak.c").read_text()).multiply_add
+        loop.argtypes, loop.restype = (ctypes.c_long,), ctypes.c_double
+        with ThreadPoolExecutor(self.threads) as pool:
+            tries = [
+                wall_clock(lambda: list(pool.map(loop, [_PEAK_ROUNDS] * self.threads))) for _ in range(_PEAK_TRIES)
+            ]
+        return float(loop(1) * _PEAK_ROUNDS * self.threads / min(tries))
+
+
+def problem_of(case: Case) -> Problem:
+    network = load_network(case.spec)
+    return pose(network, case.workload, initial_parameters(network))
+
+
+def own_contender(case: Case, threads: int, layout: Mapping[str, Any] | None = None) -> Contender:
+    problem = problem_of(case)
+    net = napc.compile(problem.network, "cpu", problem.parameters, layout=layout, threads=threads)
+    return napc_contender(net, problem)
+
+
+def own_seconds(
+    case: Case, threads: int, budget: float, expected: Mapping[str, Any], layout: Mapping[str, Any] | None = None
+) -> float:
+    contender = own_contender(case, threads, layout)
+    check("this variant", contender.call(), expected)
+    return median_seconds(contender.call, budget)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object, **environment: str) -> T:
+    with ProcessPoolExecutor(1, get_context("spawn"), _export, (environment,)) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _export(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)

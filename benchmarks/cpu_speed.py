@@ -1,0 +1,97 @@
+"""The parts of benchmarks/cpu.py that time steady calls. Each yields blocks of Markdown."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator, Sequence
+
+from benchmarks.cpu_report import ABSENT, draw, ms, summary, table, times
+from benchmarks.cpu_session import Session, in_fresh_process, own_seconds, problem_of
+from benchmarks.workloads import TEN, UNTUNED
+from napc.bench import Comparison
+from napc.bench.table import figure
+from napc.bench.timing import check, median_seconds
+
+
+def ten(session: Session) -> Iterator[str]:
+    if comparisons := [session.compare(case) for case in session.select(TEN)]:
+        yield from _against_peers(comparisons, session.peak_flops)
+        yield from _every_peer(comparisons)
+        if session.chart:
+            draw(_ratios(comparisons), session.chart)
+
+
+def untuned(session: Session) -> Iterator[str]:
+    if comparisons := [session.compare(case) for case in session.select(UNTUNED)]:
+        yield from _against_peers(comparisons, session.peak_flops)
+
+
+def halide(session: Session) -> Iterator[str]:
+    from benchmarks.halide_contrast_norm import contender
+
+    rows = []
+    for case in session.select(case for case in TEN if case.spec == "contrast_norm"):
+        expected, rival = session.expected(case), contender(problem_of(case), session.threads)
+        check("Halide", rival.call(), expected)
+        own = own_seconds(case, session.threads, session.budget, expected)
+        theirs = median_seconds(rival.call, session.budget)
+        rows.append([case.title, ms(own), ms(theirs), times(theirs / own)])
+    if rows:
+        yield table(["Workload", "napc, ms", "Halide, ms", "Ratio"], rows)
+
+
+def threads(session: Session) -> Iterator[str]:
+    rows = []
+    for case in session.select(TEN):
+        expected = session.expected(case)
+        one, two = (own_seconds(case, count, session.budget, expected) for count in (1, 2))
+        rows.append([case.title, ms(one), ms(two), times(one / two)])
+    if rows:
+        yield table(["Workload", "One thread, ms", "Two threads, ms", "Ratio"], rows)
+
+
+def avx2(session: Session) -> Iterator[str]:
+    if platform.machine() != "x86_64":
+        yield "Not measured: this is not an x86-64 processor."
+        return
+    rows, ratios = [], []
+    for case in session.select(TEN):
+        comparison, job = session.compare(case), (case, session.threads, session.budget, session.expected(case))
+        own = in_fresh_process(own_seconds, *job, NAPC_CFLAGS="-march=haswell")
+        rows.append([case.title, ms(comparison.napc.seconds), ms(own), *_rival(comparison, own)])
+        ratios += [peer.seconds / own] if (peer := comparison.fastest_peer()) else []
+    if rows:
+        yield table(["Workload", "Native, ms", "AVX2, ms", "Fastest peer", "Peer, ms", "Ratio"], rows)
+        yield from summary(ratios, "the fastest peer, which keeps all of the processor's instructions")
+
+
+def _ratios(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    return {c.title: peer.seconds / c.napc.seconds for c in comparisons if (peer := c.fastest_peer())}
+
+
+def _rival(comparison: Comparison, own: float) -> list[str]:
+    peer = comparison.fastest_peer()
+    return [peer.name, ms(peer.seconds), times(peer.seconds / own)] if peer else [ABSENT] * 3
+
+
+def _against_peers(comparisons: Sequence[Comparison], peak: float) -> Iterator[str]:
+    def cells(c: Comparison) -> list[str]:
+        own = c.napc.seconds
+        return [c.title, ms(own), *_rival(c, own), figure(c.flops / own / 1e9), f"{c.flops / own / peak:.0%}"]
+
+    heads = ["Workload", "napc, ms", "Fastest peer", "Peer, ms", "Ratio", "GFLOP/s", "Of peak"]
+    yield table(heads, map(cells, comparisons))
+    yield from summary(list(_ratios(comparisons).values()), "the fastest peer")
+    yield (
+        f"The multiply-add peak measured {figure(peak / 1e9)} GFLOP/s. A workload's GFLOP/s are nominal: two for "
+        "every link of the spec at every step, and three times that for a gradient, even where napc skips the work."
+    )
+    failures = [f"- {row.name} on {c.title}: {row.failure}" for c in comparisons for row in c.peers if row.failure]
+    if failures:
+        yield "\n".join(["Not timed:", "", *failures])
+
+
+def _every_peer(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    if names := [row.name for row in comparisons[0].peers]:
+        rows = ([c.title, *(ABSENT if row.failure else ms(row.seconds) for row in c.peers)] for c in comparisons)
+        yield table(["Every peer, ms", *names], rows)

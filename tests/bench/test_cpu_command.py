@@ -1,0 +1,49 @@
+"""python -m benchmarks.cpu, with one small workload in place of the ten."""
+
+import pytest
+
+from benchmarks import cpu, cpu_speed
+from benchmarks.workloads import Case
+from cases import FOLDER
+from napc.bench import Workload
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_speed, "TEN", [Case(FOLDER / "gated.yaml", Workload(2))])
+    monkeypatch.setattr(cpu, "PAGE", tmp_path / "benchmarks.md")
+    return cpu.PAGE
+
+
+def test_a_part_updates_only_its_own_table(page):
+    before, after = (
+        "Text\n<!-- begin threads -->\n",
+        "<!-- end threads -->\n<!-- begin ten -->\nkept\n<!-- end ten -->\n",
+    )
+    page.write_text(f"{before}stale\n{after}")
+    assert cpu.main(["--only", "threads", "--seconds", "0.001", "--write"]) == 0
+    text = page.read_text()
+    assert text.startswith(f"{before}| Workload") and text.endswith(after)
+    assert "| gated, run 2 |" in text and "--only threads` on " in text and "stale" not in text
+
+
+def test_the_first_part_writes_ratios_and_a_chart(page, monkeypatch):
+    pytest.importorskip("torch", reason="the PyTorch peers are not installed")
+    monkeypatch.setattr("napc.bench.peers.PEERS", {"eager": cpu.PEERS["eager"]})
+    assert cpu.main(["--only", "ten", "--threads", "1", "--seconds", "0.001", "--write"]) == 0
+    assert "PyTorch eager" in page.read_text() and "geometric mean" in page.read_text()
+    assert (page.parent / "images" / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--only", "tne"], '"tne" is no part, no peer and in no title'),
+        (["--only", "jax", "--write"], "--write replaces whole tables"),
+        (["--napc-only", "--write"], "--write replaces whole tables"),
+    ],
+)
+def test_refusals(page, capsys, words, message):
+    with pytest.raises(SystemExit):
+        cpu.main(words)
+    assert message in capsys.readouterr().err and not page.exists()
