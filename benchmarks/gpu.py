@@ -34,8 +34,8 @@ DOCS = ROOT / "docs" / "gpu.md"
 PARTS = {"conformance": 5, "streams": 2, "memcheck": 2, "racecheck": 2, "speed": 16}
 _STREAM_TESTS = Path("tests/backends/test_gpu.py")
 _USES_THE_GPU = re.compile(r"(?m)^from plans import .*\b(needs_gpu|GPU_PLANS|BACKENDS)\b")
-# The sanitizers slow a kernel down a hundredfold, so they get the small conformance cases.
-_SANITIZED_TESTS = ("tests/backends/test_conformance.py", "-k", "not contrast_norm and not data_matrix")
+# The sanitizers slow a kernel down many times over, so they get three small conformance cases.
+_SANITIZED_TESTS = ("tests/backends/test_conformance.py", "-k", "borders or ratios or reconstruction")
 _SANITIZER_OPTIONS = {"memcheck": ("--report-api-errors", "no"), "racecheck": ()}
 _FOLDERS = ("napc", "runtime", "specs", "templates", "tests", "benchmarks")
 _OPTIONAL = {"torch": "no PyTorch peers", "jax": "no JAX peer", "xdist": "the tests run one at a time"}
@@ -116,11 +116,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     text = report(machine, {part: outcomes.get(part, Outcome("not run")) for part in PARTS}, rows, options.rehearse)
     (options.out / "report.md").write_text(text, encoding="utf-8")
     print(f"\n{text}\nThis report and each part's log are in {options.out}.")
-    failed = any(outcome.is_failure for outcome in outcomes.values())
-    if not (options.rehearse or failed or selection) and "speed" in outcomes:
+    statuses = {part: outcome.status for part, outcome in outcomes.items()}
+    if statuses.get("speed") == "passed" and "failed" not in statuses.values() and not (options.rehearse or selection):
         publish(DOCS, text)
         print(f"{DOCS} now shows it.")
-    return int(failed)
+    return int(not {"failed", "timed out"}.isdisjoint(statuses.values()))
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -187,6 +187,7 @@ def _check(session: Session, part: str, seconds: float) -> Outcome:
         found = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
         if found:
             tool = [found, "--tool", part, "--error-exitcode", "99", *_SANITIZER_OPTIONS[part]]
+            tool += ["--require-cuda-init", "no"] * (session.backend != "cuda")
         elif session.backend == "cuda":
             return Outcome("skipped", "compute-sanitizer is not installed")
         else:

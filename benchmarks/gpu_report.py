@@ -18,10 +18,6 @@ class Outcome(NamedTuple):
     status: Literal["passed", "failed", "timed out", "skipped", "not run"]
     detail: str = ""
 
-    @property
-    def is_failure(self) -> bool:
-        return self.status in ("failed", "timed out")
-
     def __str__(self) -> str:
         return f"{self.status}: {self.detail}" if self.detail else self.status
 

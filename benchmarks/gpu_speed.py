@@ -110,7 +110,7 @@ def _describe(backend: str) -> str:
 
 
 def _effort(peer: Peer | None) -> int:
-    """Roughly how long it takes to get ready, beside the others."""
+    """Roughly how long it takes to get ready. Of the two that use torch.compile, the likely faster goes first."""
     if peer is not None and peer.options.get("compiled"):
         return 3 if peer.options.get("replayed") else 5
     return 2 if peer is not None and peer.library == "jax" else 1

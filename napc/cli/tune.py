@@ -100,7 +100,7 @@ def _search(search: Search, budget: float) -> tuple[Result, int]:
         def report(trial: Trial) -> None:
             trials.append(trial)
             progress.update(bar, completed=min(elapsed := time.monotonic() - began, 0.999 * budget))
-            print(f"{elapsed:5.0f} s  {trial.change:36} {_finding(trial)}", flush=True)
+            print(f"{elapsed:5.0f} s  {trial.change:30} {_finding(trial)}", flush=True)
 
         return search.run(budget, report), len(trials)
 

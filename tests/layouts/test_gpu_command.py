@@ -32,7 +32,8 @@ def test_a_failing_part_stops_no_other_and_a_rehearsal_leaves_the_docs(tmp_path,
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     before, selection = page.read_text(), ["--workload", "reconstruction, run 1", "--peer", "eager"]
     assert gpu.main(["speed", "racecheck", "--rehearse", "--out", str(tmp_path), *selection]) == 1
-    assert (tmp_path / "racecheck.log").read_text().startswith(f"--tool racecheck --error-exitcode 99 {sys.executable}")
+    words = (tmp_path / "racecheck.log").read_text()
+    assert words.startswith("--tool racecheck --error-exitcode 99") and f"{sys.executable} -m pytest" in words
     text = (tmp_path / "report.md").read_text()
     assert text.startswith("**A rehearsal: no GPU was used") and text in capsys.readouterr().out
     assert "| racecheck | failed: exit status 7; see racecheck.log |\n| speed | passed: 2 of 2" in text
