@@ -6,11 +6,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import ceil
 
+from napc.codegen.contraction import Place
 from napc.codegen.correlate import Position, Work, build_correlation
 from napc.codegen.cpu_target import TEAM, ColumnLanes, CpuTarget, ExampleLanes, Memory, OneLane, lay_out
 from napc.codegen.history import History, drive, segment_length
 from napc.codegen.layout import ChannelOrder, Layout
-from napc.codegen.loops import Place, build_update
+from napc.codegen.loops import build_update
 from napc.codegen.module import Module, products
 from napc.codegen.ordered import build_ordered
 from napc.codegen.plan import BARRIERS, Launch, Plan

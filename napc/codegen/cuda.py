@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil
 
+from napc.codegen.contraction import Place
 from napc.codegen.correlate import Position, Work, build_correlation
 from napc.codegen.cuda_target import EXAMPLES, THREAD, CudaTarget, Memory, Patch, size_of, stage_shape
 from napc.codegen.history import History, drive, memory_limit, segment_length
 from napc.codegen.layout import Layout
-from napc.codegen.loops import Place, build_update, gather_sums
+from napc.codegen.loops import build_update, gather_sums
 from napc.codegen.module import Module
 from napc.codegen.ordered import build_ordered
 from napc.codegen.plan import Launch, Plan

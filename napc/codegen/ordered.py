@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from napc.codegen.loops import Place, build_update
+from napc.codegen.contraction import Place
+from napc.codegen.loops import build_update
 from napc.codegen.target import Cell, Target
 from napc.codegen.tiles import Tile
 from napc.ir.index import Int, variable

@@ -168,13 +168,13 @@ class _Lowering:
 
     def pool(self, name: str, window: Window, grid: Grid) -> Expr:
         """The maximum of single taps. Taking each row's first keeps a tie's gradient on the first in scan order."""
-        assert window.source is not None
-        down, across = window.axes
-        if window.source.grid.scale is None:  # every cell of the layer has the same source cell
+        source, (down, across) = window.source, window.axes
+        assert source is not None
+        if source.grid.scale is None:  # every cell of the layer has the same source cell
             down, across = (replace(axis, ratio=1) for axis in window.axes)
             window = replace(window, axes=(down, across))
             if grid.scale is not None:
-                return self.spread(name, self.pool(name, window, window.source.grid), window, grid)
+                return self.spread(name, self.pool(name, window, source.grid), window, grid)
 
         def taps(axis: Axis) -> list[Axis]:
             return [replace(axis, offset=axis.offset + tap, taps=1) for tap in range(axis.taps)]
@@ -183,8 +183,8 @@ class _Lowering:
         if down.taps * across.taps <= _MOST_POOLED or window.fresh:
             return _largest([replace(single, axes=(v, u)) for v in taps(down) for u in taps(across)])
         rows = _largest([replace(single, axes=(SAME, u)) for u in taps(across)])
-        narrow = replace(window.source.grid, columns=grid.columns)
-        line = self.temporary(f"{name}.rows", narrow, rows, window.channels, window.source.border)
+        narrow = replace(source.grid, columns=grid.columns)
+        line = self.temporary(f"{name}.rows", narrow, rows, window.channels, source.border)
         return _largest([replace(line, axes=(v, SAME), span=window.span) for v in taps(down)])
 
     # A global layer that works at any size is reached one axis at a time. One running sum over all the cells
