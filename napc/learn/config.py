@@ -17,7 +17,7 @@ ROLES = ("inputs", "targets", "masks")
 LIMITS = ("updates", "epochs", "minutes")
 _DEFAULT_UPDATES = 10_000
 _KEYS = SCHEMA["definitions"]["train"]["properties"]
-# The keys that each optimizer reads, with its own defaults. docs/training.md has the trials behind them.
+# The keys that each optimizer reads, with its own defaults.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
     "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},

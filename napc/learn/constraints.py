@@ -21,20 +21,18 @@ def load_start(net: Net, recipe: Recipe) -> None:
         if recipe.take:
             raise ArgumentError("`take` picks parameters from weights, and there are none; pass --weights FILE")
         return
-    source = recipe.weights if isinstance(recipe.weights, Mapping) else find_weights(recipe.weights)
-    if recipe.take:
-        stored = source if isinstance(source, Mapping) else read_weights(source)[0]
-        for name in matching(recipe.take, net.parameters):
-            if name not in stored:
-                raise BundleError(f'the starting weights lack "{name}"; narrow `take` so that it leaves that out')
-            net.parameters[name] = stored[name]
-    else:
+    given = isinstance(recipe.weights, Mapping)
+    stored = recipe.weights if given else read_weights(find_weights(recipe.weights))[0]
+    for name in matching(recipe.take, net.parameters):
+        if name not in stored:
+            raise BundleError(f'the starting weights lack "{name}"; narrow `take` so that it leaves that out')
+        net.parameters[name] = stored[name]
+    if not recipe.take:
         try:
-            net.parameters.load(source)
+            net.parameters.load(stored)
         except BundleError as error:
-            raise BundleError(
-                f"{error}" + "; to start from a part, name it in `take`" * ("another" in f"{error}")
-            ) from None
+            where = "" if given else f"{recipe.weights}: "
+            raise BundleError(f"{where}{error}; to start from a part of them, name it in `take`") from None
     for name, values in net.parameters.items():
         if not np.isfinite(values).all():
             raise BundleError(f'the starting weights hold a NaN or an infinity in "{name}"; start from others')

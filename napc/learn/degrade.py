@@ -65,9 +65,9 @@ def _shrink(images: Images, factor: float, random: Generator) -> Images:
 
 
 def _frames(images: Images, count: float, random: Generator) -> Images:
-    if images.ndim == 5:
-        raise ArgumentError("frames: the input is a sequence already; remove this degradation")
-    return images[:, None].repeat(int(count), axis=1)
+    """A sequence that is too short starts again."""
+    frames = images if images.ndim == 5 else images[:, None]
+    return frames.take(np.arange(int(count)) % frames.shape[1], axis=1)
 
 
 def _occlude(images: Images, square: Mapping[str, float], random: Generator) -> Images:

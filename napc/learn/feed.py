@@ -118,7 +118,7 @@ class _Stream:
 
     def draw(self, last: tuple[int, int], progress: float) -> Draw:
         size = self._first * (self._final / self._first) ** min(progress / _GROWN_AT, 1)
-        size = min(self._first + round((size - self._first) / _GROWTH_UNIT + 0.499) * _GROWTH_UNIT, self._final)
+        size = min(self._first + ceil((size - self._first) / _GROWTH_UNIT) * _GROWTH_UNIT, self._final)
         start = last[0] + ceil(self._renew * (last[1] - last[0]))
         low, high = (start + bound for bound in self._ranks.share(size))
         step = self._block_size

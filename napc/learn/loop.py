@@ -25,7 +25,7 @@ from napc.learn.optimizers import OPTIMIZERS, rate_at
 from napc.learn.progress import Display
 from napc.learn.ranks import Ranks, to_host
 from napc.learn.state import Record, State, write_checkpoint
-from napc_runtime import NapcError, Net
+from napc_runtime import BackendError, NapcError, Net
 
 Stop = Literal["updates", "minutes", "patience", "data", "interrupted", "failed"]
 
@@ -199,7 +199,7 @@ def _held_signals() -> Iterator[list[int]]:
 
     def restore() -> None:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)  # None is a handler that C installed
 
     def hold(number: int, frame: object) -> None:
         received.append(number)
@@ -208,6 +208,10 @@ def _held_signals() -> Iterator[list[int]]:
     handlers = {number: signal.signal(number, hold) for number in numbers}
     try:
         yield received
+    except BackendError:
+        if signal.SIGINT in received:  # the terminal has sent it to the C compiler too
+            raise KeyboardInterrupt from None
+        raise
     finally:
         restore()
     if signal.SIGTERM in received:

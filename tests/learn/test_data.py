@@ -1,0 +1,165 @@
+import gzip
+from copy import deepcopy
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from PIL import Image
+from training import NOISE, SPEC, data_of, draws, pictures
+
+from napc import ArgumentError
+from napc.learn.batch import join
+from napc.learn.ranks import Ranks
+
+
+def numbered(count):
+    """Pictures filled with their own number."""
+    return np.arange(count, dtype=np.float32)[:, None, None, None] * np.ones((6, 8), np.float32)
+
+
+def numbers(batch):
+    return batch.targets["clean"][:, 0, 0, 0].astype(int).tolist()
+
+
+def whole(**data):
+    """All the examples, in their order."""
+    return join(data_of(**data, validation=data).validation)
+
+
+def save(path, pixels):
+    path.parent.mkdir(exist_ok=True)
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(path)
+
+
+def test_every_format_gives_the_same_examples(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 6, 8), np.uint8)
+    idx = bytes([0, 0, 8, 3]) + np.array(pixels.shape, ">u4").tobytes() + pixels.tobytes()
+    (tmp_path / "plain-idx3-ubyte").write_bytes(idx)
+    (tmp_path / "packed.gz").write_bytes(gzip.compress(idx))
+    np.save(tmp_path / "deep.npy", (pixels * np.uint16(257)).astype(">u2"))
+    np.savez(tmp_path / "both.npz", image=pixels[:, None] / 255, clean=pixels, other=pixels)
+    for number, picture in enumerate(pixels):
+        save(tmp_path / "folder" / f"{number}.png", picture)
+    (tmp_path / "folder/notes.txt").write_text("not a picture")
+    names = ["plain-idx3-ubyte", "packed.gz", "deep.npy", "both.npz", "both.npz:other", "folder"]
+    for source in [*(tmp_path / name for name in names), pixels, list(pixels)]:
+        batch = whole(inputs=source, targets=source)
+        for found in (batch.inputs["image"], batch.targets["clean"]):
+            assert found.dtype == np.float32
+            np.testing.assert_allclose(found, pixels[:, None] / 255, rtol=1e-6)
+
+
+def test_labels_become_one_channel_each():
+    cells = np.arange(24).reshape(2, 3, 4) % 3
+    batch = whole(inputs=pictures(2), targets={"kind": np.array([2, 0], np.uint8), "half": cells})
+    assert batch.targets["kind"][..., 0, 0].tolist() == [[0, 0, 1], [1, 0, 0]]
+    assert (batch.targets["half"].argmax(axis=1) == cells).all()
+
+
+def test_a_pictured_target_spans_its_features_range(tmp_path):
+    spec = deepcopy(SPEC)
+    spec["layers"][0]["features"][1]["range"] = [-1, 1]
+    save(tmp_path / "a.png", np.eye(6, 8) * 255)
+    (batch,) = draws(data_of(spec, inputs=tmp_path / "a.png", targets=tmp_path / "a.png"), 1)
+    assert (batch.targets["clean"] == 2 * batch.inputs["image"] - 1).all()
+
+
+def test_pictures_of_many_sizes_give_patches_that_line_up_across_scales(tmp_path):
+    random = np.random.default_rng(0)
+    for name, shape in (("a", (5, 9)), ("a-b", (20, 7)), ("c", (3, 4))):
+        coarse = random.integers(0, 256, shape)
+        save(tmp_path / "fine" / f"{name}.tif", coarse.repeat(2, 0).repeat(2, 1))
+        save(tmp_path / "coarse" / f"{name}_gt.png", coarse)
+    data = data_of(inputs=tmp_path / "fine", targets={"half": tmp_path / "coarse/*_gt.png"}, validation=0, batch=64)
+    (batch,) = draws(data, 1)
+    assert batch.inputs["image"].shape == (64, 1, 6, 8) and data.epoch == 4 + 12 + 1
+    assert (batch.inputs["image"][..., 1::2, 1::2] == batch.targets["half"]).all()
+    assert len(np.unique(batch.inputs["image"], axis=0)) > 32
+
+
+def test_the_split_is_disjoint_and_an_epoch_shows_each_example_once():
+    data = data_of(inputs=numbered(50), targets=numbered(50), batch=9)
+    held = numbers(join(data.validation))
+    seen = [number for batch in draws(data, 10) for number in numbers(batch)]
+    assert len(held) == 5 and sorted(held + seen[:45]) == sorted(held + seen[45:]) == list(range(50))
+    assert seen[:45] != seen[45:]
+
+
+def test_a_working_set_changes_slowly_grows_and_ends_as_the_whole_training_set():
+    data = data_of(targets=numbered(200), degrade=NOISE, optimizer="rprop", batch=20, validation=0)
+    batches = list(draws(data, 30))
+    sizes = [batch.size for batch in batches]
+    assert sizes[0] == 20 and sizes == sorted(sizes) and sorted(numbers(batches[-1])) == list(range(200))
+    for before, after in pairwise(batches):
+        kept = before.inputs["image"][-(-before.size // 10) :]
+        assert (after.inputs["image"][: len(kept)] == kept).all()  # with the noise that they had
+
+
+@pytest.mark.parametrize("batch", [2, 7, 1500])
+def test_the_ranks_shares_make_up_the_batch(batch):
+    def third(rank):
+        ranks = Ranks()
+        ranks.rank, ranks.count = rank, 3
+        return draws(data_of(ranks=ranks, **settings), 4)
+
+    settings = {"targets": pictures(), "degrade": NOISE, "batch": batch}
+    for expected, *shares in zip(draws(data_of(**settings), 4), *map(third, range(3)), strict=True):
+        assert (join(shares).inputs["image"] == expected.inputs["image"]).all()
+
+
+def spoilt(value):
+    images = pictures()
+    images[17, 0, 2, 3] = value
+    return images
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"targets": None}, "there are no targets; pass --target"),
+        ({"inputs": None}, 'input "image" has no data; pass --input image=PATH'),
+        ({"inputs": None, "degrade": [{"shrink": 2}]}, "gives 1 at scale 2; set `shrink` to the ratio of the scales"),
+        ({"inputs": pictures(5)}, 'target "clean" has 24 examples, but input "image" has 5'),
+        ({"inputs": pictures(shape=(6, 9))}, 'is 6 by 8, but to fit example 0 of input "image" it must be 6 by 9'),
+        ({"inputs": np.zeros((24, 6, 8, 1))}, 'input "image" has 6 channels, and needs 1'),
+        ({"inputs": np.zeros((24, 48))}, r"has shape \[24, 48\]; expected \[N, H, W\]"),
+        ({"inputs": np.full((24, 6, 8), 7)}, "has type int64, whose white is unknown"),
+        ({"inputs": np.zeros((0, 6, 8))}, "holds no numbers"),
+        ({"inputs": spoilt(np.nan)}, 'example 17 of input "image" holds a NaN or an infinity'),
+        ({"masks": spoilt(-1)}, 'example 17 of mask "clean" holds a NaN, an infinity or a negative weight'),
+        ({"masks": {"kind": np.ones(24)}}, 'output "kind" has a mask but no target'),
+        ({"targets": {"kind": np.arange(24)}}, "has the labels 0 to 23, and there are 3 channels"),
+        ({"validation": 24}, "validation takes 24 of the 24 examples"),
+        ({"patch": 7}, "is 6 by 8 pixels, less than 7 by 7; lower `patch`"),
+    ],
+)
+def test_arrays_that_do_not_fit(settings, message):
+    with pytest.raises(ArgumentError, match=message):
+        data_of(**{"inputs": pictures(), "targets": pictures()} | settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("missing", "missing: cannot be read: No such file"),
+        ("empty", "empty: there is no picture here"),
+        ("more", r"more/b\.png has no partner among the target"),
+        ("twice", "have the same name, so they cannot be paired"),
+        ("broken", r"a\.png: not a picture"),
+        ("text", "text: cannot be read: it is not a picture, a .npy or .npz file, or IDX"),
+        ("short", "short: cannot be read: cannot reshape"),
+        ("objects.npy", "objects.npy: cannot be read"),
+        ("two.npz", r"""it has no array "image"; write .*two\.npz:KEY with one of \['x', 'y'\]"""),
+    ],
+)
+def test_files_that_do_not_fit(tmp_path, name, message):
+    for picture in ("truth/a.png", "more/a.png", "more/b.png", "twice/a.png", "twice/a.jpg", "broken/a.png"):
+        save(tmp_path / picture, np.zeros((6, 8)))
+    for text in ("text", "broken/a.png"):
+        (tmp_path / text).write_text("some words")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "short").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 9, 1]))
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    np.savez(tmp_path / "two.npz", x=pictures(), y=pictures())
+    with pytest.raises(ArgumentError, match=message):
+        data_of(inputs=tmp_path / name, targets=tmp_path / "truth")

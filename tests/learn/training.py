@@ -1,0 +1,90 @@
+"""The one small network that the tests of training share, so that they build few kernels, and synthetic data."""
+
+import numpy as np
+import pytest
+import yaml
+
+import napc
+from napc.learn.config import read_recipe
+from napc.learn.feed import open_data
+from napc.learn.ranks import Ranks
+from napc.spec import load_network
+
+TEXT = """\
+napc: 1
+name: tiny
+size: {height: 6, width: 8}
+steps: 3
+layout: {cpu: {plan: columns}}
+layers:
+  - name: pixels
+    features:
+      - {name: image, input: true}
+      - name: state
+        count: 2
+        transfer: sigmoid
+        bias: learn
+        initial: learn
+        projections:
+          input: {from: image, window: 3}
+          lateral: {from: state, sign: positive}
+          backward: {from: above.state, sign: negative}
+  - name: coarse
+    features:
+      - name: state
+        count: 3
+        transfer: tanh
+        projections:
+          forward: {from: below.state}
+  - name: top
+    scale: global
+    features:
+      - name: scores
+        count: 3
+        bias: learn
+        projections:
+          pool: {from: below.state, weights: mean, channelwise: true, gain: learn}
+outputs: {clean: "pixels.state[0]", kind: top.scores, half: coarse.state}
+"""
+SPEC = yaml.safe_load(TEXT)
+NETWORK = load_network(SPEC)
+NOISE = [{"noise": 0.3}]
+QUIETLY = {"backend": "cpu", "threads": 1, "progress": False}
+
+
+def pictures(count=24, shape=(6, 8), seed=0):
+    return (np.random.default_rng(seed).random((count, 1, *shape)) > 0.5).astype(np.float32)
+
+
+def train(spec=NETWORK, **settings):
+    """By default, a few updates of learning to remove noise."""
+    defaults = {} if "batches" in settings else {"targets": pictures(), "batch": 8}
+    if not settings.keys() & {"inputs", "batches"}:
+        defaults["degrade"] = NOISE
+    if not settings.keys() & {"minutes", "epochs"}:
+        defaults["updates"] = 12
+    return napc.train(spec, **QUIETLY | defaults | settings)
+
+
+def refusal(kind=napc.ArgumentError, **settings):
+    with pytest.raises(kind) as raised:
+        train(**settings)
+    return str(raised.value)
+
+
+def data_of(spec=NETWORK, ranks=None, **settings):
+    """What a run would be fed, without building a kernel."""
+    network = spec if spec is NETWORK else load_network(spec)
+    return open_data(napc.compile(network, "cpu"), read_recipe(network, settings), ranks or Ranks(), None, None, None)
+
+
+def draws(data, count):
+    span = (0, 0)
+    for update in range(count):
+        batch, span, _ = data.draw(span, update / count)
+        yield batch
+
+
+def figures(history):
+    """All but the times."""
+    return np.array([record._replace(seconds=0) for record in history])
