@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from examples.reconstruction import classical, experiment
 
-NOISE = [{"contrast": [0.25, 0.75]}, {"background": 0.25}, {"noise": 0.25}, {"clip": [0, 1]}]
+NOISE: experiment.Degradations = [{"contrast": [0.25, 0.75]}, {"background": 0.25}, {"noise": 0.25}, {"clip": [0, 1]}]
 SETTINGS = {"degrade": NOISE, **experiment.settling(12)}
 
 

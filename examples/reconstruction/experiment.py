@@ -48,7 +48,7 @@ def digits(options: argparse.Namespace) -> tuple[NDArray[np.uint8], NDArray[np.u
 
 def problem(stored: NDArray[Any], degradations: Degradations) -> tuple[Images, Images]:
     """The degraded and the clean pictures, the same in every run."""
-    clean = (stored[:, None] / stored.max()).astype(np.float32)
+    clean = (stored[:, None] / (1 if stored.dtype == bool else 255)).astype(np.float32)
     return degrade(clean, degradations, np.random.default_rng(0)), clean
 
 

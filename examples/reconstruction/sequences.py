@@ -16,7 +16,7 @@ LEVELS = {"low": (0.125, 0.125), "medium": (0.25, 0.25), "high": (0.25, 0.5)}  #
 
 def degradations(level: str, moving: bool = True) -> list[dict[str, Any]]:
     background, noise = LEVELS[level]
-    still = [{"contrast": [0.25, 0.75]}, {"background": background}]
+    still: list[dict[str, Any]] = [{"contrast": [0.25, 0.75]}, {"background": background}]
     return [*still, *[{"frames": FRAMES}] * moving, SQUARE, {"noise": noise}, {"clip": [0, 1]}]
 
 

@@ -19,7 +19,7 @@ SETTINGS = {"degrade": SHRINK, "validation": 0.02}
 
 
 def binarised(digits: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    return classical.enlarged(digits[:, None] / np.float32(255), SIDE)[:, 0] > 0.5
+    return classical.enlarged(digits[:, None].astype(np.float32) / 255, SIDE)[:, 0] > 0.5
 
 
 def super_resolution(options: Namespace) -> None:

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 
 from napc_runtime import ArgumentError
 
-Images = NDArray[np.float32]  # [N, C, H, W] or [N, T, C, H, W]
+Images = NDArray[np.float32]  # [N, C, H, W] or [N, T, C, H, W], contiguous
 
+_IN_CACHE = 1 << 15  # pixels
 _DIRECTIONS = np.array([(rows, columns) for rows in (-1, 0, 1) for columns in (-1, 0, 1) if rows or columns])
 
 
 def degrade(images: Images, degradations: Sequence[Mapping[str, Any]], random: Generator) -> Images:
     """Applies a recipe's list, such as [{"noise": 0.25}, {"clip": [0, 1]}], to a copy."""
-    images = np.array(images, np.float32)
+    images = np.array(images, np.float32, order="C")
     for degradation in degradations:
         ((name, setting),) = degradation.items()
         images = _DEGRADATIONS[name](images, setting, random)
@@ -38,10 +39,13 @@ def _background(images: Images, amplitude: float, random: Generator) -> Images:
 
 
 def _noise(images: Images, amplitude: float, random: Generator) -> Images:
-    # Four pixels from each 64 random bits: drawing floats would take longer than all else that is done to a batch.
-    noise = random.bit_generator.random_raw(-(-images.size // 4)).view(np.int16)[: images.size].astype(np.float32)
-    noise *= amplitude / 2**15
-    images += noise.reshape(images.shape)
+    # Eight pixels from each 64 random bits: drawing floats would take longer than all else that is done to a batch.
+    pixels = images.reshape(-1)
+    for part in (pixels[start : start + _IN_CACHE] for start in range(0, len(pixels), _IN_CACHE)):
+        noise = random.bit_generator.random_raw(-(-len(part) // 8)).view(np.int8)[: len(part)].astype(np.float32)
+        noise += 0.5
+        noise *= amplitude / 128
+        part += noise
     return images
 
 
@@ -67,7 +71,7 @@ def _shrink(images: Images, factor: float, random: Generator) -> Images:
 def _frames(images: Images, count: float, random: Generator) -> Images:
     """A sequence that is too short starts again."""
     frames = images if images.ndim == 5 else images[:, None]
-    return frames.take(np.arange(int(count)) % frames.shape[1], axis=1)
+    return np.asarray(frames.take(np.arange(int(count)) % frames.shape[1], axis=1))
 
 
 def _occlude(images: Images, square: Mapping[str, float], random: Generator) -> Images:

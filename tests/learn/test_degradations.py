@@ -23,7 +23,7 @@ def test_the_square_takes_the_books_twelve_by_twelve_positions():
 
 
 def test_the_square_moves_in_eight_directions_and_is_reflected():
-    path = corners(degraded(np.ones((100, 1, 28, 28)), {"frames": 30}, SQUARE))[:, :, 0]
+    path = corners(degraded(np.ones((100, 2, 28, 28), order="F"), {"frames": 30}, SQUARE))[:, :, 0]
     moves = np.diff(path, axis=1)
     assert (path.min(), path.max()) == (4, 15)
     assert len(set(map(tuple, moves[:, 0]))) == 8 and (abs(moves).max(axis=2) == 1).all()
@@ -33,7 +33,7 @@ def test_the_square_moves_in_eight_directions_and_is_reflected():
 def test_noise_is_uniform_and_differs_by_frame_where_the_background_does_not():
     zeros = np.zeros((501, 1, 5, 5), np.float32)
     noise = degraded(zeros, {"frames": 3}, {"noise": 0.25})
-    counts, _ = np.histogram(noise, 5, (-0.25, 0.25))
+    counts, _ = np.histogram(noise, 8, (-0.25, 0.25))
     assert counts.sum() == noise.size and abs(counts / counts.mean() - 1).max() < 0.05
     assert abs(np.corrcoef(noise[:, 0].ravel(), noise[:, 1].ravel())[0, 1]) < 0.05
     levels = degraded(zeros, {"frames": 3}, {"background": 0.25}).reshape(501, -1)
