@@ -6,14 +6,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from math import ceil
+from math import ceil, prod
 
 from napc.codegen.contraction import Place
 from napc.codegen.correlate import Position, Work, build_correlation
 from napc.codegen.cuda_target import EXAMPLES, THREAD, CudaTarget, Memory, Patch, size_of, stage_shape
 from napc.codegen.history import History, drive, memory_limit, segment_length
 from napc.codegen.layout import Layout
-from napc.codegen.loops import build_update, gather_sums
+from napc.codegen.loops import build_update, summed_windows
 from napc.codegen.module import Module
 from napc.codegen.ordered import build_ordered
 from napc.codegen.plan import Launch, Plan
@@ -21,7 +21,7 @@ from napc.codegen.schedule import Schedule, in_waves
 from napc.codegen.target import BATCH
 from napc.codegen.tiles import Machine, Tile, choose_weight_tile
 from napc.codegen.writer import Writer
-from napc.ir.index import TRUE, Index, Int, ceil_div, maximum, minimum, round_up, select, variable
+from napc.ir.index import TRUE, Int, ceil_div, maximum, minimum, round_up, select, variable
 from napc.ir.program import STEPS, Array, Correlation, Operation, Program, T, Update
 from napc.ir.window import Tensor, Window
 from napc.spec.network import Network
@@ -168,13 +168,8 @@ class _CudaModule(Module):
 
     def block_of(self, update: Update, tile: Tile) -> Block | None:
         """The shape of block that wastes the fewest threads, or None if staging does not pay."""
-        windows = [window for node in gather_sums(update)[1] for _, window in node.parts]
-        if (
-            self.is_resident
-            or update.order
-            or tile.split > 1
-            or not any(stage_shape(window, (1, 1)) for window in windows)
-        ):
+        can_stage = any(stage_shape(window, (1, 1)) for window in summed_windows(update))
+        if self.is_resident or update.order or tile.split > 1 or not can_stage:
             return None
         rows, columns = self.usual_shape(update.grid)
         rows, columns = ceil(rows / tile.rows), ceil(columns / tile.columns)
@@ -195,56 +190,18 @@ class _CudaModule(Module):
         return best if use(best) >= 0.6 else None
 
     def update(self, update: Update, each: _Pass) -> None:
-        tile, grid = self.tiles[update], update.grid
-        rows, columns = ceil_div(grid.rows, tile.rows), ceil_div(grid.columns, tile.columns)
-        rows, columns = (Int(1), Int(1)) if update.order else (rows, columns)
-        channels, block = ceil(update.channels / tile.channels), self.block_of(update, tile)
+        tile = self.tiles[update]
         where = "Sources in shared memory" if self.is_resident else "Sources from global memory"
-        if block:
+        if block := self.block_of(update, tile):
             where = f"Sources staged for {block.channels} x {block.rows} x {block.columns} threads"
         parameters = ("t", "example", "item") if self.is_resident else ("t", "block", "thread")
         with self.operation(update, f"{where}; registers {tile}", *parameters) as w:
-            patch, example = None, EXAMPLE
-            if block:
-                blocks = {
-                    "block_x": ceil_div(columns, block.columns),
-                    "block_y": ceil_div(rows, block.rows),
-                    "block_k": Int(channels // block.channels),
-                    "example": EXAMPLES,
-                }
-                block_x, block_y, block_k, example = w.unflatten(BLOCK, **blocks)
-                self.sizes[update] = blocks["block_x"] * blocks["block_y"] * blocks["block_k"] * EXAMPLES
-                used = block.rows * block.columns * block.channels
-                thread, counts = (THREAD, TRUE) if used == self.threads else (minimum(THREAD, used - 1), used > THREAD)
-                x, y, k = w.unflatten(thread, thread_x=block.columns, thread_y=block.rows, thread_k=block.channels)
-                shape = block.rows * tile.rows, block.columns * tile.columns
-                patch = Patch(block_y * shape[0], block_x * shape[1], shape, self.threads)
-                row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
-                place = Place(block_k * block.channels + k, row, column, counts=counts, loose=True)
-                parts = (window for node in gather_sums(update)[1] for _, window in node.parts)
-                staged = filter(None, (stage_shape(window, shape) for window in parts))
-                self.stages[update] = max((4 * c * y * x for c, y, x in staged), default=0)
-            else:
-                examples = Int(1) if self.is_resident else EXAMPLES
-                count = tile.split * columns * rows * channels * examples
-                self.sizes[update] = round_up(count, WARP) if self.is_resident else ceil_div(count, self.threads)
-                item, counts = (
-                    ITEM if self.is_resident else w.let("item", BLOCK * self.threads + THREAD),
-                    TRUE,
-                )
-                if tile.split > 1:  # a shuffle needs the whole warp
-                    item, counts = w.let("clamped", minimum(item, count - 1)), item < count
-                elif (count % (WARP if self.is_resident else self.threads)).value != 0:
-                    w.line(f"if ({(item >= count).bare()}) return;")
-                extents: dict[str, Index] = {"part": tile.split, "tile_x": columns, "tile_y": rows, "tile_k": channels}
-                part, x, y, k, which = w.unflatten(item, **extents, example=examples)
-                example = EXAMPLE if self.is_resident else which
-                place = Place(k, y * tile.rows, x * tile.columns, part, counts)
+            example, place, patch = self.in_patches(w, update, block) if block else self.in_line(w, update)
 
             def written(tensor: Tensor) -> bool:
                 return self.is_resident or tensor in update.stores
 
-            target = CudaTarget(w, self.memory, grid, T, example, written, self.resident[each.name], patch)
+            target = CudaTarget(w, self.memory, update.grid, T, example, written, self.resident[each.name], patch)
             for tensor, read in update.reads:
                 target.view(tensor, read.lag)
             for store in update.stores:
@@ -253,6 +210,52 @@ class _CudaModule(Module):
                 build_ordered(target, update, self.scratch(update, example, variable("chunk")))
             else:
                 build_update(target, update, tile, place)
+
+    def extents(self, update: Update) -> tuple[Int, Int, int]:
+        """How many register tiles an example has: across, down and along the channels."""
+        tile, grid = self.tiles[update], update.grid
+        if update.order:
+            return Int(1), Int(1), 1
+        return (
+            ceil_div(grid.columns, tile.columns),
+            ceil_div(grid.rows, tile.rows),
+            ceil(update.channels / tile.channels),
+        )
+
+    def in_patches(self, w: Writer, update: Update, block: Block) -> tuple[Int, Place, Patch]:
+        """A block covers a rectangle of one example. All its threads reach the barriers, in the grid or not."""
+        tile, (columns, rows, channels) = self.tiles[update], self.extents(update)
+        across, down, deep = ceil_div(columns, block.columns), ceil_div(rows, block.rows), channels // block.channels
+        self.sizes[update] = across * down * deep * EXAMPLES
+        block_x, block_y, block_k, example = w.unflatten(
+            BLOCK, block_x=across, block_y=down, block_k=deep, example=EXAMPLES
+        )
+        used = block.rows * block.columns * block.channels
+        thread, counts = (THREAD, TRUE) if used == self.threads else (minimum(THREAD, used - 1), used > THREAD)
+        x, y, k = w.unflatten(thread, thread_x=block.columns, thread_y=block.rows, thread_k=block.channels)
+        shape = block.rows * tile.rows, block.columns * tile.columns
+        staged = filter(None, (stage_shape(window, shape) for window in summed_windows(update)))
+        self.stages[update] = 4 * max(map(prod, staged), default=0)
+        patch = Patch(block_y * shape[0], block_x * shape[1], shape, self.threads)
+        row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
+        return example, Place(block_k * block.channels + k, row, column, counts=counts, loose=True), patch
+
+    def in_line(self, w: Writer, update: Update) -> tuple[Int, Place, None]:
+        """Threads take the tiles one after another, so that small layers leave none idle."""
+        tile, (columns, rows, channels) = self.tiles[update], self.extents(update)
+        examples, unit = (Int(1), WARP) if self.is_resident else (EXAMPLES, self.threads)
+        count = tile.split * columns * rows * channels * examples
+        self.sizes[update] = round_up(count, WARP) if self.is_resident else ceil_div(count, unit)
+        item = ITEM if self.is_resident else w.let("item", BLOCK * self.threads + THREAD)
+        counts = TRUE
+        if tile.split > 1:  # a shuffle needs the whole warp
+            item, counts = w.let("clamped", minimum(item, count - 1)), item < count
+        elif (count % unit).value != 0:
+            w.line(f"if ({(item >= count).bare()}) return;")
+        part, x, y, k, example = w.unflatten(
+            item, part=tile.split, tile_x=columns, tile_y=rows, tile_k=channels, example=examples
+        )
+        return EXAMPLE if self.is_resident else example, Place(k, y * tile.rows, x * tile.columns, part, counts), None
 
     def correlation(self, correlation: Correlation) -> None:
         """A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does."""

@@ -46,6 +46,10 @@ def gather_sums(update: Update) -> tuple[Update, list[Sum]]:
     return grouped, [node for node in walk(*grouped.roots) if isinstance(node, Sum)]
 
 
+def summed_windows(update: Update) -> list[Window]:
+    return [window for node in gather_sums(update)[1] for _, window in node.parts]
+
+
 def build_update(target: Target, update: Update, tile: Tile, place: Place) -> None:
     w, (rows, columns) = target.w, update.grid.extents
     grouped, sums = gather_sums(update)

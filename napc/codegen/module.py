@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from napc.codegen.layout import Layout, TargetLayout
-from napc.codegen.loops import gather_sums
+from napc.codegen.loops import gather_sums, summed_windows
 from napc.codegen.plan import BARRIERS, Part, Plan, Steps
 from napc.codegen.tables import Tables
 from napc.codegen.tiles import Machine, Tile, choose_tile, fit
@@ -77,8 +77,7 @@ class Module:
             )
             tile = Tile(min(chosen[0], update.channels), rows, columns)
             return fit(tile, len(sums), machine) or tile
-        windows = [window for node in sums for _, window in node.parts]
-        return choose_tile(windows, len(sums), update.channels, self.usual_shape(update.grid), machine)
+        return choose_tile(summed_windows(update), len(sums), update.channels, self.usual_shape(update.grid), machine)
 
     def scratch(self, update: Update, copy: Int, copies: Int) -> str:
         """Room for an integer for each cell of an ordered update: one of several such copies."""
