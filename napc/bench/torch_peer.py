@@ -109,6 +109,9 @@ class Torch(Library):
         return self.image(weights)
 
     def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, groups: int) -> Array:
+        if self.compiled and kernel.shape[:2] == (1, 1):  # the libraries' convolutions are at their worst here
+            padded = self.pad(x, tuple((margin, margin) for margin in zeros), 0.0)
+            return super().stencil(padded, kernel, ((kernel[0, 0], stride),), stride)
         return functional.conv2d(x, kernel, stride=stride, padding=zeros, groups=groups)
 
     def stencil(self, x: Array, kernel: Array, passes: tuple[Pass, ...], stride: Pair) -> Array:

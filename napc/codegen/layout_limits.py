@@ -11,7 +11,7 @@ from napc.codegen.cuda import WARP
 from napc.codegen.cuda_target import stage_shape
 from napc.codegen.dry_run import dry_run
 from napc.codegen.layout import LayerLayout, Layout, TargetLayout
-from napc.codegen.loops import gather_sums
+from napc.codegen.loops import gather_sums, summed_windows
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry, build_program
 from napc.ir.program import Update
@@ -159,7 +159,7 @@ class _Updates:
 
 def is_staged(update: Update) -> bool:
     """Whether a tiled block would bring some of its sources into shared memory."""
-    return any(stage_shape(window, (1, 1)) for node in gather_sums(update)[1] for _, window in node.parts)
+    return any(stage_shape(window, (1, 1)) for window in summed_windows(update))
 
 
 def _resident(network: Network, layout: Layout) -> Iterator[Fault]:

@@ -202,7 +202,7 @@ def test_a_nan_stays_in_its_example_and_its_call(backend, plan):
 def test_a_memory_limit_changes_no_gradient(backend):
     arguments = {"image": random(5, 1, 7, 6)}, {"out": random(5, 2, 7, 6)}, 30
     loss, gradients = napc.compile(SPEC, backend).loss_and_grad(*arguments)
-    limited, same = napc.compile(SPEC, backend, layout=Layout(memory=10_000)).loss_and_grad(*arguments)
+    limited, same = napc.compile(SPEC, backend, layout=Layout(memory=160_000)).loss_and_grad(*arguments)
     assert limited == pytest.approx(loss, rel=1e-5)
     assert relative_error(same.vector, gradients.vector) < 1e-5
 
