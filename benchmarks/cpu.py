@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from benchmarks import cpu_growth, cpu_latency, cpu_speed
 from benchmarks.cpu_report import conditions, publish
 from benchmarks.cpu_session import Session
 from benchmarks.workloads import TEN, UNTUNED
-from napc import NapcError
 from napc.bench import PEERS
 from napc.bench.peers import choose
 from napc_runtime.pool import usable_cores
@@ -58,12 +58,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     parts = [name for name in PARTS if name in options.only] or (["ten"] if options.napc_only else list(PARTS))
-    peers = [] if options.napc_only else [name for name in PEERS if name in options.only] or None
+    named = [name for name in PEERS if name in options.only]
+    frameworks = [name for name, peer in PEERS.items() if peer in choose(None, "cpu", gradient=True)]
+    peers = [] if options.napc_only else named or frameworks
     words = [word for word in options.only if word not in PARTS and word not in PEERS]
     for word in words:
         if not any(word in case.title for case in _CASES):
             parser.error(f'"{word}" is no part, no peer and in no title, such as "{TEN[4].title}"')
-    if options.write and (words or peers is not None):
+    if options.write and (words or named or options.napc_only):
         parser.error("--write replaces whole tables, so it takes all workloads and peers; name only parts")
 
     chart = PAGE.parent / "images" / "benchmarks.png" if options.write else None
@@ -76,11 +78,11 @@ def _run(name: str, session: Session, write: bool) -> bool:
     part = PARTS[name]
     try:
         blocks = list(part.measure(session))
-        present = {"halide", *(peer.library for peer in choose(session.peers, "cpu"))}
-    except (NapcError, ImportError) as error:
-        print(f"The part {name} failed: {error}", file=sys.stderr)
+    except Exception:  # whatever stops one part must not cost the others
+        print(f"The part {name} failed:\n{traceback.format_exc()}", file=sys.stderr)
         return False
     if blocks:
+        present = {"halide", *(PEERS[peer].library for peer in session.peers)}
         rivals = [package for package in part.rivals if package in present]
         text = "\n\n".join([*blocks, conditions(name, session.threads, rivals)])
         print(f"## {name}\n\n{text}\n", flush=True)

@@ -13,7 +13,6 @@ from benchmarks.cpu_report import ABSENT, ms, table, times
 from benchmarks.cpu_session import Session, in_fresh_process, own_contender, own_seconds, problem_of
 from benchmarks.workloads import TEN, Case
 from napc.bench import PEERS, Workload
-from napc.bench.peers import choose
 from napc.bench.table import figure
 from napc.bench.timing import Contender, median_seconds
 
@@ -36,7 +35,7 @@ def memory(session: Session) -> Iterator[str]:
     for case in session.select(case for case in TEN if case.workload.gradient):
         own = in_fresh_process(_own_peak, case, session.threads)
         rows.append([case.title, _megabytes(own), ABSENT, ABSENT])
-        if PEERS["eager"] in choose(session.peers, "cpu"):
+        if "eager" in session.peers:
             theirs = in_fresh_process(_torch_peak, case, session.threads)
             rows[-1][2:] = _megabytes(theirs), f"{own / theirs:.1%}"
     if rows:

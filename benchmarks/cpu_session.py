@@ -30,7 +30,7 @@ _PEAK_ROUNDS, _PEAK_TRIES = 10_000_000, 10
 class Session:
     threads: int
     budget: float  # seconds of timed calls, for each figure
-    peers: Sequence[str] | None  # None is all that are installed
+    peers: Sequence[str]
     workloads: Sequence[str] = ()  # words, of which a workload's title has to hold one
     chart: Path | None = None  # where to draw it
     comparisons: dict[Case, Comparison] = field(default_factory=dict)

@@ -132,6 +132,8 @@ class Torch(Library):
         return x.sum(1, keepdim=True).expand_as(x)
 
     def repeat(self, x: Array, ratio: Pair) -> Array:
+        if self.compiled:  # Inductor makes the gradient of `interpolate` a scatter, and of this a sum
+            return x.repeat_interleave(ratio[0], 2).repeat_interleave(ratio[1], 3)
         return functional.interpolate(x, (x.shape[2] * ratio[0], x.shape[3] * ratio[1]), mode="nearest-exact")
 
     def shuffle(self, x: Array, ratio: Pair) -> Array:
