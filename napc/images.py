@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from napc_runtime.errors import ArgumentError
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+
+from napc_runtime.errors import ArgumentError
 
 Planes = NDArray[np.float32]
 
@@ -137,9 +138,7 @@ def write_picture(path: str | PathLike[str], array: ArrayLike, range: tuple[floa
     suffix = path.suffix.lower()
     kind = Image.registered_extensions().get(suffix, "")
     if suffix != ".npy" and kind not in Image.SAVE:
-        raise ArgumentError(
-            f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif or .npy'
-        )
+        raise ArgumentError(f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif or .npy')
     with _replacing(path) as file:
         if suffix == ".npy":
             np.save(file, planes)

@@ -49,7 +49,7 @@ def run(network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: 
                     )
                     for s in projection.sources
                 ]
-                windows[projection] = _windows(projection, sources, shape)
+                windows[projection] = windows_of(projection, sources, shape)
             if feature.update == "parallel":
                 potentials = {p.name: _potential(p, seen, shape, parameters) for p, seen in windows.items()}
                 state[feature.name] = _activity(feature, potentials, (batch, feature.count, *shape), parameters)
@@ -98,7 +98,7 @@ def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Arr
     return activity
 
 
-def _windows(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair) -> Array:
+def windows_of(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair) -> Array:
     """What a target layer of this shape reads: [N, C, a window's row, its column, rows, columns]."""
     source_shape = sources[0][0].shape[-2:]
     window = projection.window if projection.uniform is None else source_shape

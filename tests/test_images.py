@@ -43,9 +43,7 @@ def write_deep_png(path, planes, *extra_chunks):
     header = struct.pack(">IIBB3x", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[count])
     data = zlib.compress(b"".join(b"\1" + row.tobytes() for row in rows))
     chunks = [b"IHDR" + header, *extra_chunks, b"IDAT" + data, b"IEND"]
-    framed = [
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
-    ]
+    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
 
 

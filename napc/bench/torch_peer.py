@@ -192,11 +192,12 @@ def _computation(problem: Problem, library: Torch) -> Callable[[Arrays, Arrays],
         state = model.step(constants, state, frames)
         return state, model.squared_error(state, targets)
 
+    begin = model.begin
     advance: Callable[..., Any] = model.step if problem.targets is None else scored_step
     if library.compiled:
         # One step is compiled: all of them unrolled take minutes. Other networks have used the same code objects.
         torch.compiler.reset()
-        advance = torch.compile(advance, fullgraph=True, dynamic=False)
+        begin, advance = (torch.compile(part, fullgraph=True, dynamic=False) for part in (begin, advance))
 
     def at(arrays: Arrays, t: int) -> Arrays:
         return {name: x[t] for name, x in sequences(arrays).items()}
@@ -205,14 +206,14 @@ def _computation(problem: Problem, library: Torch) -> Callable[[Arrays, Arrays],
 
     def outputs(inputs: Arrays, _: Arrays) -> Arrays:
         with torch.inference_mode():
-            constants, state = model.begin(weights, inputs)
+            constants, state = begin(weights, inputs)
             for t in range(problem.steps):
                 state = advance(constants, state, at(inputs, t))
             return model.read(state)
 
     def gradients(inputs: Arrays, targets: Arrays) -> Arrays:
         leaves = {name: x.detach().requires_grad_() for name, x in parameters.items()}
-        constants, state = model.begin(model.arrange(leaves), inputs)
+        constants, state = begin(model.arrange(leaves), inputs)
         if library.compiled:  # or the first step, whose state needs no gradient, would be compiled apart
             state = {name: x if x.requires_grad else x.detach().requires_grad_() for name, x in state.items()}
         loss: Array = 0

@@ -48,6 +48,9 @@ def train(
     ] = None,
     minutes: Annotated[float | None, typer.Option(metavar="M", help="Stop after this time.")] = None,
     optimizer: Annotated[str | None, typer.Option(metavar="NAME", help="adam, rprop or momentum.")] = None,
+    rule: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Learn without targets, by a rule such as hebbian.")
+    ] = None,
     rate: Annotated[float | None, typer.Option(metavar="R", help="The learning rate.")] = None,
     batch: Annotated[int | None, typer.Option(metavar="N", help="Examples in an update.")] = None,
     validation: Annotated[
@@ -85,6 +88,7 @@ def train(
             "epochs": epochs,
             "minutes": minutes,
             "optimizer": optimizer,
+            "rule": rule,
             "rate": rate,
             "batch": batch,
             "validation": validation,

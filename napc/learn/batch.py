@@ -17,7 +17,7 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(next(iter(self.targets.values())))
+        return len(next(iter(self.inputs.values() or self.targets.values())))
 
     def part(self, start: int, stop: int) -> Batch:
         return Batch(*({name: array[start:stop] for name, array in arrays.items()} for arrays in self))

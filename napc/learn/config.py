@@ -22,8 +22,13 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
     "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
     "rprop": {"rate": 0.01, "step_range": (1e-6, 1.0), "batch": 128, "final_batch": 1024, "renew": 0.1},
+    "rule": {"rate": 1.0, "schedule": "cosine"},  # an unsupervised rule makes the moves itself
 }
 _TUNING = ("rate", "momentum", "clip", "schedule", "warmup", "step_range")
+_SUPERVISED = (
+    *("targets", "masks", "validation", "metric", "patience"),
+    *("optimizer", "loss", "loss_weights", "step_weights", "weight_decay", "activity"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Recipe:
     data: Mapping[str, Mapping[str, Any]]  # by role, then by name: a path or arrays
     optimizer: str
     rate: float
+    rule: Mapping[str, Mapping[str, Any]] | None = None  # one name, with its settings
     validation: float | Mapping[str, Mapping[str, Any]] | None = None  # as a mapping, like `data`
     patch: Pair | None = None
     degrade: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
@@ -107,7 +113,11 @@ def _inherited(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
     """What still holds of the spec's section, with its paths taken from the spec's folder."""
     section = dict(network.train)
     stale = [*LIMITS] if given.keys() & set(LIMITS) else []
-    if given.get("optimizer", (own := section.get("optimizer", "adam"))) != own:
+    if "rule" in given and "rule" not in section:
+        stale += [*_SUPERVISED, *_TUNING]
+    elif "rule" in section and "optimizer" in given:
+        stale += ["rule", *_TUNING]
+    elif given.get("optimizer", (own := section.get("optimizer", "adam"))) != own:
         stale += _TUNING
     section = {key: value for key, value in section.items() if key not in stale}
     place = next(iter(network.train_places.values()), Place(""))
@@ -129,8 +139,10 @@ def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
         masks = by_name(section.get("masks"), targets or network.outputs)
         return {"inputs": by_name(section.get("inputs"), network.inputs), "targets": targets, "masks": masks}
 
-    optimizer = written.get("optimizer", "adam")
+    optimizer = written.get("optimizer", "rule" if "rule" in written else "adam")
     values = {"optimizer": optimizer, **_OPTIMIZERS[optimizer], **{k: v for k, v in written.items() if k not in ROLES}}
+    if rule := written.get("rule"):
+        values |= {"rule": {rule: {}} if isinstance(rule, str) else rule, "validation": 0}
     for key, value in written.items():
         if _KEYS[key].get("$ref", "").endswith("natural") or key == "seed":  # the schema lets 64.0 pass for 64
             values[key] = int(value)
@@ -164,6 +176,10 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
                 stems = dict.fromkeys(name.rsplit(".", cut)[0] for name in names for cut in (3, 2, 1, 0))
                 yield key, f"{quoted(pattern)} matches no {kind}; {suggest(pattern, stems)}"
 
+    if "rule" in written:
+        yield from unknown("rule", "rule", recipe.rule or [""], SCHEMA["definitions"]["rule"]["properties"])
+        for key in written.keys() & set(_SUPERVISED):
+            yield key, f'an unsupervised rule has no use for "{key}"; remove it, or remove `rule`'
     if isinstance(recipe.validation, Mapping):
         yield from unknown("validation", "key", written["validation"], ROLES)
     elif recipe.validation and recipe.validation > 1 and recipe.validation % 1:
@@ -196,7 +212,8 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
 
     for key in _TUNING:
         if key in written and key not in _OPTIMIZERS[recipe.optimizer]:
-            yield key, f'the optimizer {recipe.optimizer} has no "{key}"; remove it'
+            mover = "an unsupervised rule" if recipe.optimizer == "rule" else f"the optimizer {recipe.optimizer}"
+            yield key, f'{mover} has no "{key}"; remove it'
     if recipe.step_range and not 0 < recipe.step_range[0] <= recipe.step_range[1]:
         yield "step_range", "the smallest step comes first, and is above 0; for example, [1e-6, 1]"
     if "final_batch" in written and written["final_batch"] < recipe.batch:

@@ -79,7 +79,10 @@ class Dataset:
 
 def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]], degraded: bool) -> Dataset:
     """`degraded` says that a function of the caller's makes the inputs."""
-    if not data["targets"]:
+    if recipe.rule:
+        for name in net.inputs.keys() - data["inputs"].keys():
+            raise ArgumentError(f'input "{name}" has no data; pass --input {name}=PATH')
+    elif not data["targets"]:
         raise ArgumentError(
             f"there are no targets; pass --target PATH for {' or '.join(net.outputs)}, or write `targets` under `train`"
         )

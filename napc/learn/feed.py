@@ -54,13 +54,13 @@ def open_data(
 ) -> Data:
     def degraded(batch: Batch, random: np.random.Generator) -> Batch:
         if own_degrade is not None:
-            return as_batch(own_degrade(_unshared(batch), random), net, "degrade")
+            return as_batch(own_degrade(_unshared(batch), random), net, "degrade", recipe)
         inputs = {name: degrade(batch.inputs[name], steps, random) for name, steps in recipe.degrade.items()}
         return batch._replace(inputs=batch.inputs | inputs)
 
     def prepared(batch: Batch, random: np.random.Generator) -> Batch:
         if augment is not None:
-            batch = as_batch(augment(_unshared(batch), random), net, "augment")
+            batch = as_batch(augment(_unshared(batch), random), net, "augment", recipe)
         return degraded(batch, random)
 
     held = None
@@ -69,7 +69,7 @@ def open_data(
     if batches is not None:
         if recipe.epochs or recipe.patch or (held is None and recipe.validation):
             raise ArgumentError("`batches` are used as they come, so remove `epochs`, `patch` and a validation split")
-        feed: _Stream | _Given = _Given(batches, net, prepared, recipe.seed, ranks)
+        feed: _Stream | _Given = _Given(batches, net, prepared, recipe, ranks)
         typical, epoch = recipe.batch, None
     else:
         kept = read_dataset(net, recipe, recipe.data, own_degrade is not None)
@@ -81,7 +81,7 @@ def open_data(
     return Data(feed.draw, _held_out(held, degraded, recipe.seed) if held else [], typical, epoch)
 
 
-def as_batch(item: Any, net: Net, origin: str) -> Batch:
+def as_batch(item: Any, net: Net, origin: str, recipe: Recipe) -> Batch:
     """What a caller's code gave as a batch, checked."""
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         kind = type(item).__name__
@@ -94,7 +94,7 @@ def as_batch(item: Any, net: Net, origin: str) -> Batch:
     batch = Batch(*roles)
     if missing := [name for name in net.inputs if name not in batch.inputs]:
         raise ArgumentError(f'`{origin}` gave a batch without the input "{missing[0]}"')
-    if not batch.targets or batch.masks.keys() - batch.targets.keys():
+    if not (batch.targets or recipe.rule) or batch.masks.keys() - batch.targets.keys():
         raise ArgumentError(f"`{origin}` gave a batch without targets, or with a mask for an output that has none")
     if len(counts := {len(array) for arrays in batch for array in arrays.values()}) > 1 or not batch.size:
         raise ArgumentError(f"`{origin}` gave arrays of {sorted(counts)} examples; all need the same number, above 0")
@@ -148,10 +148,10 @@ class _Stream:
 class _Given:
     """A caller's batches, which start again when they end, if they can. A span counts batches."""
 
-    def __init__(self, batches: Iterable[Any], net: Net, prepare: Transform, seed: int, ranks: Ranks) -> None:
+    def __init__(self, batches: Iterable[Any], net: Net, prepare: Transform, recipe: Recipe, ranks: Ranks) -> None:
         if not isinstance(batches, Iterable):
             raise ArgumentError(f"`batches` is a {type(batches).__name__}; pass an iterable of (inputs, targets)")
-        self._batches, self._net, self._prepare, self._seed, self._ranks = batches, net, prepare, seed, ranks
+        self._batches, self._net, self._prepare, self._recipe, self._ranks = batches, net, prepare, recipe, ranks
         self._items, self._taken = self._repeated(), 0
 
     def _repeated(self) -> Iterator[Any]:
@@ -169,7 +169,8 @@ class _Given:
             raise ArgumentError("`batches` is empty; if it is a generator that was used before, make a new one")
         if not items:
             return None
-        batch = self._prepare(as_batch(items[0], self._net, "batches"), _random(self._seed, _BLOCK, number))
+        given = as_batch(items[0], self._net, "batches", self._recipe)
+        batch = self._prepare(given, _random(self._recipe.seed, _BLOCK, number))
         return Draw(batch.part(*self._ranks.share(batch.size)), (number, number + 1), batch.size)
 
 

@@ -60,20 +60,20 @@ def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], st
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure((10, 3.8), dpi=110, layout="constrained")
-    curves, over_steps = figure.subplots(1, 2)
+    curves = figure.add_subplot(1, 2 if len(step_losses) else 1, 1)
     updates = [record.update for record in history]
     for key, label in (("loss", "training"), ("validation_loss", "validation"), ("metric", "metric")):
         if any(map(math.isfinite, values := [getattr(record, key) for record in history])):
             curves.plot(updates, values, label=label, marker="." * (len(history) < 40))
     curves.axvline(best.update, color="grey", linestyle=":", label="weights kept")
     curves.set(xlabel="update", ylabel="loss", title="Loss during training")
-    over_steps.plot(range(1, len(step_losses) + 1), step_losses, marker=".", color="C1")
-    over_steps.axvline(steps, color="grey", linestyle=":", label="last trained step")
-    held_out = math.isfinite(best.validation_loss)
-    over_steps.set(
-        xlabel="step", title=f"Loss at each step, on {'the validation set' if held_out else 'a training batch'}"
-    )
-    for axes in (curves, over_steps):
+    if len(step_losses):  # an unsupervised rule has none
+        over_steps = figure.add_subplot(1, 2, 2)
+        over_steps.plot(range(1, len(step_losses) + 1), step_losses, marker=".", color="C1")
+        over_steps.axvline(steps, color="grey", linestyle=":", label="last trained step")
+        data = "the validation set" if math.isfinite(best.validation_loss) else "a training batch"
+        over_steps.set(xlabel="step", title=f"Loss at each step, on {data}")
+    for axes in figure.axes:
         axes.set_yscale("log" if axes.dataLim.ymin > 0 else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(which="both", alpha=0.2)

@@ -24,6 +24,7 @@ from napc.learn.objective import Objective
 from napc.learn.optimizers import OPTIMIZERS, rate_at
 from napc.learn.progress import Display
 from napc.learn.ranks import Ranks, to_host
+from napc.learn.rules import Unsupervised
 from napc.learn.state import Record, State, write_checkpoint
 from napc_runtime import BackendError, NapcError, Net
 
@@ -32,6 +33,7 @@ Stop = Literal["updates", "minutes", "patience", "data", "interrupted", "failed"
 _VALIDATION_SPACING = 40  # examples trained on for each one validated, which keeps validating to a few percent
 _FEWEST_BETWEEN, _FEWEST_RECORDS = 50, 10
 _CLIPPED_AT, _NORM_KEPT = 2, 0.95  # times the usual norm; the share of it that an update keeps
+_ROUNDING = 1e-9  # 1 / 49 * 49 is less than 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Loop:
     files: Files | None  # on rank 0
     display: Display
     state: State
+    rule: Unsupervised | None  # in place of the objective's gradient
 
     def run(self) -> Result:
         state, recipe = self.state, self.recipe
@@ -77,7 +80,7 @@ class Loop:
                 if stop or (draw := self.data.draw(state.span, self._scheduled())) is None:
                     self._save()
                     return self._finish(stop or "data", seen)
-                loss, gradient = self.objective.gradient(draw.batch, state.parameters)
+                loss, gradient = self._gradient(draw.batch)
                 started = time.monotonic() - state.seconds if started is None else started
                 self.constraints.adjust(gradient, state.parameters)
                 loss, norm = float(loss), math.sqrt(self.objective.xp.einsum("i,i", gradient, gradient))
@@ -93,6 +96,12 @@ class Loop:
                 if state.update % every == 0:
                     self._record()
 
+    def _gradient(self, batch: Batch) -> tuple[Any, Any]:
+        if self.rule is None:
+            return self.objective.gradient(batch, self.state.parameters)
+        loss, descent = self.rule.descent(self._stage()[0], batch, self.state.parameters, self._rate())
+        return loss, self.objective.xp.asarray(descent)
+
     def _move(self, gradient: Any, norm: float, loss: float, draw: Draw) -> None:
         state, recipe = self.state, self.recipe
         limit = _CLIPPED_AT * state.usual_norm if recipe.clip is None else recipe.clip
@@ -107,7 +116,14 @@ class Loop:
         state.loss_sum += loss
 
     def _rate(self) -> float:
-        return rate_at(self.recipe, self.state.update + 1, self._scheduled())
+        return rate_at(self.recipe, self.state.update + 1, self._stage()[1])
+
+    def _stage(self) -> tuple[int, float]:
+        """Under a rule, each feature has a schedule of its own. Whose turn it is, and how much of that is over."""
+        stages = len(self.rule.learners) if self.rule else 1
+        over = self._scheduled() * stages
+        stage = min(int(over + _ROUNDING), stages - 1)
+        return stage, over - stage
 
     def _scheduled(self) -> float:
         """The part of the schedule that is over. It follows the clock only where there is nothing else to follow."""
@@ -163,7 +179,8 @@ class Loop:
             self.files.write_best(state, self.net)
         if not self.data.validation:
             batches = self.ranks.from_first(batches)
-        step_losses = self.objective.step_losses(batches, state.best_parameters) if batches else np.empty(0)
+        scored = batches and not self.rule
+        step_losses = self.objective.step_losses(batches, state.best_parameters) if scored else np.empty(0)
         if self.files and batches:
             self.files.write_plot(state, step_losses, self.objective.steps(batches[0]))
         self.ranks.from_first(None)  # a rank that exits early would end rank 0 too

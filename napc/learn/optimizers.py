@@ -70,4 +70,5 @@ OPTIMIZERS = {
     "adam": Optimizer(lambda recipe: {"gradients": 0, "squares": 0}, _adam),
     "momentum": Optimizer(lambda recipe: {"move": 0}, _momentum),
     "rprop": Optimizer(lambda recipe: {"sign": 0, "step": recipe.rate}, _rprop),
+    "rule": Optimizer(lambda recipe: {}, lambda memory, gradient, recipe, rate, update: -gradient),
 }

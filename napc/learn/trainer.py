@@ -3,6 +3,7 @@
 spec and settings -> Recipe             config
 files and arrays  -> batches            sources, dataset, degrade, feed
 batch             -> gradient           objective, with losses and prior, summed over ranks
+batch             -> a move             rules, in place of that where there are no targets
 gradient          -> parameters         loop, with optimizers and constraints
 all that          -> files and a bar    state, files, progress
 """
@@ -31,6 +32,7 @@ from napc.learn.objective import Objective
 from napc.learn.optimizers import OPTIMIZERS
 from napc.learn.progress import displayed
 from napc.learn.ranks import joined
+from napc.learn.rules import Unsupervised
 from napc.learn.state import State, read_checkpoint
 from napc.spec import Network, load_network
 from napc_runtime import ArgumentError, Net
@@ -73,6 +75,8 @@ def train(
             raise ArgumentError("to resume a run, name its weights file as `out`, and do not ask to overwrite it")
         functions = {key: settings.pop(key) for key in ("degrade", "metric") if callable(settings.get(key))}
         recipe = read_recipe(network, {"inputs": inputs, "targets": targets, **settings})
+        if recipe.rule and ranks.count > 1:
+            raise ArgumentError("an unsupervised rule runs in one process; start it without mpirun")
         files = Files(Path(out)) if out is not None and ranks.rank == 0 else None
         resumed = files is not None and files.claim(resume, overwrite)
 
@@ -90,13 +94,18 @@ def train(
         if not data.validation and not metric and (recipe.patience or recipe.metric != "loss"):
             raise ArgumentError("`patience` and `metric` need a validation set, and there is none; set `validation`")
 
+        rule = Unsupervised(network, recipe, build) if recipe.rule else None
+        for learner in rule.learners if rule else ():
+            learner.start(net.parameters)
+
         # Only rank 0 touches the run's files, so the machines need not share a disk.
         state = ranks.from_first(_start(network, net, recipe, files if resumed else None) if ranks.rank == 0 else None)
         assert state is not None
         with displayed(progress and ranks.rank == 0) as display:
             constraints = Constraints(network, recipe, xp)
             on_device = state.converted(xp.asarray)
-            return Loop(net, recipe, data, objective, constraints, metric, ranks, files, display, on_device).run()
+            loop = Loop(net, recipe, data, objective, constraints, metric, ranks, files, display, on_device, rule)
+            return loop.run()
 
 
 def _start(network: Network, net: Net, recipe: Recipe, resumed: Files | None) -> State:

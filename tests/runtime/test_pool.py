@@ -112,9 +112,7 @@ def test_workers_block_signals_and_the_caller_does_not():
 
 
 def test_workers_have_deep_stacks():
-    assert (
-        in_subprocess("sums = (ctypes.c_long * 2)(); parallel(work.deep, sums, 2); print(sums[1])") == "3072"
-    )
+    assert in_subprocess("sums = (ctypes.c_long * 2)(); parallel(work.deep, sums, 2); print(sums[1])") == "3072"
 
 
 def test_fork_after_a_call_and_during_another_threads_call():

@@ -139,9 +139,7 @@ def test_order_covers_blocks_and_threads(module, order):
 
 def test_maths(module):
     expected = [np.exp(0.5), np.log(2), 0.75, np.tanh(0.5), 4, 8, 0.5, 0]
-    np.testing.assert_allclose(
-        launch(module, "maths", x=[0.5, 2, 3, 4], outputs=8, threads=1), expected, 2e-7
-    )
+    np.testing.assert_allclose(launch(module, "maths", x=[0.5, 2, 3, 4], outputs=8, threads=1), expected, 2e-7)
 
 
 def test_python_threads_can_launch_at_once(module):

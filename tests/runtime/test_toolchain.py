@@ -97,9 +97,7 @@ def test_four_processes_share_an_empty_cache_and_one_is_killed(tmp_path, monkeyp
     assert toolchain.build(SOURCE).value() == 1
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:5000], lambda data: b"", lambda data: bytes(len(data))]
-)
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: b"", lambda data: bytes(len(data))])
 def test_a_damaged_library_is_rebuilt(cache, damage):
     assert output(start(BUILD)) == "1"
     (library,) = cache.glob("*/*.so")
@@ -156,9 +154,7 @@ def test_a_cache_that_cannot_be_made(cache):
 def test_no_compiler(tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(
-        BackendError, match=r'needs a C compiler, and "cc" was not found.*apt install gcc.* CC'
-    ):
+    with pytest.raises(BackendError, match=r'needs a C compiler, and "cc" was not found.*apt install gcc.* CC'):
         toolchain.build(SOURCE)
 
 

@@ -1,0 +1,144 @@
+"""Binarises degraded Data Matrix codes, and counts those that zxing-cpp then reads (Behnke 2003, chapter 8).
+
+python -m examples.data_matrix.binarization
+"""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+import napc
+from benchmarks import pages
+from examples import command
+from examples.data_matrix import codes, threshold
+from examples.data_matrix.codes import Picture
+from napc.images import read_picture
+from napc_runtime import Net
+
+NAME = "data_matrix"
+TRAINED_ON, TESTED = 1000, 500
+SETTINGS = {"batch": 16, "patch": 48, "rate": 0.02, "validation": 0.02}
+_TRAINING_STRENGTHS = (0, 0.5, 1, 1, 1)
+_STRENGTHS = {"Scans": 0, "Degraded by half": 0.5, "Degraded fully": 1}
+_TRAINING_SEED, _TEST_SEED = 2, 3
+_PYRAMID = "**Pyramid**"
+
+
+class Problem(NamedTuple):
+    picture: Picture
+    content: bytes
+
+
+class Outcome(NamedTuple):
+    read: NDArray[np.bool_]
+    confidence: NDArray[np.float64]
+
+
+def confidence(output: Picture) -> float:
+    """Equation 8.4, averaged over the picture."""
+    return float(np.mean(1 - 4 * np.minimum(output, 1 - output) ** 2))
+
+
+def photographs(folder: Path) -> list[Problem]:
+    """As in the test samples of ZXing and zxing-cpp: beside each picture, its content in a .txt or .bin file."""
+    files = sorted(folder.iterdir())
+    contents = {path.stem: path for path in files if path.suffix in (".txt", ".bin")}
+    pictures = [path for path in files if path.stem in contents and path.suffix in (".png", ".jpg", ".webp")]
+    if not pictures:
+        raise napc.ArgumentError(f"{folder}: no picture has its content beside it; name them as a.png and a.txt")
+    return [Problem(read_picture(path, channels=1)[0], contents[path.stem].read_bytes()) for path in pictures]
+
+
+def binarization(options: Namespace) -> None:
+    real = {"Photographs": photographs(options.data)} if options.data else {}
+    if options.weights:
+        net, origin = napc.compile(NAME, weights=options.weights, threads=options.threads), ""
+    else:
+        net, origin = _train(options)
+    methods: dict[str, Callable[[Picture], Picture]] = {
+        "zxing-cpp alone": lambda picture: picture,
+        "Adaptive threshold": threshold.binarised,
+        "Adaptive threshold, rows smoothed": partial(threshold.binarised, smoothed=True),
+        _PYRAMID: lambda picture: net.run({"image": picture})["binary"][0, 0],
+    }
+    random = np.random.default_rng(_TEST_SEED)
+    fresh = [codes.scanned(random) for _ in range(TESTED)]
+    synthetic = {
+        title: [Problem(codes.degraded(code, strength, random), code.content) for code in fresh]
+        for title, strength in _STRENGTHS.items()
+    }
+    sets = synthetic | real
+    outcomes = {name: [_judge(method, problems) for problems in sets.values()] for name, method in methods.items()}
+
+    rows = [[name, *(f"{o.read.sum()} ({o.read.mean():.1%})" for o in row)] for name, row in outcomes.items()]
+    rows.append(["The pyramid's mean confidence", *(f"{o.confidence.mean():.3f}" for o in outcomes[_PYRAMID])])
+    heads = ["Codes read", *(f"{title}, of {len(problems)}" for title, problems in sets.items())]
+    shown = [problem.picture for problem in synthetic["Degraded fully"][:3]]
+    figure = _draw(shown, methods, dict(zip(synthetic, outcomes[_PYRAMID], strict=False)))
+    caption = "The first three fully degraded synthetic codes, their binarisations, and the pyramid's confidence"
+    command.report(options, NAME, pages.table(heads, rows) + origin, figure, caption)
+    if options.publish and not options.weights:
+        (folder := pages.DOCS.parent / "specs/weights").mkdir(parents=True, exist_ok=True)
+        shutil.copy(options.out / f"{NAME}.safetensors", folder)
+
+
+def _train(options: Namespace) -> tuple[Net, str]:
+    started, random, inputs, targets = time.process_time(), np.random.default_rng(_TRAINING_SEED), [], []
+    for number in range(TRAINED_ON):
+        code = codes.scanned(random, postal=number % 4 > 0)
+        inputs.append(codes.degraded(code, random.choice(_TRAINING_STRENGTHS), random))
+        targets.append(code.cells)
+    run = {"out": options.out / f"{NAME}.safetensors", "overwrite": True, "threads": options.threads}
+    result = napc.train(NAME, np.stack(inputs), np.stack(targets), updates=options.updates, **run, **SETTINGS)
+    if result.stopped == "interrupted":
+        sys.exit(130)
+    seconds, machine = time.process_time() - started, pages.machine(result.net.threads)
+    return result.net, f"\n\nTrained for {options.updates:,} updates in {seconds:.0f} CPU seconds on {machine}."
+
+
+def _judge(method: Callable[[Picture], Picture], problems: Sequence[Problem]) -> Outcome:
+    outputs = ((method(picture), content) for picture, content in problems)
+    read, sure = zip(
+        *((codes.readable(output, content), confidence(output)) for output, content in outputs), strict=True
+    )
+    return Outcome(np.array(read), np.array(sure))
+
+
+def _draw(
+    pictures: Sequence[Picture], methods: Mapping[str, Callable[[Picture], Picture]], outcomes: Mapping[str, Outcome]
+) -> Figure:
+    figure = Figure((11, 6.6), dpi=100, layout="constrained")
+    grid = figure.add_gridspec(len(pictures), 4, width_ratios=(1, 1, 1, 1.6))
+    for row, picture in enumerate(pictures):
+        panels = {"Input": picture} | {name: methods[name](picture) for name in list(methods)[-2:]}
+        for column, (title, panel) in enumerate(panels.items()):
+            axes = figure.add_subplot(grid[row, column], xticks=[], yticks=[])
+            axes.imshow(panel, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set_title("" if row else title.strip("*"), fontsize=9)
+    axes = figure.add_subplot(grid[:, 3], xlabel="codes, from the least confident", ylabel="confidence")
+    for title, (read, sure) in outcomes.items():
+        order = sure.argsort()
+        axes.plot(sure[order], label=title)
+        (unread,) = axes.plot(np.flatnonzero(~read[order]), sure[order][~read[order]], "kx")
+    unread.set_label("Not read")
+    axes.legend(loc="lower right")
+    return figure
+
+
+if __name__ == "__main__":
+    parser = command.parser(__doc__)
+    parser.add_argument("--updates", type=int, default=20_000, help="default: %(default)s")
+    parser.add_argument("--weights", help="judge these weights, a file or data_matrix, and train none")
+    parser.add_argument("--data", type=Path, help="a folder of photographs, each with its content in a .txt or .bin")
+    command.run(binarization, parser)
