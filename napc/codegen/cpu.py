@@ -31,16 +31,17 @@ _BARRIER_COST = 1500  # vector operations in the time that a team takes to meet,
 _THREAD_COST = 40_000  # and in the time that it takes to start the other threads
 _BLOCK = 256  # vectors of cells that a correlation goes over again and again, from the cache
 _FEW_CELLS = 32  # below which a weight gradient is summed over all steps at once
-_SWEEP_CACHE = 10 << 20  # bytes of rows that a sweep keeps in use
-_SWEEP_BAND = 32  # rows of pixels by which it advances
+_SWEEP_CACHE = 20 << 20  # bytes of rows that a sweep keeps in use
+_SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover
+_SWEEP_BAND = 32  # rows of pixels by which it advances, for each of the first few members of a team
 
 
-def machine(kind: str, lanes: int) -> Machine:
+def machine(kind: str, lanes: int, scale: int = 1) -> Machine:
     registers = 32 if lanes == 16 else 16
     if kind == "examples":
         return Machine(registers, 16, tuple((y, x) for y in (1, 2) for x in range(1, 15)))
     # A load from another column straddles two cache lines. A sweep's tiles are low, since each adds to its lag.
-    heights = (1, 2, 4) if kind == "sweep" else range(1, 9)
+    heights = [y for y in (1, 2, 4) if y == 1 or y * scale <= _SWEEP_TILE] if kind == "sweep" else range(1, 9)
     return Machine(registers, 16, tuple((y, 1) for y in heights), step=lanes, load=2)
 
 
@@ -62,7 +63,7 @@ class _CpuModule(Module):
         self.kind, self.lanes, self.machine = kind, lanes, machine(kind, lanes)
         self.step = self.machine.step
         self.group = lanes // self.step  # examples
-        self.tiles = {update: self.tile(update, self.machine) for update in program.updates}
+        self.tiles = {update: self.tile(update, machine(kind, lanes, update.grid.scale or 1)) for update in program.updates}
         self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.correlations}
         self.deferred = [c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS]
         heights = {update: tile.rows for update, tile in self.tiles.items()}
@@ -246,9 +247,10 @@ class _CpuModule(Module):
         schedule, together = self.schedule, variable("sweep_steps")
         travel = self.pixel_rows() + max(schedule.delay.values()) + schedule.period * together
         travel += max((update.grid.scale or 1) * tile.rows for update, tile in self.tiles.items())
+        band = w.let("band", _SWEEP_BAND * minimum(MEMBERS, 4))
         with (
             w.loop("lead", first, last + 1, together) as lead,
-            w.loop("front", 0, travel, _SWEEP_BAND) as front,
+            w.loop("front", 0, travel, band) as front,
             w.loop("t", lead, minimum(lead + together, last + 1)) as t,
         ):
             time = w.let("time", front - schedule.period * (t - lead))
@@ -258,7 +260,7 @@ class _CpuModule(Module):
                     count, height = ceil_div(update.grid.rows, rows), rows * (update.grid.scale or 1)
                     begin, end = (
                         w.let(hint, minimum(maximum(time - delay + ahead, 0) // height, count))
-                        for hint, ahead in (("begin", 0), ("end", _SWEEP_BAND))
+                        for hint, ahead in (("begin", 0), ("end", band))
                     )
                     with w.when(begin < end):
                         self.share(w, update, "t", begin, end)

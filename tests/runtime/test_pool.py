@@ -143,8 +143,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @linux_only
 def test_idle_workers_sleep():
     script = """
+others = set(os.listdir("/proc/self/task"))  # NumPy's BLAS has threads too
 counted(4)
-workers = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+workers = set(os.listdir("/proc/self/task")) - others
 while any(") S " not in open(f"/proc/self/task/{task}/stat").read() for task in workers):
     time.sleep(0.001)
 print(len(workers), counted(4))
