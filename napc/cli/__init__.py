@@ -1,5 +1,6 @@
 """The command line. The command NAME is the function NAME in NAME.py, imported only when it is called."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ BAD_INPUT = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. The exit status is 0, 2 after bad input, or 130 after Ctrl-C."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    gc.set_threshold(100_000)  # at the default, collecting among the imports takes a tenth of a short command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     try:

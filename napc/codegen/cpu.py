@@ -31,7 +31,7 @@ _BARRIER_COST = 1500  # vector operations in the time that a team takes to meet,
 _THREAD_COST = 40_000  # and in the time that it takes to start the other threads
 _BLOCK = 256  # vectors of cells that a correlation goes over again and again, from the cache
 _FEW_CELLS = 32  # below which a weight gradient is summed over all steps at once
-_SWEEP_CACHE = 20 << 20  # bytes of rows that a sweep keeps in use
+_SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
 _SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover
 _SWEEP_BAND = 32  # rows of pixels by which it advances, for each of the first few members of a team
 

@@ -20,6 +20,7 @@ from napc_runtime.errors import BackendError
 Language = Literal["c", "c++"]
 
 C_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno")
+_LONG_SOURCE = 150_000  # characters
 # These drop the handling of NaN, and loading such a library changes the whole process's arithmetic.
 _FAST_MATH = {"-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math-optimizations"}
 
@@ -29,6 +30,8 @@ def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -
     command, options = compiler(language), list(flags)
     if language == "c":
         options = [*C_FLAGS, *options, *_words("NAPC_CFLAGS")]
+        if len(source) > _LONG_SOURCE and "gcc" in Path(command[-1]).resolve().name:
+            options.insert(0, "-flto=auto")  # which spreads the functions over the cores
     if unsafe := _FAST_MATH.intersection(command + options):
         raise BackendError(f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC")
 
