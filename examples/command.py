@@ -1,4 +1,4 @@
-"""What the examples' commands share: their options, their errors, and the report of a table and a picture."""
+"""What the examples' commands share: their options, their errors, training, and the report of a table and a picture."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 import napc
 from benchmarks import pages
+from napc.learn.loop import Result
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -27,16 +29,47 @@ def run(example: Callable[[argparse.Namespace], None], options: argparse.Argumen
         example(options.parse_args())
     except (napc.NapcError, napc.SpecError, OSError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
-def report(options: argparse.Namespace, name: str, text: str, figure: Figure, caption: str) -> None:
+def train(options: argparse.Namespace, name: str | None, spec: str | Path, *data: Any, **settings: Any) -> Result:
+    """A run with a name shows its progress, and leaves its weights, log and plot in `--out`."""
+    files: dict[str, Any] = {"progress": False}
+    if name:
+        print(f"Training {name}", file=sys.stderr)
+        files = {"out": options.out / f"{name}.safetensors", "overwrite": True}
+    result = napc.train(spec, *data, threads=options.threads, **files, **settings)
+    if result.stopped == "interrupted":
+        raise KeyboardInterrupt
+    return result
+
+
+def effort(result: Result) -> str:
+    last, net = result.history[-1], result.net
+    return (
+        f"Trained for {last.seconds:.0f} s ({last.update:,} updates, {last.examples:,} examples) "
+        f"on {pages.machine(net.threads)}, backend `{net.backend}`."
+    )
+
+
+def ship(options: argparse.Namespace, name: str) -> None:
+    """If asked to publish, puts the weights of that run among the shipped ones."""
+    if options.publish:
+        (folder := pages.DOCS.parent / "specs/weights").mkdir(parents=True, exist_ok=True)
+        shutil.copy(options.out / f"{name}.safetensors", folder)
+
+
+def report(options: argparse.Namespace, name: str, text: str, figure: Figure | None = None, caption: str = "") -> None:
     """Prints the text and saves the picture. If asked, puts both between the markers of docs/results.md."""
     print(f"\n{name}\n\n{text}\n")
-    picture = options.out / f"{name}.png"
-    options.out.mkdir(parents=True, exist_ok=True)
-    figure.savefig(picture)
-    print(f"Wrote {picture}")
+    if figure:
+        options.out.mkdir(parents=True, exist_ok=True)
+        figure.savefig(picture := options.out / f"{name}.png", pil_kwargs={"optimize": True})
+        print(f"Wrote {picture}")
+        text += f"\n\n![{caption}](images/{picture.name})"
+        if options.publish:
+            (pages.DOCS / "images").mkdir(exist_ok=True)
+            shutil.copy(picture, pages.DOCS / "images")
     if options.publish:
-        (pages.DOCS / "images").mkdir(exist_ok=True)
-        shutil.copy(picture, pages.DOCS / "images")
-        pages.publish(pages.DOCS / "results.md", name, f"{text}\n\n![{caption}](images/{picture.name})")
+        pages.publish(pages.DOCS / "results.md", name, text)

@@ -98,7 +98,7 @@ def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Arr
     return activity
 
 
-def windows_of(projection: Projection, sources: list[tuple[Array, Border]], shape: Pair) -> Array:
+def windows_of(projection: Projection, sources: list[tuple[NDArray[Any], Border]], shape: Pair) -> Array:
     """What a target layer of this shape reads: [N, C, a window's row, its column, rows, columns]."""
     source_shape = sources[0][0].shape[-2:]
     window = projection.window if projection.uniform is None else source_shape

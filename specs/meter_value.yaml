@@ -52,6 +52,9 @@ layers:
         projections:
           specific: {from: below.excitatory, window: 4, sign: positive, gain: {learn: 2}}
           unspecific: {from: inhibitory, weights: -1, gain: {learn: 0.28}}
+      - name: sum # only the Hebbian rule reads it
+        projections:
+          smooth: {from: excitatory, weights: 0.14 * binomial(3)}
 
   - name: value
     scale: global

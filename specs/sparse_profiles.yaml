@@ -51,3 +51,8 @@ layers:
 
 outputs:
   code: top.complex
+
+train:
+  rule: nmf
+  batch: 256
+  updates: 4

@@ -5,9 +5,6 @@ python -m examples.data_matrix.binarization
 
 from __future__ import annotations
 
-import shutil
-import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -24,7 +21,7 @@ from examples import command
 from examples.data_matrix import codes, threshold
 from examples.data_matrix.codes import Picture
 from napc.images import read_picture
-from napc_runtime import Net
+from napc.learn.loop import Result
 
 NAME = "data_matrix"
 TRAINED_ON, TESTED = 1000, 500
@@ -65,7 +62,8 @@ def binarization(options: Namespace) -> None:
     if options.weights:
         net, origin = napc.compile(NAME, weights=options.weights, threads=options.threads), ""
     else:
-        net, origin = _train(options)
+        result = _train(options)
+        net, origin = result.net, f"\n\n{command.effort(result)}"
     methods: dict[str, Callable[[Picture], Picture]] = {
         "zxing-cpp alone": lambda picture: picture,
         "Adaptive threshold": threshold.binarised,
@@ -88,23 +86,17 @@ def binarization(options: Namespace) -> None:
     figure = _draw(shown, methods, dict(zip(synthetic, outcomes[_PYRAMID], strict=False)))
     caption = "The first three fully degraded synthetic codes, their binarisations, and the pyramid's confidence"
     command.report(options, NAME, pages.table(heads, rows) + origin, figure, caption)
-    if options.publish and not options.weights:
-        (folder := pages.DOCS.parent / "specs/weights").mkdir(parents=True, exist_ok=True)
-        shutil.copy(options.out / f"{NAME}.safetensors", folder)
+    if not options.weights:
+        command.ship(options, NAME)
 
 
-def _train(options: Namespace) -> tuple[Net, str]:
-    started, random, inputs, targets = time.process_time(), np.random.default_rng(_TRAINING_SEED), [], []
+def _train(options: Namespace) -> Result:
+    random, inputs, targets = np.random.default_rng(_TRAINING_SEED), [], []
     for number in range(TRAINED_ON):
         code = codes.scanned(random, postal=number % 4 > 0)
         inputs.append(codes.degraded(code, random.choice(_TRAINING_STRENGTHS), random))
         targets.append(code.cells)
-    run = {"out": options.out / f"{NAME}.safetensors", "overwrite": True, "threads": options.threads}
-    result = napc.train(NAME, np.stack(inputs), np.stack(targets), updates=options.updates, **run, **SETTINGS)
-    if result.stopped == "interrupted":
-        sys.exit(130)
-    seconds, machine = time.process_time() - started, pages.machine(result.net.threads)
-    return result.net, f"\n\nTrained for {options.updates:,} updates in {seconds:.0f} CPU seconds on {machine}."
+    return command.train(options, NAME, NAME, np.stack(inputs), np.stack(targets), updates=options.updates, **SETTINGS)
 
 
 def _judge(method: Callable[[Picture], Picture], problems: Sequence[Problem]) -> Outcome:

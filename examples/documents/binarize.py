@@ -8,9 +8,6 @@ Get the pages and their ground truth from the contests' organisers, and unpack e
 from __future__ import annotations
 
 import argparse
-import shutil
-import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -22,7 +19,8 @@ from numpy.typing import NDArray
 from skimage.filters import threshold_otsu, threshold_sauvola
 
 import napc
-from benchmarks.pages import DOCS, machine, publish, table
+from benchmarks.pages import table
+from examples import command
 from examples.documents import synthetic
 from examples.documents.dibco import Page, f_measure, of_years, read_pages
 from examples.documents.synthetic import Plane
@@ -59,19 +57,9 @@ def binarize(options: argparse.Namespace) -> None:
     else:
         judged = of_years(pages, TEST_YEARS)
     name = f"{SPEC}_validation" if options.validate else SPEC
-    weights, started = options.out / f"{name}.safetensors", time.process_time()
-    result = napc.train(
-        SPEC,
-        batches=synthetic.batches(training, PATCH, BATCH),
-        constants={"sharpness": 1},
-        updates=options.updates or (VALIDATION_UPDATES if options.validate else UPDATES),
-        threads=options.threads,
-        out=weights,
-        overwrite=True,
-    )
-    if result.stopped == "interrupted":
-        sys.exit(130)
-    seconds = time.process_time() - started
+    updates = options.updates or (VALIDATION_UPDATES if options.validate else UPDATES)
+    batches = synthetic.batches(training, PATCH, BATCH)
+    result = command.train(options, name, SPEC, batches=batches, constants={"sharpness": 1}, updates=updates)
 
     # The baseline may choose its settings on the judged pages themselves, which can only flatter it.
     window, k = max(SAUVOLA, key=lambda setting: score(lambda image: sauvola(image, *setting), judged))
@@ -80,19 +68,13 @@ def binarize(options: argparse.Namespace) -> None:
         f"Sauvola, window {window}, k {k}": partial(sauvola, window=window, k=k),
         "Pyramid": lambda image: result.net.run({"image": image})["page"][0, 0] < 0.5,
     }
-    text = (
-        f"{_table(methods, judged)}\n\nTrained on {len(training)} pages for {result.best.update:,} updates, in "
-        f"{seconds:.0f} CPU seconds on {machine(result.net.threads)}."
-    )
-    picture = weights.with_suffix(".png")
-    _draw(methods, synthetic.sample((300, 420), 38, seed=1)).savefig(picture, pil_kwargs={"optimize": True})
-    print(f"\n{text}\n\nWrote {picture}, and the weights beside it.")
-    if options.publish and not options.validate:
-        shutil.copy(weights, DOCS.parent / "specs/weights")
-        shutil.copy(picture, DOCS / "images")
-        text += f"\n\n![A synthetic page, and what each method makes of it](images/{picture.name})"
-    if options.publish:
-        publish(DOCS / "results.md", name, text)
+    text = f"{_table(methods, judged)}\n\nFrom {len(training)} pages. {command.effort(result)}"
+    if options.validate:
+        command.report(options, name, text)
+        return
+    figure = _draw(methods, synthetic.sample((300, 420), 38, seed=1))
+    command.report(options, name, text, figure, "A synthetic page, and what each method makes of it")
+    command.ship(options, name)
 
 
 def _table(methods: Mapping[str, Method], pages: list[Page]) -> str:
@@ -111,19 +93,9 @@ def _draw(methods: Mapping[str, Method], page: Page) -> Figure:
     return figure
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+if __name__ == "__main__":
+    parser = command.parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with scans NAME.* and truths NAME_gt.*")
     parser.add_argument("--validate", action="store_true", help="judge on held-out pages of the training years")
     parser.add_argument("--updates", type=int, help=f"default: {UPDATES}, or {VALIDATION_UPDATES} with --validate")
-    parser.add_argument("--out", type=Path, default=Path("build/examples"), help="default: %(default)s")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--publish", action="store_true", help="also write specs/weights/ and docs/results.md")
-    try:
-        binarize(parser.parse_args(words))
-    except (napc.NapcError, napc.SpecError) as error:
-        sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    main()
+    command.run(binarize, parser)

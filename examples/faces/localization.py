@@ -5,8 +5,6 @@ python -m examples.faces.localization --data BioID-FaceDatabase-V1.2
 
 from __future__ import annotations
 
-import sys
-import time
 from argparse import Namespace
 from pathlib import Path
 
@@ -49,7 +47,9 @@ def localization(options: Namespace) -> None:
     if options.weights:
         net, origin = napc.compile(NAME, weights=options.weights, threads=options.threads), ""
     else:
-        net, origin = _train(options, training)
+        batches = views.batches(training, _BATCH)
+        result = command.train(options, NAME, NAME, batches=batches, updates=options.updates, **SETTINGS)
+        net, origin = result.net, f"\n\n{command.effort(result)}"
     (trained, _), (errors, confidence) = judge(net, training), judge(net, held_out)
     (later, _), tracked = judge(net, held_out, 2 * net.steps), track(net, held_out)
     by_confidence, rejected = errors[confidence.argsort()], round(_REJECTED * len(errors))
@@ -69,16 +69,6 @@ def localization(options: Namespace) -> None:
     text = pages.table(["", f"Found (d_eye < {blobs.FOUND})", "Mean d_eye", "The book"], rows) + origin
     figure = _draw({"Training": trained, kind: errors}, by_confidence, tracked)
     command.report(options, NAME, text, figure, "The share of faces found, the effect of rejecting, and tracking")
-
-
-def _train(options: Namespace, faces: Faces) -> tuple[Net, str]:
-    started = time.process_time()
-    run = {"out": options.out / f"{NAME}.safetensors", "overwrite": True, "threads": options.threads}
-    result = napc.train(NAME, batches=views.batches(faces, _BATCH), updates=options.updates, **run, **SETTINGS)
-    if result.stopped == "interrupted":
-        sys.exit(130)
-    seconds, machine = time.process_time() - started, pages.machine(result.net.threads)
-    return result.net, f"\n\nTrained for {options.updates:,} updates in {seconds:.0f} CPU seconds on {machine}."
 
 
 def _draw(sets: dict[str, Values], by_confidence: Values, tracked: Values) -> Figure:

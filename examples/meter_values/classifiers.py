@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import napc
+from examples import command
 from examples.meter_values.preprocessing import digit
 from examples.meter_values.synthetic import Marks
-from napc.spec import load_network
 from napc_runtime import Net
-from napc_runtime.parameters import read_weights
 
 Codes = NDArray[np.float32]  # [N, 2, 10]: for both digits, the activity of each class
 Classifier = Callable[[Marks], Codes]
@@ -26,28 +25,25 @@ _HERE = Path(__file__).parent
 class Lessons(NamedTuple):
     training: Marks
     validation: Marks
-    updates: int
-    threads: int | None
+    options: Namespace
 
     def teach(
         self, spec: str | Path, inputs: Callable[[Marks], Mapping[str, Any]], sides: list[int], **settings: Any
     ) -> Net:
         """The weights that substitute the fewest validation marks."""
         held_out, truth = inputs(self.validation), self.validation.digits[:, sides]
-        result = napc.train(
+        result = command.train(
+            self.options,
+            None,
             spec,
             inputs(self.training),
             np.eye(10, dtype=np.float32)[self.training.digits[:, sides]].reshape(-1, 10 * len(sides)),
             validation=0,
             metric=lambda net: substituted(_codes(net, held_out), truth).mean(),
             loss="cross_entropy",
-            updates=self.updates,
-            threads=self.threads,
-            progress=False,
+            updates=self.options.updates,
             **settings,
         )
-        if result.stopped == "interrupted":
-            raise KeyboardInterrupt
         return result.net
 
 
@@ -64,12 +60,10 @@ def flat_classifier(lessons: Lessons, hidden: int) -> Classifier:
     return lambda marks: _codes(net, inputs(marks))
 
 
-def starting_from(weights: Path) -> dict[str, Any]:
-    """The settings that take from a file whichever of the block classifier's parameters it holds."""
-    stored, wanted = read_weights(weights)[0], load_network("meter_value").parameters
-    if not (taken := [name for name in wanted if name in stored]):
-        raise napc.ArgumentError(f"{weights} holds no parameter of meter_value; those are {', '.join(wanted)}")
-    return {"weights": stored, "take": taken}
+def sparse_start(lessons: Lessons) -> Mapping[str, Any]:
+    """The block classifier's weights after its three feature layers have learned without labels (section 7.4.1)."""
+    settings = {"rule": "hebbian", "freeze": ["value"], "updates": max(lessons.options.updates // 4, 3)}
+    return command.train(lessons.options, None, "meter_value", lessons.training.blocks, **settings).net.parameters
 
 
 def block_network(lessons: Lessons, **settings: Any) -> Net:

@@ -6,18 +6,16 @@ python -m examples.meter_values.recognize
 from __future__ import annotations
 
 import argparse
-import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-import napc
-from benchmarks.pages import DOCS, machine, publish, table
+from benchmarks.pages import machine, table
+from examples import command
 from examples.meter_values import classifiers
 from examples.meter_values.classifiers import Codes, Lessons, reject_curve, substituted
 from examples.meter_values.synthetic import Marks, marks
@@ -25,6 +23,7 @@ from examples.meter_values.synthetic import Marks, marks
 TRAINED, VALIDATED, TESTED = 4372, 2000, 10_000  # marks
 HIDDEN = (16, 32, 64, 128, 256)  # the flat classifier's sizes, of which the best on validation counts
 FLAT, BLOCK, COMBINED = "Flat", "Block (pyramid)", "Combined"
+RANDOM = "Block, from random weights in place of Hebbian ones"
 ALONE, WITH_CONTEXT = "Digits without context", "Digits with context"
 BOOK = {FLAT: "3.18%", BLOCK: "about 2%", COMBINED: "0.91%"}
 BOOK |= {ALONE: "left 1.91%, right 7.25%", WITH_CONTEXT: "left 0.36%, right 1.36%"}
@@ -33,20 +32,20 @@ _SHOWN = 8
 
 
 def recognize(options: argparse.Namespace) -> None:
-    started = time.process_time()
-    start = classifiers.starting_from(options.weights) if options.weights else {}
+    started = time.monotonic()
     options.out.mkdir(parents=True, exist_ok=True)
     print("Rendering the marks", file=sys.stderr)
-    lessons = Lessons(marks(TRAINED, seed=0), marks(VALIDATED, seed=1), options.updates, options.threads)
+    lessons = Lessons(marks(TRAINED, seed=0), marks(VALIDATED, seed=1), options)
     test, validation = marks(TESTED, seed=2), lessons.validation
 
     print("Training the classifiers", file=sys.stderr)
     flats = {hidden: classifiers.flat_classifier(lessons, hidden) for hidden in HIDDEN}
     hidden = min(flats, key=lambda size: substituted(flats[size](validation), validation.digits).sum())
-    net = classifiers.block_network(lessons, **start)
+    net = classifiers.block_network(lessons, weights=classifiers.sparse_start(lessons))
     net.save(options.out / "meter_value.safetensors")
     block = partial(classifiers.block_codes, net)
     codes = {FLAT: flats[hidden](test), BLOCK: block(test)}
+    codes[RANDOM] = classifiers.block_codes(classifiers.block_network(lessons), test)
     codes[ALONE] = classifiers.digit_classifier(lessons, lambda seen: np.zeros((len(seen.digits), 2, 10)))(test)
     codes[WITH_CONTEXT] = classifiers.digit_classifier(lessons, block)(test)
     codes[COMBINED] = classifiers.combined(codes[BLOCK], codes[WITH_CONTEXT])
@@ -54,18 +53,13 @@ def recognize(options: argparse.Namespace) -> None:
     queried = (classifiers.confidences(codes[BLOCK]) < classifiers.QUERIED_BELOW).any(axis=1).mean()
     text = (
         f"{_table(codes, test)}\n\n"
-        f"The best flat classifier has {hidden} hidden units. The block classifier starts from "
-        f"{f'`{options.weights.name}`' if start else 'random weights'}, and\npasses {queried:.1%} of the marks on to a "
-        f"digit classifier (the book: 12.2%). Each network is trained for {options.updates:,} updates.\n"
-        f"The whole run takes {time.process_time() - started:.0f} CPU seconds on {machine(net.threads)}."
+        f"The best flat classifier has {hidden} hidden units. The block classifier passes {queried:.1%} of the marks "
+        f"on to a digit classifier\n(the book: 12.2%). Each network is trained for {options.updates:,} updates. "
+        f"The whole run takes {time.monotonic() - started:.0f} s on {machine(net.threads)}."
     )
-    picture = options.out / "meter_values.png"
-    _draw({title: codes[title] for title in (FLAT, BLOCK, COMBINED)}, test).savefig(picture)
-    print(f"\n{text}\n\nWrote {picture}, and the block classifier's weights beside it.")
-    if options.publish:
-        shutil.copy(picture, DOCS / "images")
-        caption = "Synthetic marks with their blocks and readings, and the reject curves"
-        publish(DOCS / "results.md", "meter_values", f"{text}\n\n![{caption}](images/{picture.name})")
+    figure = _draw({title: codes[title] for title in (FLAT, BLOCK, COMBINED)}, test)
+    caption = "Synthetic marks with their blocks and readings, and the reject curves"
+    command.report(options, "meter_values", text, figure, caption)
 
 
 def _table(codes: Mapping[str, Codes], test: Marks) -> str:
@@ -73,7 +67,7 @@ def _table(codes: Mapping[str, Codes], test: Marks) -> str:
     for title, found in codes.items():
         curve, sides = reject_curve(found, test.digits), (found.argmax(axis=2) != test.digits).mean(axis=0)
         rates = [*(curve[int(share * len(curve))] for share in REJECTED), *sides]
-        rows.append([title, *(f"{rate:.2%}" for rate in rates), BOOK[title]])
+        rows.append([title, *(f"{rate:.2%}" for rate in rates), BOOK.get(title, "")])
     rejecting = [f"With {share:.1%} rejected" for share in REJECTED[1:]]
     heads = [f"Wrong, of {len(test.digits):,} synthetic marks", *rejecting, "Left digit", "Right digit"]
     return table(["Classifier", *heads, "The book, on real marks"], rows)
@@ -103,18 +97,7 @@ def _draw(codes: Mapping[str, Codes], test: Marks) -> Figure:
     return figure
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--updates", type=int, default=6000, help="for each network (default: %(default)s)")
-    parser.add_argument("--weights", type=Path, help="start the block classifier, or a part of it, from this file")
-    parser.add_argument("--out", type=Path, default=Path("build/examples"), help="default: %(default)s")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--publish", action="store_true", help="also write docs/results.md")
-    try:
-        recognize(parser.parse_args(words))
-    except (napc.NapcError, napc.SpecError, OSError) as error:
-        sys.exit(str(error))
-
-
 if __name__ == "__main__":
-    main()
+    parser = command.parser(__doc__)
+    parser.add_argument("--updates", type=int, default=6000, help="for each network (default: %(default)s)")
+    command.run(recognize, parser)

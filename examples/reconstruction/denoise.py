@@ -8,7 +8,7 @@ from argparse import Namespace
 from examples.reconstruction import classical, experiment
 
 NOISE: experiment.Degradations = [{"contrast": [0.25, 0.75]}, {"background": 0.25}, {"noise": 0.25}, {"clip": [0, 1]}]
-SETTINGS = {"degrade": NOISE, **experiment.settling(12)}
+SETTINGS = {"degrade": NOISE, "rate": 0.015, **experiment.settling(12)}
 
 
 def denoise(options: Namespace) -> None:

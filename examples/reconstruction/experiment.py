@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,32 +11,24 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-import napc
-from benchmarks.pages import machine, publish, table
-from examples import mnist
+from benchmarks.pages import table
+from examples import command, mnist
 from napc.learn.degrade import degrade
 from napc.learn.loop import Result
 
 Images = NDArray[np.float32]  # [N, 1, H, W], or [N, T, 1, H, W]
 Degradations = Sequence[Mapping[str, Any]]
 
-ROOT = Path(__file__).parents[2]
 TESTED, TUNED_ON, SHOWN = 1000, 100, 10  # digits
 
 
 def run(experiment: Callable[[argparse.Namespace], None], description: str | None, minutes: float) -> None:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command.parser(description)
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--minutes", type=float, default=minutes, help="to train each network (default: %(default)s)")
     length.add_argument("--updates", type=int, help="in place of a time, which makes the run repeatable")
     parser.add_argument("--data", type=Path, help="a folder with MNIST's files (default: download them)")
-    parser.add_argument("--out", type=Path, default=Path("build/examples"), help="default: %(default)s")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--publish", action="store_true", help="also write specs/weights/ and docs/results.md")
-    try:
-        experiment(parser.parse_args())
-    except (napc.NapcError, napc.SpecError) as error:
-        sys.exit(str(error))
+    command.run(experiment, parser)
 
 
 def digits(options: argparse.Namespace) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
@@ -60,13 +50,8 @@ def settling(steps: int) -> dict[str, Any]:
 
 
 def train(options: argparse.Namespace, name: str, spec: str | Path, stored: NDArray[Any], **settings: Any) -> Result:
-    print(f"Training {name}", file=sys.stderr)
     length = {"updates": options.updates} if options.updates else {"minutes": options.minutes}
-    out = options.out / f"{name}.safetensors"
-    result = napc.train(spec, targets=stored, out=out, overwrite=True, threads=options.threads, **length, **settings)
-    if result.stopped == "interrupted":
-        sys.exit(130)
-    return result
+    return command.train(options, name, spec, targets=stored, **length, **settings)
 
 
 def error(found: Images, clean: Images) -> float:
@@ -104,23 +89,12 @@ def report(
     for step in (trained, 2 * trained):
         change = f"{by_step[step - 1] / by_step[usual - 1] - 1:+.1%}"
         rows.append([f"Pyramid, step {step}", f"{by_step[step - 1]:.5f} ({change})"])
-    last = result.history[-1]
-    text = (
-        f"{table(['Method', f'Mean squared error, {len(clean):,} test digits'], rows)}\n\n"
-        f"Trained over {trained} steps for {last.seconds:.0f} s ({last.update:,} updates, {last.examples:,} examples) "
-        f"on {machine(result.net.threads)}, backend `{result.net.backend}`."
-    )
-    picture = options.out / f"{name}.png"
+    text = f"{table(['Method', f'Mean squared error, {len(clean):,} test digits'], rows)}\n\n{command.effort(result)}"
     strips = _strips(degraded[:SHOWN], outputs(result, degraded[:SHOWN], 2 * trained, True), usual)
     strips |= {title: images[:SHOWN] for title, images in list(baselines.items())[1:]} | {"Target": clean[:SHOWN]}
-    _draw(strips, by_step, errors, usual).savefig(picture)
-    print(f"\n{name}\n\n{text}\n\nWrote {picture}, and the weights beside it.")
-    if options.publish:
-        for source, folder in ((picture, "docs/images"), (picture.with_suffix(".safetensors"), "specs/weights")):
-            (ROOT / folder).mkdir(exist_ok=True)
-            shutil.copy(source, ROOT / folder)
-        caption = "Ten test digits over the steps, and the error at each step"
-        publish(ROOT / "docs/results.md", name, f"{text}\n\n![{caption}](images/{picture.name})")
+    caption = "Ten test digits over the steps, and the error at each step"
+    command.report(options, name, text, _draw(strips, by_step, errors, usual), caption)
+    command.ship(options, name)
 
 
 def _strips(degraded: Images, found: Images, usual: int) -> dict[str, Images]:

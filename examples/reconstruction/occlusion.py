@@ -9,7 +9,7 @@ from examples.reconstruction import classical, experiment
 
 GREY = 0.125
 SQUARE = {"occlude": {"size": 8, "value": GREY, "positions": 12}}
-SETTINGS = {"degrade": [SQUARE], **experiment.settling(12)}
+SETTINGS = {"degrade": [SQUARE], "rate": 0.015, **experiment.settling(12)}
 
 
 def occlusion(options: Namespace) -> None:

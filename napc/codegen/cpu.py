@@ -63,7 +63,9 @@ class _CpuModule(Module):
         self.kind, self.lanes, self.machine = kind, lanes, machine(kind, lanes)
         self.step = self.machine.step
         self.group = lanes // self.step  # examples
-        self.tiles = {update: self.tile(update, machine(kind, lanes, update.grid.scale or 1)) for update in program.updates}
+        self.tiles = {
+            update: self.tile(update, machine(kind, lanes, update.grid.scale or 1)) for update in program.updates
+        }
         self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.correlations}
         self.deferred = [c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS]
         heights = {update: tile.rows for update, tile in self.tiles.items()}

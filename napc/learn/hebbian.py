@@ -6,19 +6,16 @@ learning rate is `rate` times the feature's channels, divided by the hypercolumn
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from napc.reference import windows_of
+from napc.learn.stimuli import Arrays, Stimuli, learned_projection
 from napc.spec import Network
 from napc.spec.network import Feature, Projection
 from napc_runtime import ArgumentError
-
-Arrays = Mapping[str, NDArray[np.float32]]
 
 _FIRST_EXCITATION = 2
 _MOST_LARGER_NEIGHBOURS = 2
@@ -31,8 +28,8 @@ class Hebbian:
         self._feature, self._wanted, self._gain_rate = feature, activity, gain_rate
         self._specific, unspecific = _projections(network, feature)
         self._input_sum, self._sum = unspecific.sources[0], _sum_of(network, feature)
-        self._borders = {source.feature: network.features[source.feature].border for source in self._specific.sources}
-        self.reads = list(dict.fromkeys([*self._borders, self._input_sum.feature, feature.name, self._sum]))
+        self._stimuli = Stimuli(network, feature, self._specific)
+        self.reads = list(dict.fromkeys([*self._stimuli.reads, self._input_sum.feature, self._sum]))
         self._weights, self._excitation, self._inhibition = (
             f"{feature.name}.{projection.name}.{kind}"
             for projection, kind in ((self._specific, "weights"), (self._specific, "gain"), (unspecific, "gain"))
@@ -65,10 +62,7 @@ class Hebbian:
         second, best = np.sort(cells, axis=1)[:, -2:].T
         eta = rate * count / len(n)
 
-        sources = [
-            (activities[s.feature][:, s.start : s.stop], self._borders[s.feature]) for s in self._specific.sources
-        ]
-        stimuli = windows_of(self._specific, sources, own.shape[2:])[n, :, y, x]
+        stimuli = self._stimuli.at(activities, n, y, x)
         weights = parameters[self._weights]
         weights += eta * self._hat * np.tensordot(won.T * (best - second), stimuli, 1)  # equation 5.2
         _normalise(weights)
@@ -95,14 +89,9 @@ def _projections(network: Network, feature: Feature) -> tuple[Projection, Projec
     """The specific excitation and the unspecific inhibition."""
     if feature.count < 2:
         raise ArgumentError("its channels compete, so it needs a `count` of 2 or more")
-    specific, *others = (p for p in feature.projections if p.weights.parameter)
-    weights = network.parameters.get(f"{feature.name}.{specific.name}.weights")
-    plain = specific.direction != "backward" and not specific.channelwise
-    if others or not (plain and weights and weights.sign == "positive" and specific.gain.parameter):
-        raise ArgumentError(
-            "it needs exactly one projection with learned weights, forward or lateral and not channelwise, "
-            "with `sign: positive` and `gain: learn`"
-        )
+    specific = learned_projection(network, feature)
+    if not specific.gain.parameter:
+        raise ArgumentError(f'its projection "{specific.name}" needs `gain: learn`')
     unspecific = [
         p
         for p in feature.projections

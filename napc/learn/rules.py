@@ -6,7 +6,7 @@ in update order, so each learns from sources that have finished learning. The lo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from napc.learn.batch import Batch
 from napc.learn.config import Recipe, matching
 from napc.learn.hebbian import Hebbian
+from napc.learn.profiles import Profiles
 from napc.learn.ranks import to_host
+from napc.learn.stimuli import Arrays
 from napc.spec import Network
 from napc.spec.network import Feature, Source
 from napc_runtime import ArgumentError, Net
-
-Arrays = Mapping[str, NDArray[np.float32]]
 
 
 class Learner(Protocol):
@@ -41,6 +41,7 @@ class Learner(Protocol):
 # From the network, the feature and the rule's settings. An ArgumentError says what the feature lacks.
 RULES: dict[str, Callable[..., Learner]] = {
     "hebbian": Hebbian,
+    "nmf": Profiles,
 }
 
 
@@ -62,7 +63,7 @@ class Unsupervised:
         if recipe.updates and recipe.updates < (count := len(self.learners)):
             raise ArgumentError(f"{count} features learn in turn, so the run needs at least {count} updates")
         # A network for each, from which the compiler drops the layers above it.
-        self._nets = [compile(_showing(network, learner.reads)) for learner in self.learners]
+        self._nets = [compile(showing(network, learner.reads)) for learner in self.learners]
 
     def descent(self, stage: int, batch: Batch, parameters: Any, rate: float) -> tuple[float, NDArray[np.float32]]:
         """The loss, and the negative of that learner's move, which stands in for a gradient."""
@@ -80,5 +81,6 @@ def _learning(network: Network, recipe: Recipe) -> list[Feature]:
     return [network.features[name] for name in network.order if name in owners]
 
 
-def _showing(network: Network, names: Collection[str]) -> Network:
+def showing(network: Network, names: Collection[str]) -> Network:
+    """The network with these features as its outputs."""
     return replace(network, outputs={name: Source(name, 0, network.features[name].count) for name in names})
