@@ -99,7 +99,7 @@ def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Arr
 
 
 def windows_of(projection: Projection, sources: list[tuple[NDArray[Any], Border]], shape: Pair) -> Array:
-    """What a target layer of this shape reads: [N, C, a window's row, its column, rows, columns]."""
+    """What a target layer of this shape reads: [N, C, rows, columns, a window's row, its column]."""
     source_shape = sources[0][0].shape[-2:]
     window = projection.window if projection.uniform is None else source_shape
     stride = projection.ratio if projection.direction == "forward" else (1, 1)

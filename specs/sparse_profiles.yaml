@@ -9,7 +9,7 @@ steps: 1
 constants:
   profiles: 32
   gamma1: 0.7 # competition strength
-  theta1: 0.05 # activation threshold
+  theta1: 0.02 # activation threshold
   gamma2: 0.9
   theta2: 0.3
 

@@ -15,7 +15,7 @@ Picture = NDArray[np.float32]  # [H, W], from 0 to 1
 SIDE = 216
 _FINE = 2  # samples along a pixel's side while the code is printed
 _POSTAL_DIGITS = (228, 288, 348)  # these fill symbols of 40, 44 and 48 cells a side
-_MOST_LINES, _MOST_NOISE, _CONTRAST = 18, 24 / 255, (0.1, 0.6)
+_MOST_NOISE, _CONTRAST = 24 / 255, (0.1, 0.6)
 
 
 class Code(NamedTuple):
@@ -27,11 +27,11 @@ class Code(NamedTuple):
 
 
 def scanned(random: np.random.Generator, postal: bool = True) -> Code:
-    """A postal code is nearly upright and fills the picture. Others have any angle and cells of 2.5 to 8 pixels."""
+    """A postal code is nearly upright and fills the picture. Others have any angle and cells of 3.4 to 8 pixels."""
     content = "".join(map(str, random.integers(10, size=random.choice(_POSTAL_DIGITS))))
     barcode = zxingcpp.create_barcode(content, zxingcpp.BarcodeFormat.DataMatrix, force_square=True)
     symbol = Image.fromarray(np.asarray(barcode.to_image(add_quiet_zones=False)))
-    pitch = random.uniform(172, 186) / symbol.width if postal else np.exp(random.uniform(np.log(2.5), np.log(8)))
+    pitch = random.uniform(172, 186) / symbol.width if postal else np.exp(random.uniform(np.log(3.4), np.log(8)))
     angle = np.radians(random.uniform(-1, 1) * (4 if postal else 180))
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) / (pitch * _FINE)
     origin = symbol.width / 2 - turn @ (_FINE * (SIDE / 2 + random.uniform(-3, 3, 2)))
@@ -50,13 +50,13 @@ def scanned(random: np.random.Generator, postal: bool = True) -> Code:
     return Code(content.encode(), _digitised(paper + (ink - paper) * covered + 0.01 * grain(0.6)), cells, ink, paper)
 
 
-def degraded(code: Code, strength: float, random: np.random.Generator) -> Picture:
+def degraded(code: Code, strength: float, random: np.random.Generator, most_lines: int = 18) -> Picture:
     """Vertical lines, a background level, low contrast and noise. The strength scales all but the contrast: the book
     uses 1 for its high-contrast codes and 1/2 for those in red ink. At 0 the scan stays as it is."""
     if not strength:
         return code.scan
     picture, places = code.scan.copy(), np.arange(SIDE)
-    for _ in range(random.integers(round(_MOST_LINES * strength), endpoint=True)):
+    for _ in range(random.integers(round(most_lines * strength), endpoint=True)):
         (row, column), width, length = random.integers(SIDE, size=2), random.integers(1, 3), random.uniform(21, 121)
         line = picture[:, column : column + width]
         share = (1 - np.abs(places - row) / (length / 2)).clip(0)[:, None]

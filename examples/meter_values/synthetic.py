@@ -18,7 +18,7 @@ COUNTS = {460: 3176, 440: 534, 920: 522, 390: 341, 410: 319, 380: 98, 880: 91, 7
 COUNTS |= {350: 78, 600: 64, 820: 42, 500: 19, 1300: 18, 1200: 16, 780: 14, 800: 14}
 MARKS = 5471
 HEIGHT, WIDTH = 24, 48  # of a region of interest
-WEAR = 1.0  # scales the faults of print and camera, so that a flat classifier errs about as often as the book's
+WEAR = 0.55  # scales the faults of print and camera, so that a flat classifier errs about as often as the book's
 _FINE = 3  # the print is drawn at this many times the camera's resolution
 _ABSORBED = np.array([0.08, 1, 0.6])  # of red, green and blue light, by the red ink
 
@@ -54,7 +54,7 @@ def _glyph(character: str, face: str, width: int, height: int) -> Image.Image:
 def _printed(value: int, random: np.random.Generator) -> Picture:
     """The share of each pixel that ink covers."""
     face = FACES[random.integers(len(FACES))]
-    width, height, space, gap = (int(_FINE * random.uniform(*r)) for r in ((4, 5.7), (9, 12), (1.3, 2.3), (0.7, 3)))
+    width, height, space, gap = (int(_FINE * random.uniform(*r)) for r in ((4.7, 5.7), (10, 12), (1.7, 2.3), (1.3, 2.7)))
     stamp = Image.new("L", (_FINE * WIDTH, _FINE * HEIGHT))
     pen, top = ImageDraw.Draw(stamp), (stamp.height - height) // 2
     right = stamp.width - int(_FINE * random.uniform(3, 8))
@@ -67,7 +67,7 @@ def _printed(value: int, random: np.random.Generator) -> Picture:
         glyph = _glyph(character, face if character.isdigit() else "DejaVuSans", width, height)
         stamp.paste(glyph, (right - (width + glyph.width) // 2, top + random.integers(-1, 2)))
         right -= width + space
-    if random.random() < 0.15:  # the mark's frame reaches into the region
+    if random.random() < 0.05:  # the mark's frame reaches into the region
         row = random.choice([top - 3 * _FINE, top + height + 3 * _FINE])
         pen.line([(random.uniform(0, stamp.width), row), (random.uniform(0, stamp.width), row)], 255, _FINE)
     shift = tuple(_FINE * random.uniform(-2, 2, 2))

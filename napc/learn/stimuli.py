@@ -38,4 +38,4 @@ class Stimuli:
         sources = [
             (activities[s.feature][:, s.start : s.stop], self._borders[s.feature]) for s in self._projection.sources
         ]
-        return windows_of(self._projection, sources, activities[self._feature].shape[2:])[n, ..., y, x]
+        return windows_of(self._projection, sources, activities[self._feature].shape[2:])[n, :, y, x]
