@@ -34,18 +34,18 @@ layers:
         projections:
           # The one such difference with the book's central weight of 4.031 and sum of 1.5.
           input: {from: darkness, weights: 25.5 * binomial(3) - 24 * binomial(7), bias: -0.8}
-          lateral: {from: foreground, weights: &ring [[1/12, 1/6, 1/12], [1/6, 0, 1/6], [1/12, 1/6, 1/12]], gain: 1.5}
-          rivals: {from: sum, weights: binomial(5), gain: -0.14}
-          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.86 * feedback}
-          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -1 * feedback}
+          lateral: {from: foreground, weights: &ring [[1/12, 1/6, 1/12], [1/6, 0, 1/6], [1/12, 1/6, 1/12]], gain: 1.7}
+          rivals: {from: sum, weights: binomial(5), gain: -0.2}
+          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
+          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.2 * feedback}
       - name: background
         transfer: *saturating
         projections:
           input: {from: darkness, weights: 24 * binomial(7) - 25.5 * binomial(3), bias: 0.75}
-          lateral: {from: background, weights: *ring, gain: 3.3}
-          rivals: {from: sum, weights: binomial(5), gain: -1}
-          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 1 * feedback}
-          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.76 * feedback}
+          lateral: {from: background, weights: *ring, gain: 3.2}
+          rivals: {from: sum, weights: binomial(5), gain: -0.6}
+          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
+          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.6 * feedback}
       - name: sum
         projections:
           both: {from: [foreground, background], weights: 1}
@@ -60,17 +60,17 @@ layers:
           # Half of an odd Gabor filter is a bar beside the centre: foreground on one side, background on the other.
           forward:
             from: [pixels.foreground, pixels.background]
-            gain: 0.37
+            gain: 0.2
             weights:
               - [&south "relu(gabor(6, 270, 6, 1.5, pi/2))", &north "relu(gabor(6, 90, 6, 1.5, pi/2))"]
               - [*north, *south]
               - [&east "relu(gabor(6, 180, 6, 1.5, pi/2))", &west "relu(gabor(6, 0, 6, 1.5, pi/2))"]
               - [*west, *east]
-          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -3.3}
+          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -0.7}
           # An edge continues along itself, and diagonally into the two at right angles to it.
           lateral:
             from: edges
-            gain: 0.31
+            gain: 0.5
             weights:
               - - &row [[0, 0, 0], [0.5, 0, 0.5], [0, 0, 0]]
                 - &none [[0, 0, 0], [0, 0, 0], [0, 0, 0]]
@@ -79,9 +79,9 @@ layers:
               - [*none, *row, *falling, *rising]
               - [*rising, *falling, &column [[0, 0.5, 0], [0, 0, 0], [0, 0.5, 0]], *none]
               - [*falling, *rising, *none, *column]
-          rivals: {from: sum, weights: binomial(5), gain: -0.8}
-          backward: {from: lines.lines, weights: transpose(lines.lines.forward), gain: 0.32}
-          backward_rivals: {from: lines.sum, weights: binomial(3), gain: -0.8}
+          rivals: {from: sum, weights: binomial(5), gain: -0.2}
+          backward: {from: lines.lines, weights: transpose(lines.lines.forward), gain: 0.1}
+          backward_rivals: {from: lines.sum, weights: binomial(3), gain: -0.1}
       - name: sum
         projections:
           all: {from: edges, weights: 1}
@@ -96,7 +96,7 @@ layers:
           # Two parallel ridges, one for each side of the line, each shared among the edges that face that way.
           forward:
             from: edges.edges
-            gain: 1.2
+            gain: 0.46
             weights:
               - - c67 * relu(gabor(6, 157.5, 5, 1.5, 1))
                 - c67 * relu(gabor(6, 337.5, 5, 1.5, 1))
@@ -130,11 +130,11 @@ layers:
                 - c45 * relu(gabor(6, 315, 5, 1.5, 1))
                 - c45 * relu(gabor(6, 315, 5, 1.5, 1))
                 - c45 * relu(gabor(6, 135, 5, 1.5, 1))
-          forward_rivals: {from: edges.sum, weights: binomial(6), gain: -0.42}
+          forward_rivals: {from: edges.sum, weights: binomial(6), gain: -0.5}
           lateral:
             from: lines
             channelwise: true
-            gain: 0.85
+            gain: 0.5
             weights: &aligned
               - [[[0.25, 0.25, 0], [0, 0, 0], [0, 0.25, 0.25]]]
               - [*column]
@@ -144,12 +144,12 @@ layers:
               - [*row]
               - [[[0.25, 0, 0], [0.25, 0, 0.25], [0, 0, 0.25]]]
               - [*falling]
-          next: {from: ["lines[1:8]", "lines[0]"], channelwise: true, weights: *aligned, gain: 0.4}
-          previous: {from: ["lines[7]", "lines[0:7]"], channelwise: true, weights: *aligned, gain: 0.4}
+          next: {from: ["lines[1:8]", "lines[0]"], channelwise: true, weights: *aligned, gain: 0.15}
+          previous: {from: ["lines[7]", "lines[0:7]"], channelwise: true, weights: *aligned, gain: 0.15}
           # Only similar orientations compete, so that lines can cross.
           rivals:
             from: [vertical, horizontal]
-            gain: -0.18
+            gain: -0.4
             weights:
               [&upright [binomial(3), 0], *upright, *upright, *upright, &flat [0, binomial(3)], *flat, *flat, *flat]
       - name: vertical

@@ -25,7 +25,10 @@ from napc.learn.loop import Result
 
 NAME = "data_matrix"
 TRAINED_ON, TESTED = 1000, 500
-SETTINGS = {"batch": 16, "patch": 48, "rate": 0.02, "validation": 0.02}
+PATCH = 48
+SETTINGS = {"patch": PATCH, "rate": 0.015, "validation": 0.02, "loss": "cross_entropy", "step_weights": "quadratic"}
+_GAIN = 6  # training is far quicker on an input that is centred and enlarged
+_TRAINING_LINES = 150  # at most. With the usual few, removing them counts for too little of the loss
 _TRAINING_STRENGTHS = (0, 0.5, 1, 1, 1)
 _STRENGTHS = {"Scans": 0, "Degraded by half": 0.5, "Degraded fully": 1}
 _TRAINING_SEED, _TEST_SEED = 2, 3
@@ -92,11 +95,21 @@ def binarization(options: Namespace) -> None:
 
 def _train(options: Namespace) -> Result:
     random, inputs, targets = np.random.default_rng(_TRAINING_SEED), [], []
+    # A reader finds a code by its outline, so the upright ones are cut down to that.
+    sides = [np.s_[:PATCH], np.s_[-PATCH:], np.s_[:, :PATCH], np.s_[:, -PATCH:]]
     for number in range(TRAINED_ON):
         code = codes.scanned(random, postal=number % 4 > 0)
-        inputs.append(codes.degraded(code, random.choice(_TRAINING_STRENGTHS), random))
-        targets.append(code.cells)
-    return command.train(options, NAME, NAME, np.stack(inputs), np.stack(targets), updates=options.updates, **SETTINGS)
+        picture = codes.degraded(code, random.choice(_TRAINING_STRENGTHS), random, _TRAINING_LINES)
+        for part in sides if number % 4 else [np.s_[: codes.SIDE // 2, : codes.SIDE // 2]]:
+            inputs.append(_GAIN * (picture[part] - 0.5))
+            targets.append(code.cells[part])
+    result = command.train(options, NAME, NAME, inputs, targets, updates=options.updates, **SETTINGS)
+    # The input projection takes over the centring and the gain, so that the network reads plain pictures.
+    weights = result.net.parameters["pixels.state.input.weights"]
+    weights *= _GAIN
+    result.net.parameters["pixels.state.bias"] -= 0.5 * weights.sum(axis=(1, 2, 3))
+    result.net.save(options.out / f"{NAME}.safetensors")
+    return result
 
 
 def _judge(method: Callable[[Picture], Picture], problems: Sequence[Problem]) -> Outcome:
@@ -130,7 +143,7 @@ def _draw(
 
 if __name__ == "__main__":
     parser = command.parser(__doc__)
-    parser.add_argument("--updates", type=int, default=20_000, help="default: %(default)s")
+    parser.add_argument("--updates", type=int, default=60_000, help="default: %(default)s")
     parser.add_argument("--weights", help="judge these weights, a file or data_matrix, and train none")
     parser.add_argument("--data", type=Path, help="a folder of photographs, each with its content in a .txt or .bin")
     command.run(binarization, parser)

@@ -54,7 +54,9 @@ def _glyph(character: str, face: str, width: int, height: int) -> Image.Image:
 def _printed(value: int, random: np.random.Generator) -> Picture:
     """The share of each pixel that ink covers."""
     face = FACES[random.integers(len(FACES))]
-    width, height, space, gap = (int(_FINE * random.uniform(*r)) for r in ((4.7, 5.7), (10, 12), (1.7, 2.3), (1.3, 2.7)))
+    width, height, space, gap = (
+        int(_FINE * random.uniform(*r)) for r in ((4.7, 5.7), (10, 12), (1.7, 2.3), (1.3, 2.7))
+    )
     stamp = Image.new("L", (_FINE * WIDTH, _FINE * HEIGHT))
     pen, top = ImageDraw.Draw(stamp), (stamp.height - height) // 2
     right = stamp.width - int(_FINE * random.uniform(3, 8))

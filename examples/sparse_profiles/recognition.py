@@ -31,6 +31,7 @@ NAME = "sparse_profiles"
 VIEW_COUNTS, USUAL = (1, 2, 4, 8, 15, 24, 36), 15
 SPARSENESS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 PIXELS, RANDOM, LEARNED = "Pixels", "Random profiles", "Learned profiles"
+STRICT = "Random profiles, with gamma2 at 0.97"
 _DATASETS = ("Shifted and scaled", "Also cluttered")
 
 
@@ -91,6 +92,7 @@ def recognition(options: Namespace) -> None:
         first = {
             PIXELS: lambda views: views.reshape(-1, coil.SIZE**2),
             RANDOM: random_profiles(options, seed),
+            STRICT: random_profiles(options, seed, gamma2=0.97),
             LEARNED: learned_profiles(options, data, seed),
         }
         for title, encode in first.items():
@@ -114,7 +116,9 @@ def _spread(values: NDArray[np.float64]) -> tuple[Any, Any]:
 
 def _table(rates: Mapping[Any, Rates]) -> str:
     usual = {key: found[..., VIEW_COUNTS.index(USUAL)] for key, found in rates.items()}
-    rows = [[title, *map("{:.1f} ± {:.1f}".format, *_spread(usual[title]))] for title in (PIXELS, RANDOM, LEARNED)]
+    rows = [
+        [title, *map("{:.1f} ± {:.1f}".format, *_spread(usual[title]))] for title in (PIXELS, RANDOM, LEARNED, STRICT)
+    ]
     gains = {"Learned minus random": usual[LEARNED] - usual[RANDOM]}
     for factor in "WH":
         middle = np.mean([usual[factor, wanted] for wanted in SPARSENESS if 0.4 <= wanted <= 0.6], axis=0)
