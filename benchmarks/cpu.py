@@ -6,18 +6,18 @@ import argparse
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import cpu_growth, cpu_latency, cpu_speed
-from benchmarks.cpu_report import conditions, publish
+from benchmarks.cpu_report import conditions
 from benchmarks.cpu_session import Session
+from benchmarks.pages import DOCS, publish
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import PEERS
 from napc.bench.peers import choose
 from napc_runtime.pool import usable_cores
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PAGE = DOCS / "benchmarks.md"
 
 
 class Part(NamedTuple):

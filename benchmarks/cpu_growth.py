@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu_report import ABSENT, ms, table, times
+from benchmarks.cpu_report import ABSENT, ms, times
 from benchmarks.cpu_session import Session, in_fresh_process, own_contender, own_seconds, problem_of
+from benchmarks.pages import table
 from benchmarks.workloads import TEN, Case
 from napc.bench import PEERS, Workload
 from napc.bench.table import figure

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 import napc
-from benchmarks.cpu_report import table
 from benchmarks.cpu_session import Session, in_fresh_process, own_contender
+from benchmarks.pages import table
 from benchmarks.workloads import TEN, Case
 from napc.bench.table import figure
 from napc.bench.timing import median_seconds, wall_clock

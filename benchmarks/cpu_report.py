@@ -9,10 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.pages import machine
 from napc.bench.table import figure
-from napc.tuning.machine import describe_machine
 from napc_runtime import toolchain
-from napc_runtime.devices import open_device
 
 ABSENT = "-"
 
@@ -25,15 +24,6 @@ def times(ratio: float) -> str:
     return f"{figure(ratio)}x"
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Padded, so that it also reads well in a terminal. The first column is text."""
-    lines = [heads, *rows]
-    first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
-    padded = [[line[0].ljust(first), *map(str.rjust, line[1:], others)] for line in lines]
-    padded.insert(1, ["-" * first, *(":".rjust(width, "-") for width in others)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
-
-
 def summary(ratios: Sequence[float], against: str) -> list[str]:
     if not ratios:
         return []
@@ -42,18 +32,10 @@ def summary(ratios: Sequence[float], against: str) -> list[str]:
 
 def conditions(part: str, threads: int, packages: Iterable[str]) -> str:
     version = subprocess.run([*toolchain.compiler("c"), "--version"], capture_output=True, text=True, check=True)
-    facts = [describe_machine(open_device("cpu", threads)), version.stdout.splitlines()[0]]
+    facts = [machine(threads), version.stdout.splitlines()[0]]
     facts.append(f"Python {platform.python_version()}")
     facts += [f"{name} {metadata.version(name)}" for name in ("numpy", *packages)]
     return f"`python -m benchmarks.cpu --only {part}` on {'; '.join(facts)}."
-
-
-def publish(page: Path, part: str, text: str) -> None:
-    """Replaces what stands between the part's markers; a page without them gets them at its end."""
-    begin, end = f"<!-- begin {part} -->\n", f"<!-- end {part} -->\n"
-    old = page.read_text(encoding="utf-8") if page.exists() else "# Benchmarks\n"
-    before, rest = old.split(begin) if begin in old else (f"{old}\n", end)
-    page.write_text(f"{before}{begin}{text}\n{rest[rest.index(end) :]}", encoding="utf-8")
 
 
 def draw(ratios: Mapping[str, float], path: Path) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterator, Sequence
 
-from benchmarks.cpu_report import ABSENT, draw, ms, summary, table, times
+from benchmarks.cpu_report import ABSENT, draw, ms, summary, times
 from benchmarks.cpu_session import Session, in_fresh_process, own_seconds, problem_of
+from benchmarks.pages import table
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import Comparison
 from napc.bench.table import figure

@@ -6,8 +6,6 @@ python -m benchmarks.embedding [--seconds S] [--dry-run] [SPEC...]
 from __future__ import annotations
 
 import argparse
-import platform
-import re
 import statistics
 import sys
 import tempfile
@@ -19,6 +17,7 @@ import numpy as np
 
 import napc
 import napc_runtime
+from benchmarks import pages
 from benchmarks.exported import Exported, Sizes, build, spans
 from benchmarks.workloads import TEN, Case
 from napc.bench.timing import check, median_seconds
@@ -28,8 +27,6 @@ from napc.export.c import export_c
 from napc.spec import load_network
 from napc_runtime import pool, toolchain
 
-PAGE = Path(__file__).parents[1] / "docs" / "embedding.md"
-BEGIN, END = "<!-- begin embedding -->", "<!-- end embedding -->"
 COLUMNS = ("`net.run`", "Loaded bundle", "C `run`", "`stream.step`, all steps", "C `step`, all steps")
 _IMPORT = "import time, numpy; start = time.perf_counter(); import napc_runtime; print(time.perf_counter() - start)"
 
@@ -71,22 +68,14 @@ def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
     return [lambda: net.run(inputs), lambda: loaded.run(inputs), run_c, step_python, step_c]
 
 
-def table(cases: list[Case], seconds: float) -> Iterator[str]:
-    yield f"| Workload | {' | '.join(COLUMNS)} |"
-    yield "|---" + "|--:" * len(COLUMNS) + "|"
+def rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases:
             calls = contenders(case, Path(scratch))
             for column, call in zip(COLUMNS, calls, strict=True):
                 check(column, call(), calls[0]())
             first, *others = (median_seconds(call, seconds) for call in calls)
-            cells = [f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
-            yield f"| {case.title} | {' | '.join(cells)} |"
-
-
-def machine() -> str:
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if (info := Path("/proc/cpuinfo")).exists() else []
-    return f"{names[0] if names else platform.machine()}, {pool.usable_cores()} threads"
+            yield [case.title, f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
 
 
 def main() -> None:
@@ -96,13 +85,12 @@ def main() -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the table, and leave the page alone")
     given = parser.parse_args()
     cases = [case for case in TEN if not case.workload.gradient and case.spec in (given.specs or [case.spec])]
-    rows = "\n".join(table(cases, given.seconds))
+    table = pages.table(["Workload", *COLUMNS], rows(cases, given.seconds))
     imports = f"`import napc_runtime` takes {1e3 * import_seconds():.0f} ms beyond NumPy."
-    text = f"Medians on {machine()}.\n\n{rows}\n\n{imports}"
+    text = f"Medians on {pages.machine(pool.usable_cores())}.\n\n{table}\n\n{imports}"
     print(text)
     if not given.dry_run:
-        before, rest = PAGE.read_text().split(BEGIN)
-        PAGE.write_text(f"{before}{BEGIN}\n{text}\n{rest[rest.index(END) :]}")
+        pages.publish(pages.DOCS / "embedding.md", "embedding", text)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from benchmarks.gpu_report import Outcome, publish, report
+from benchmarks.gpu_report import Outcome, report
+from benchmarks.pages import publish
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs" / "gpu.md"
@@ -118,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"\n{text}\nThis report and each part's log are in {options.out}.")
     statuses = {part: outcome.status for part, outcome in outcomes.items()}
     if statuses.get("speed") == "passed" and "failed" not in statuses.values() and not (options.rehearse or selection):
-        publish(DOCS, text)
+        publish(DOCS, "gpu", text.strip())
         print(f"{DOCS} now shows it.")
     return int(not {"failed", "timed out"}.isdisjoint(statuses.values()))
 

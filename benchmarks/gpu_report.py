@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
 
+from benchmarks.pages import table
+
 Row = Mapping[str, Any]  # a line that gpu_speed.py wrote
 
-_BEGIN, _END = "<!-- begin gpu -->\n", "<!-- end gpu -->"
 _TIMES = {"resident_seconds": "Arrays that stay on the device", "seconds": "NumPy in, NumPy out"}
 _REHEARSAL = "**A rehearsal: no GPU was used, the workloads are cut down, and the times mean nothing.**"
 
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 def report(machine: Mapping[str, Any], outcomes: Mapping[str, Outcome], rows: Sequence[Row], rehearsal: bool) -> str:
     blocks = [_REHEARSAL] * rehearsal + [f"{machine['description']}."]
-    blocks.append(_table(["Part", "Result"], ([part, str(outcome)] for part, outcome in outcomes.items())))
+    blocks.append(table(["Part", "Result"], ([part, str(outcome)] for part, outcome in outcomes.items())))
     for key, title in _TIMES.items() if rows else ():
         blocks += [f"{title}; median ms a call:", *_comparison(rows, key)]
     causes: dict[tuple[str, str], list[str]] = {}
@@ -54,7 +54,7 @@ def _comparison(rows: Sequence[Row], key: str) -> Iterator[str]:
         yield from (_digits(1000 * times[workload][name]) if name in times[workload] else "-" for name in contenders)
         yield from (f"{_digits(gain[workload])}x" if workload in gain else "-" for gain in gains.values())
 
-    yield _table(["Workload", *contenders, *(f"Speed-up over {title}" for title in gains)], map(cells, times))
+    yield table(["Workload", *contenders, *(f"Speed-up over {title}" for title in gains)], map(cells, times))
     means = [
         f"{_digits(geometric_mean(gain.values()))}x over {title}, on {len(gain)} of {len(times)} workloads"
         for title, gain in gains.items()
@@ -66,12 +66,3 @@ def _comparison(rows: Sequence[Row], key: str) -> Iterator[str]:
 
 def _digits(number: float) -> str:
     return f"{number:.3g}" if number < 100 else f"{number:,.0f}"
-
-
-def _table(heads: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
-
-
-def publish(page: Path, text: str) -> None:
-    before, rest = page.read_text(encoding="utf-8").split(_BEGIN)
-    page.write_text(f"{before}{_BEGIN}{text}{rest[rest.index(_END) :]}", encoding="utf-8")

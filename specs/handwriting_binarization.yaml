@@ -35,17 +35,17 @@ layers:
           # The one such difference with the book's central weight of 4.031 and sum of 1.5.
           input: {from: darkness, weights: 25.5 * binomial(3) - 24 * binomial(7), bias: -0.8}
           lateral: {from: foreground, weights: &ring [[1/12, 1/6, 1/12], [1/6, 0, 1/6], [1/12, 1/6, 1/12]], gain: 1.7}
-          rivals: {from: sum, weights: binomial(5), gain: -0.2}
+          rivals: {from: sum, weights: binomial(5), gain: -0.17}
           backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
           backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.2 * feedback}
       - name: background
         transfer: *saturating
         projections:
           input: {from: darkness, weights: 24 * binomial(7) - 25.5 * binomial(3), bias: 0.75}
-          lateral: {from: background, weights: *ring, gain: 3.2}
-          rivals: {from: sum, weights: binomial(5), gain: -0.6}
+          lateral: {from: background, weights: *ring, gain: 2.85}
+          rivals: {from: sum, weights: binomial(5), gain: -0.5}
           backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
-          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.6 * feedback}
+          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.45 * feedback}
       - name: sum
         projections:
           both: {from: [foreground, background], weights: 1}
@@ -60,13 +60,13 @@ layers:
           # Half of an odd Gabor filter is a bar beside the centre: foreground on one side, background on the other.
           forward:
             from: [pixels.foreground, pixels.background]
-            gain: 0.2
+            gain: 0.21
             weights:
               - [&south "relu(gabor(6, 270, 6, 1.5, pi/2))", &north "relu(gabor(6, 90, 6, 1.5, pi/2))"]
               - [*north, *south]
               - [&east "relu(gabor(6, 180, 6, 1.5, pi/2))", &west "relu(gabor(6, 0, 6, 1.5, pi/2))"]
               - [*west, *east]
-          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -0.7}
+          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -0.46}
           # An edge continues along itself, and diagonally into the two at right angles to it.
           lateral:
             from: edges
@@ -79,7 +79,7 @@ layers:
               - [*none, *row, *falling, *rising]
               - [*rising, *falling, &column [[0, 0.5, 0], [0, 0, 0], [0, 0.5, 0]], *none]
               - [*falling, *rising, *none, *column]
-          rivals: {from: sum, weights: binomial(5), gain: -0.2}
+          rivals: {from: sum, weights: binomial(5), gain: -0.3}
           backward: {from: lines.lines, weights: transpose(lines.lines.forward), gain: 0.1}
           backward_rivals: {from: lines.sum, weights: binomial(3), gain: -0.1}
       - name: sum
@@ -96,7 +96,7 @@ layers:
           # Two parallel ridges, one for each side of the line, each shared among the edges that face that way.
           forward:
             from: edges.edges
-            gain: 0.46
+            gain: 0.3
             weights:
               - - c67 * relu(gabor(6, 157.5, 5, 1.5, 1))
                 - c67 * relu(gabor(6, 337.5, 5, 1.5, 1))
@@ -130,7 +130,7 @@ layers:
                 - c45 * relu(gabor(6, 315, 5, 1.5, 1))
                 - c45 * relu(gabor(6, 315, 5, 1.5, 1))
                 - c45 * relu(gabor(6, 135, 5, 1.5, 1))
-          forward_rivals: {from: edges.sum, weights: binomial(6), gain: -0.5}
+          forward_rivals: {from: edges.sum, weights: binomial(6), gain: -0.4}
           lateral:
             from: lines
             channelwise: true
@@ -149,7 +149,7 @@ layers:
           # Only similar orientations compete, so that lines can cross.
           rivals:
             from: [vertical, horizontal]
-            gain: -0.4
+            gain: -0.3
             weights:
               [&upright [binomial(3), 0], *upright, *upright, *upright, &flat [0, binomial(3)], *flat, *flat, *flat]
       - name: vertical

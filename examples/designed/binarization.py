@@ -21,7 +21,7 @@ from examples.designed import postcodes
 from examples.designed.postcodes import Mask, Scans
 
 TESTED, SHOWN = 200, 3  # postcodes
-LONG = 3  # times the spec's steps, to see whether the state stays
+LONG = 6  # times the spec's steps, to see whether the state stays
 
 
 def iterate(net: napc.Net, picture: Scans) -> tuple[Mask, NDArray[np.float32]]:

@@ -18,7 +18,7 @@ COUNTS = {460: 3176, 440: 534, 920: 522, 390: 341, 410: 319, 380: 98, 880: 91, 7
 COUNTS |= {350: 78, 600: 64, 820: 42, 500: 19, 1300: 18, 1200: 16, 780: 14, 800: 14}
 MARKS = 5471
 HEIGHT, WIDTH = 24, 48  # of a region of interest
-WEAR = 0.55  # scales the faults of print and camera, so that a flat classifier errs about as often as the book's
+WEAR = 0.7  # scales the faults of print and camera, so that a flat classifier errs about as often as the book's
 _FINE = 3  # the print is drawn at this many times the camera's resolution
 _ABSORBED = np.array([0.08, 1, 0.6])  # of red, green and blue light, by the red ink
 

@@ -10,13 +10,12 @@ from math import ceil, prod
 import numpy as np
 
 from napc.codegen.target import Cell, Tap, Target, View
-from napc.codegen.tiles import Tile
+from napc.codegen.tiles import MOST_LITERALS, Tile
 from napc.codegen.writer import literal
 from napc.ir.index import FALSE, TRUE, Index, Int, index
 from napc.ir.window import SAME, Tensor, Window
 from napc.spec.network import Pair
 
-_MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish
 _LOOP_PRODUCTS = 24  # in one pass of an inner loop: enough to hide its counting, and few enough to keep the code small
 
 
@@ -144,8 +143,8 @@ class Contraction:
         if window.weights.learned or array.shape[:2] != (1, 1) or not all(axis.taps for axis in window.axes):
             return False
         if (array == array[:, :, :1]).all():
-            return array[:, :, 0].size <= _MOST_LITERALS
-        return self.place.tile.value is not None and array.size <= _MOST_LITERALS
+            return array[:, :, 0].size <= MOST_LITERALS
+        return self.place.tile.value is not None and array.size <= MOST_LITERALS
 
     def add_literal(self, window: Window, view: View) -> None:
         stencils = window.weights.array[0, 0]

@@ -47,6 +47,7 @@ _MACHINE = Machine(
     intensity=4,
     overlap=False,
     latency=1,
+    in_flight=64,
 )
 
 
@@ -106,6 +107,9 @@ class _CudaModule(Module):
             machine = replace(_MACHINE, workers=max(workers, 256 * narrow), splits=splits)
             machine = replace(machine, intensity=0) if narrow or kind == "latency" else machine
             self.tiles[update] = self.tile(update, machine)
+            if not self.is_resident and not self.block_of(update, self.tiles[update]):
+                # A load from global memory also holds its address and its border test.
+                self.tiles[update] = self.tile(update, replace(machine, in_flight=machine.in_flight / 2))
         self.sizes: dict[Operation, Int] = {}  # blocks; in a resident kernel, an update's threads
         self.stages: dict[Update, int] = {}  # bytes of shared memory
         self.kernels: dict[str, list[Operation]] = {}
@@ -187,7 +191,8 @@ class _CudaModule(Module):
         widths = {16, WARP, min(columns, WARP)} if update.grid.columns.value else {WARP}
         shapes = product(sorted(widths), (k for k in range(1, 5) if tiles % k == 0))
         best = max((Block(self.threads // (x * k), x, k) for x, k in shapes if x * k <= self.threads), key=use)
-        return best if use(best) >= 0.6 else None
+        # A layer that is small at the usual size may be large in a plan for any size.
+        return best if use(best) >= 0.6 or update.grid.columns.value is None else None
 
     def update(self, update: Update, each: _Pass) -> None:
         tile = self.tiles[update]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from math import ceil, gcd, prod
+from math import ceil, gcd, inf, prod
 
 from napc.ir.program import Correlation
 from napc.ir.window import Axis, Window
 from napc.spec.network import Pair
 
 MOST_UNROLLED_TAPS = 9  # along one axis
+MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Machine:
     latency: int = 8  # independent sums that keep the multipliers busy
     workers: int = 1  # tiles in progress at once, below which time does not fall
     splits: tuple[int, ...] = (1,)
+    in_flight: float = inf  # source loads in unrolled code; a GPU's compiler starts them all, at a register each
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,22 @@ def choose_tile(windows: Sequence[Window], sums: int, channels: int, size: Pair,
         finish = tile.channels * tile.cells * (4 + 2 * sums * (tile.split - 1).bit_length())
         return max(count * tile.split / machine.workers, 1) * (each + finish + 24)
 
+    def excess(tile: Tile) -> float:
+        return max(0, *(_stencil_loads(window, tile) - machine.in_flight for window in windows))
+
     widths = {ceil(channels / parts) for parts in range(1, channels + 1)}
     options = product(sorted(k for k in widths if k <= machine.channels), machine.shapes, machine.splits)
     tiles = (fit(Tile(k, y, x, split=split), sums, machine) for k, (y, x), split in options)
-    return min((tile for tile in tiles if tile), key=cost, default=Tile(unroll=False))
+    return min((tile for tile in tiles if tile), key=lambda t: (excess(t), cost(t)), default=Tile(unroll=False))
+
+
+def _stencil_loads(window: Window, tile: Tile) -> int:
+    """Of a window whose weights are written into the code, so that all its taps are unrolled."""
+    if window.weights.learned or tile.split > 1 or window.weights.array[:, :, 0].size > MOST_LITERALS:
+        return 0
+    sides = zip(window.axes, (tile.rows, tile.columns), strict=True)
+    cells = prod((side - 1) * axis.stride // axis.ratio + axis.taps for axis, side in sides)
+    return cells * window.depth * (tile.channels if window.span else 1)
 
 
 def _window_cost(window: Window, tile: Tile, size: Pair, machine: Machine) -> float:
@@ -150,7 +164,13 @@ def choose_weight_tile(correlation: Correlation, machine: Machine, rows: int = 1
         each = max(work, loads) + 0.15 * loads if machine.overlap else work + loads
         return ceil(window.channels / tile.channels) * (each + 2) * tile.channels / tile.size
 
+    def fits(tile: WeightTile) -> bool:
+        loads = tile.depth * (rows - 1 + tile.taps[0]) * tile.taps[1]
+        return tile.size == 1 or (
+            tile.size + tile.channels * rows + 2 <= machine.registers and loads <= machine.in_flight
+        )
+
     widths = [1] if window.span else range(1, min(window.channels, machine.channels) + 1)
     options = product(widths, divisors(window.depth), *map(tap_options, window.axes))
     tiles = (WeightTile(k, c, (v, u), rows) for k, c, v, u in options)
-    return min((t for t in tiles if t.size + t.channels * rows + 2 <= machine.registers or t.size == 1), key=cost)
+    return min(filter(fits, tiles), key=cost)

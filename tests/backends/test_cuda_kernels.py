@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 import napc
+from benchmarks import kernels
+from benchmarks.workloads import TEN
 from cases import load_case, relative_error
 from napc.codegen import nvrtc
+from napc.spec import load_network
 from napc_runtime import simulator
 from plans import compile_plan
 
-SHIPPED = ["contrast_norm", "data_matrix", "face_localization", "reconstruction", "super_resolution"]
+SHIPPED = sorted(path.stem for path in (Path(__file__).parents[2] / "specs").glob("*.yaml"))
 SHARED_LIMITS = {"sm_75": 64 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10}
 
 
@@ -32,9 +35,9 @@ class Recorder:
         return lambda kernel, blocks, threads, shared, call: self.launches.append((kernel, shared))
 
 
-def zeros(net, described, batch):
+def zeros(net, described, batch, enlarged=1):
     def shape(entry):
-        return [-(-side // entry["scale"]) for side in net.size]
+        return [-(-enlarged * side // entry["scale"]) if entry["scale"] else 1 for side in net.size]
 
     return {name: np.zeros((batch, e["channels"], *shape(e)), np.float32) for name, e in described.items()}
 
@@ -45,13 +48,21 @@ def test_the_plans_for_a_card_fit_it_and_build_without_spills_or_doubles(name, a
     pytest.importorskip("cupy", reason="NVRTC is reached through CuPy")
     recorder, net = Recorder(monkeypatch, SHARED_LIMITS[arch]), napc.compile(name, "cuda-sim")
     net.run(zeros(net, net.inputs, 1))
-    if net.parameters:
+    if arch == "sm_90" and not net.bundle.manifest["tied"]:
+        net.run(zeros(net, net.inputs, 1, enlarged=3))
+    if net.parameters and "rule" not in load_network(name).train:
         net.loss_and_grad(zeros(net, net.inputs, 16), zeros(net, net.outputs, 16))
     assert max(shared for _, shared in recorder.launches) <= SHARED_LIMITS[arch]
     for source in recorder.sources:
         compiled = nvrtc.compile_cuda(source, arch)
         assert not compiled.double_precision
         assert {kernel: r for kernel, r in compiled.kernels.items() if r.spill_bytes or r.stack_bytes} == {}
+
+
+def test_a_batchs_inner_loops_multiply_four_times_for_each_shared_load():
+    pytest.importorskip("cupy", reason="NVRTC is reached through CuPy")
+    case = next(case for case in TEN if case.title == "reconstruction, run 256")
+    assert float(kernels.inspect(case)[-1]) >= 4
 
 
 def test_contrast_norm_takes_35_launches_at_most(monkeypatch):

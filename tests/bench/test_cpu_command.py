@@ -30,6 +30,7 @@ def test_a_part_updates_only_its_own_table(page):
 def test_the_first_part_writes_ratios_and_a_chart(page, monkeypatch):
     pytest.importorskip("torch", reason="the PyTorch peers are not installed")
     monkeypatch.setattr("napc.bench.peers.PEERS", {"eager": cpu.PEERS["eager"]})
+    page.write_text("<!-- begin ten -->\n<!-- end ten -->\n")
     assert cpu.main(["--only", "ten", "--threads", "1", "--seconds", "0.001", "--write"]) == 0
     assert "PyTorch eager" in page.read_text() and "geometric mean" in page.read_text()
     assert (page.parent / "images" / "benchmarks.png").read_bytes().startswith(b"\x89PNG")

@@ -1,31 +1,13 @@
 """The defining property of each hand-designed network, and its command."""
 
-import shutil
-from argparse import Namespace
-
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from drawn import drawn_digits
 
 import napc
-from benchmarks import pages
 from examples import mnist
 from examples.designed import binarization, invariant_features, postcodes, update_modes
 from napc.spec import load_network
-
-
-def drawn_digits():
-    """Fifteen synthetic strokes of 28x28: rings, sevens and slashes."""
-    digits = []
-    for n in range(15):
-        picture = Image.new("L", (28, 28))
-        pen, left = ImageDraw.Draw(picture), 6 + n // 3
-        if n % 3:
-            pen.line([(left, 5), (20, 5), (left, 23)][n % 3 - 1 :], 255, 3)
-        else:
-            pen.ellipse((left, 4, 22, 23), outline=255, width=3)
-        digits.append(picture)
-    return np.array(digits)
 
 
 def test_buffered_is_slow_scan_is_lopsided_and_activity_is_neither():
@@ -47,7 +29,7 @@ def test_the_scan_is_equation_4_10():
 
 def test_the_filters_follow_from_table_4_2():
     binomial, phases = np.array([1, 7, 21, 35, 35, 21, 7, 1]), np.pi / 2 * np.arange(-3, 5)
-    projections = load_network("invariant_features").features["first.high"].projections
+    projections = load_network("invariant_features").features["sensor.energy"].projections
     for projection, wave in zip(projections, (np.sin, np.cos), strict=True):
         assert projection.weights.fixed.ravel() == pytest.approx((wave(phases) - 1 / 16) * binomial / 32)
 
@@ -84,12 +66,7 @@ def test_the_score_counts_gaps_missing_digits_and_specks():
 @pytest.mark.parametrize(
     "example", [update_modes.update_modes, invariant_features.invariant_features, binarization.binarization]
 )
-def test_a_command_publishes_what_it_prints(tmp_path, monkeypatch, capsys, example):
-    page = shutil.copy(pages.DOCS / "results.md", tmp_path / "results.md")
-    monkeypatch.setattr(pages, "DOCS", tmp_path)
+def test_a_command_publishes_what_it_prints(monkeypatch, published, example):
     monkeypatch.setattr(mnist, "load", lambda *arguments: drawn_digits()[:5])
     monkeypatch.setattr(invariant_features, "PATTERNS", 30)
-    example(Namespace(data=None, out=tmp_path / "out", threads=1, publish=True))
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert len(rows) > 4 and "\n".join(rows) in page.read_text()
-    assert (tmp_path / f"images/{example.__name__}.png").stat().st_size > 5000
+    assert len(published(example, example.__name__, data=None)) > 4

@@ -1,17 +1,11 @@
 """The face example, on synthetic pictures in which the eyes are two spots."""
 
-import shutil
-from argparse import Namespace
-from functools import partial
-
 import numpy as np
 import pytest
 from PIL import Image
 
 import napc
-from benchmarks import pages
 from examples.faces import bioid, blobs, localization, views
-from napc.learn.files import Files
 
 EYES = np.array([[[232, 110], [161, 114]], [[170, 150], [121, 147]], [[260, 99], [205, 100]]], float)
 
@@ -54,7 +48,10 @@ def test_settings_are_tried_without_the_test_faces():
 
 def test_a_blob_gives_back_its_eye():
     found = blobs.locate(blobs.targets(EYES)["eyes"])
-    assert (blobs.eye_error(found.eyes, EYES) < 0.02).all() and (found.confidence > 0.7).all()
+    assert (blobs.eye_error(found.eyes, EYES) < 0.02).all()
+    # Equation 10.3 is 1 for a blob that holds all the activity, which a Gaussian's tails deny it.
+    compact = blobs.targets(EYES[:1])["eyes"] > 0.3
+    assert blobs.locate(compact.astype(np.float32)).confidence == pytest.approx(1, abs=0.01)
 
 
 def test_a_second_blob_or_a_faint_one_lowers_only_the_confidence():
@@ -86,16 +83,8 @@ def test_a_faulty_folder(folder, name, content, message):
         bioid.load(folder)
 
 
-def test_the_example_publishes_what_it_prints_and_no_weights(folder, monkeypatch, capsys):
-    (folder / "docs").mkdir()
-    page = shutil.copy(pages.DOCS / "results.md", folder / "docs/results.md")
-    monkeypatch.setattr(pages, "DOCS", page.parent)
-    monkeypatch.setattr(Files, "write_plot", lambda *arguments: None)  # slow; the trainer's tests draw it
-    # One plan for every batch size, so that few kernels are built.
-    monkeypatch.setattr(napc, "train", partial(napc.train, layout={"cpu": {"plan": "examples"}}, backend="cpu"))
-    options = Namespace(data=folder, out=folder / "out", updates=2, threads=1, publish=True)
-    localization.localization(Namespace(**vars(options), weights=None, validate=False))
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert " of 150 " in rows[-1] and "\n".join(rows) in page.read_text()
-    assert (folder / "docs/images/face_localization.png").stat().st_size > 10_000
-    assert not (folder / "specs").exists()
+def test_the_example_publishes_what_it_prints_and_no_weights(folder, published):
+    rows = published(
+        localization.localization, "face_localization", data=folder, updates=2, weights=None, validate=False
+    )
+    assert " of 150 " in rows[-1] and not (folder / "specs").exists()

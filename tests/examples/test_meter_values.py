@@ -1,11 +1,9 @@
 """The meter value example, on a few synthetic marks."""
 
-import shutil
-from functools import partial
+from argparse import Namespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import napc
 from examples.meter_values import classifiers, preprocessing, recognize, synthetic
@@ -58,23 +56,16 @@ def test_the_least_confident_marks_are_rejected_first():
     assert classifiers.reject_curve(found, np.array([[4, 6]] * 4)) == pytest.approx([2 / 4, 1 / 3, 1 / 2, 0])
 
 
-def test_the_example_starts_from_given_weights_and_publishes_what_it_prints(tmp_path, monkeypatch, capsys):
-    (tmp_path / "images").mkdir()
-    page = shutil.copy(recognize.DOCS / "results.md", tmp_path / "results.md")
-    for name, value in {"DOCS": tmp_path, "TRAINED": 32, "VALIDATED": 32, "TESTED": 32, "HIDDEN": (16,)}.items():
+def test_the_example_publishes_what_it_prints(published, monkeypatch):
+    for name, value in {"TRAINED": 32, "VALIDATED": 32, "TESTED": 32, "HIDDEN": (16,)}.items():
         monkeypatch.setattr(recognize, name, value)
-    # One plan for every batch size, so that few kernels are built.
-    monkeypatch.setattr(napc, "train", partial(napc.train, layout={"cpu": {"plan": "examples"}}, backend="cpu"))
-    gain, start = "edges.excitatory.specific.gain", tmp_path / "start.safetensors"
-    save_file({gain: np.full(4, 7, np.float32), "of.another.network": np.ones(1, np.float32)}, start)
-    recognize.main(["--updates=2", "--threads=1", f"--out={tmp_path}", f"--weights={start}", "--publish"])
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert len(rows) == 7 and "\n".join(rows) in page.read_text()
-    assert (tmp_path / "images/meter_values.png").stat().st_size > 10_000
-    assert load_file(tmp_path / "meter_value.safetensors")[gain] == pytest.approx(7, abs=0.1)
+    assert len(published(recognize.recognize, "meter_values", updates=2)) == 8
 
 
-def test_weights_of_another_network_are_refused(tmp_path):
-    save_file({"other": np.ones(1, np.float32)}, tmp_path / "other.safetensors")
-    with pytest.raises(SystemExit, match="holds no parameter of meter_value; those are edges"):
-        recognize.main([f"--weights={tmp_path / 'other.safetensors'}"])
+def test_the_hebbian_start_trains_the_feature_layers_alone(published):
+    marks = synthetic.marks(32, 0)
+    start = classifiers.sparse_start(classifiers.Lessons(marks, marks, Namespace(updates=24, threads=1)))
+    for layer in ("edges", "strokes", "parts"):
+        assert start[f"{layer}.excitatory.specific.weights"].sum(axis=(1, 2, 3)) == pytest.approx(1, abs=1e-4)
+    top = "value.digits.forward.weights"
+    assert (start[top] == napc.compile("meter_value").parameters[top]).all()

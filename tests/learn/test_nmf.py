@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from sklearn.decomposition import NMF
 
+import napc
 from napc.learn.nmf import factorise, project, sparseness
 
 RNG = np.random.default_rng(0)
@@ -43,7 +44,8 @@ def test_a_projection_is_what_a_general_solver_finds(wanted):
 @pytest.mark.parametrize(("on_w", "on_h"), [(0.1, None), (0.9, None), (None, 0.1), (None, 0.975), (0.5, 0.6)])
 def test_the_factors_have_the_sparseness_asked_for_and_the_error_falls(on_w, on_h):
     factors = [factorise(DATA, START, sweeps, on_w, on_h) for sweeps in (1, 2, 3, 20)]
-    assert (np.diff([error(*pair) for pair in factors]) < 0).all()
+    errors = [error(*pair) for pair in factors]
+    assert errors[-1] < errors[0] and (np.diff(errors) <= 1e-12).all()  # it may have converged
     w, h = factors[-1]
     assert np.linalg.norm(w, axis=0) == pytest.approx(1)
     for vectors, wanted in ((w.T, on_w), (h, on_h)):
@@ -52,8 +54,11 @@ def test_the_factors_have_the_sparseness_asked_for_and_the_error_falls(on_w, on_
 
 
 def test_without_constraints_the_error_is_scikit_learns():
-    theirs = NMF(5, init="nndsvda", max_iter=2000, tol=1e-6).fit(DATA).reconstruction_err_
-    assert error(*factorise(DATA, START, 300)) == pytest.approx(theirs, rel=1e-3)
+    """There are several local minima, so both get the same number of random starts."""
+    seeds = range(6)
+    theirs = [NMF(5, init="random", random_state=seed, max_iter=2000, tol=1e-6).fit(DATA) for seed in seeds]
+    ours = [error(*factorise(DATA, np.random.default_rng(seed).random((20, 5)), 300)) for seed in seeds]
+    assert min(ours) == pytest.approx(min(model.reconstruction_err_ for model in theirs), rel=1e-3)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
@@ -66,3 +71,45 @@ def test_more_components_than_the_data_needs():
     w, h = factorise(data, START, 300)
     assert w @ h == pytest.approx(data, abs=1e-3)
     assert np.linalg.norm(w, axis=0) == pytest.approx(1)
+
+
+PARTS = {
+    "napc": 1,
+    "size": {"height": 4, "width": 4},
+    "steps": 1,
+    "layers": [
+        {"name": "pixels", "features": [{"name": "image", "input": True}]},
+        {
+            "name": "top",
+            "scale": 4,
+            "features": [
+                {"name": "parts", "count": 4, "projections": {"all": {"from": "below.image", "sign": "positive"}}}
+            ],
+        },
+    ],
+    "outputs": {"parts": "top.parts"},
+}
+ROWS = (np.random.default_rng(2).random((200, 1, 4, 1)) ** 4).repeat(4, axis=3).astype(np.float32)
+
+
+def profiles(images, **settings):
+    result = napc.train(PARTS, images, rule={"nmf": settings}, updates=5, batch=100, progress=False)
+    return result.net.parameters["top.parts.all.weights"].reshape(4, -1)
+
+
+def test_the_rule_finds_the_rows_that_the_pictures_are_made_of():
+    matches = profiles(ROWS) @ np.eye(4).repeat(4, axis=1).T / 2
+    assert sorted(matches.argmax(axis=1)) == [0, 1, 2, 3] and matches.max(axis=1).min() > 0.99
+
+
+def test_the_rule_keeps_the_sparseness_asked_for():
+    assert sparseness(profiles(ROWS, w_sparseness=0.4)) == pytest.approx(0.4, abs=1e-3)
+
+
+def test_blank_pictures_teach_the_rule_nothing():
+    assert np.linalg.norm(profiles(0 * ROWS), axis=1) == pytest.approx(1)
+
+
+def test_a_sparseness_of_one_is_refused():
+    with pytest.raises(napc.SpecError, match="w_sparseness.*a number between 0 and 1"):
+        profiles(ROWS, w_sparseness=1)

@@ -143,7 +143,8 @@ def test_bad_settings_are_refused(settings, message):
     ("old", "new", "message"),
     [
         ("count: 2", "count: 1", '"top.cells": its channels compete.*name it in `freeze`'),
-        ("below.cells, sign: positive", "below.cells", '"top.cells": .* `sign: positive` and `gain: learn`'),
+        ("below.cells, sign: positive", "below.cells", '"top.cells": .* with `sign: positive`'),
+        ("cells, sign: positive, gain: learn", "cells, sign: positive", 'projection "specific" needs `gain: learn`'),
         ("weights: -1", "weights: 1", '"bars.cells": it needs exactly one inhibitory projection'),
         ("      - *sum\n", "", '"top.cells": it needs a feature of one channel in its layer that sums it'),
     ],

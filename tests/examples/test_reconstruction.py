@@ -2,19 +2,17 @@
 
 import gzip
 import hashlib
-import shutil
 import threading
-from argparse import Namespace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
+from drawn import drawn_digits
 
 import napc
 from examples import mnist
-from examples.reconstruction import denoise, experiment, occlusion, sequences, super_resolution
-from napc.learn.files import Files
+from examples.reconstruction import classical, denoise, experiment, occlusion, sequences, super_resolution
 
 DIGITS = np.random.default_rng(0).integers(0, 2, (10, 7, 7), np.uint8).repeat(4, 1).repeat(4, 2) * np.uint8(255)
 IDX = bytes([0, 0, 8, 3]) + np.array(DIGITS.shape, ">u4").tobytes() + DIGITS.tobytes()
@@ -30,23 +28,30 @@ NAME = "t10k-images-idx3-ubyte"
         (super_resolution.super_resolution, "super_resolution", "Feed-forward"),
     ],
 )
-def test_an_example_publishes_what_it_prints(tmp_path, monkeypatch, capsys, example, name, baseline):
+def test_an_example_publishes_what_it_prints(tmp_path, monkeypatch, published, example, name, baseline):
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(IDX))
     (tmp_path / NAME).write_bytes(IDX)
-    for folder in ("docs", "specs"):
-        (tmp_path / folder).mkdir()
-    page = shutil.copy(experiment.ROOT / "docs/results.md", tmp_path / "docs/results.md")
-    monkeypatch.setattr(experiment, "ROOT", tmp_path)
     monkeypatch.setattr(sequences, "LEVELS", {"low": sequences.LEVELS["low"]})
-    monkeypatch.setattr(Files, "write_plot", lambda *arguments: None)  # slow; the command's tests draw it
-    # One plan for every batch size, so that few kernels are built.
-    monkeypatch.setattr(napc, "train", partial(napc.train, layout={"cpu": {"plan": "examples"}}, backend="cpu"))
-    example(Namespace(data=tmp_path, out=tmp_path / "out", updates=2, threads=1, publish=True))
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert any(baseline in row for row in rows) and "\n".join(rows) in page.read_text()
-    assert (tmp_path / f"docs/images/{name}.png").stat().st_size > 10_000
+    assert any(baseline in row for row in published(example, name, data=tmp_path, updates=2))
     spec = name if name == "super_resolution" else "reconstruction"
     assert not napc.compile(spec, weights=tmp_path / f"specs/weights/{name}.safetensors").parameters.untrained
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "degradations"),
+    [
+        ("occlusion", "reconstruction", [occlusion.SQUARE]),
+        ("denoise", "reconstruction", denoise.NOISE),
+        *((f"sequence_{level}", "reconstruction", sequences.degradations(level)) for level in sequences.LEVELS),
+        ("super_resolution", "super_resolution", super_resolution.SHRINK),
+    ],
+)
+def test_the_shipped_weights_halve_the_error_of_drawn_digits(name, spec, degradations):
+    digits = super_resolution.binarised(drawn_digits()) if spec == "super_resolution" else drawn_digits()
+    degraded, clean = experiment.problem(digits, degradations)
+    (found,) = napc.compile(spec, weights=name).run({"image": degraded}).values()
+    given = degraded[:, -1] if degraded.ndim == 5 else classical.enlarged(degraded, clean.shape[-1])
+    assert experiment.error(found, clean) < experiment.error(given, clean) / 2
 
 
 @pytest.fixture
