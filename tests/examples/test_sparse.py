@@ -29,7 +29,7 @@ def test_edges_of_all_orientations_emerge_and_win_equally_often():
     shares = wins.sum(axis=0) / wins.sum() * 8
     assert 0.6 < shares.min() <= shares.max() < 1.4
     tuning = np.exp(2j * np.radians(angles)) @ wins / wins.sum(axis=0)  # of length 0 for a feature without a preference
-    assert np.median(abs(tuning)) > 0.7 and abs(tuning.mean()) < 0.3
+    assert abs(tuning).min() > 0.5 and abs(tuning.mean()) < 0.3
 
 
 def test_the_classifier_is_1920_128_10():

@@ -111,5 +111,5 @@ def test_blank_pictures_teach_the_rule_nothing():
 
 
 def test_a_sparseness_of_one_is_refused():
-    with pytest.raises(napc.SpecError, match="w_sparseness.*a number between 0 and 1"):
+    with pytest.raises(napc.SpecError, match=r"w_sparseness.*a number between 0 and 1"):
         profiles(ROWS, w_sparseness=1)
