@@ -7,6 +7,7 @@ border: symmetric
 
 constants:
   sharpness: 100 # makes the page black and white. Train with 1, which gives the probability of paper
+  lean: 0.6 # towards ink, in log odds, as faint strokes are missed more often than stains are kept. Train with 0
 
 layers:
   - name: pixels
@@ -32,7 +33,7 @@ layers:
           input: {from: ink, window: 5}
           backward: {from: above.state}
       - name: page
-        transfer: sigmoid(sharpness * x)
+        transfer: sigmoid(sharpness * (x - lean))
         bias: {learn: 2}
         projections:
           lateral: {from: detail, window: 3}

@@ -30,7 +30,7 @@ Method = Callable[[Plane], NDArray[np.bool_]]  # from a scan to its ink
 SPEC = "document_binarization"
 TRAINING_YEARS, TEST_YEARS = (2009, 2010, 2011), (2012, 2014)
 PATCH, BATCH = (96, 96), 16
-UPDATES, VALIDATION_UPDATES = 9000, 2000
+UPDATES, VALIDATION_UPDATES = 16_000, 2000
 SAUVOLA = list(product((25, 51, 101), (0.1, 0.2)))  # window and k
 
 
@@ -59,14 +59,15 @@ def binarize(options: argparse.Namespace) -> None:
     name = f"{SPEC}_validation" if options.validate else SPEC
     updates = options.updates or (VALIDATION_UPDATES if options.validate else UPDATES)
     batches = synthetic.batches(training, PATCH, BATCH)
-    result = command.train(options, name, SPEC, batches=batches, constants={"sharpness": 1}, updates=updates)
+    result = command.train(options, name, SPEC, batches=batches, constants={"sharpness": 1, "lean": 0}, updates=updates)
+    net = napc.compile(SPEC, weights=result.net.parameters, threads=options.threads)
 
     # The baseline may choose its settings on the judged pages themselves, which can only flatter it.
     window, k = max(SAUVOLA, key=lambda setting: score(lambda image: sauvola(image, *setting), judged))
     methods: dict[str, Method] = {
         "Otsu": otsu,
         f"Sauvola, window {window}, k {k}": partial(sauvola, window=window, k=k),
-        "Pyramid": lambda image: result.net.run({"image": image})["page"][0, 0] < 0.5,
+        "Pyramid": lambda image: net.run({"image": image})["page"][0, 0] < 0.5,
     }
     text = f"{_table(methods, judged)}\n\nFrom {len(training)} pages. {command.effort(result)}"
     if options.validate:

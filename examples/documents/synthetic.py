@@ -86,8 +86,10 @@ class Damage:
         if chance() < 0.5:  # paler or darker ink
             power = uniform(0.4, 1.8)
             light, contrast = light**power, 1 - (1 - contrast) ** power
-        if chance() < 0.25:  # ink that fades in places
-            light = 1 - (1 - light) * (1 - uniform(0.3, 0.75) * self._piece(self._shades))
+        if chance() < 0.2:  # a soft focus, so that blur alone does not mark a stroke as showing through
+            light = gaussian_filter(light, uniform(0.5, 1.3))
+        if chance() < 0.45:  # ink that fades in places
+            light = 1 - (1 - light) * (1 - uniform(0.3, 0.85) * self._piece(self._shades))
         if chance() < 0.35:  # the back of the sheet shows through
             back = self._piece(self._backs) * (0.5 + 0.5 * self._piece(self._shades))
             light = light * (1 - uniform(0.15, 0.7) * contrast * back)

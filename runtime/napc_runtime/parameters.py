@@ -123,7 +123,11 @@ def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
                 raise BundleError(
                     f"{path} has weights format {found}, and this napc reads up to {FORMAT}; upgrade napc"
                 )
-            return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        for name, array in arrays.items():
+            if array.dtype.kind != "f":
+                raise ValueError(f'"{name}" is {array.dtype}, whose scale is unknown; store it as floats')
+        return arrays, metadata
     except BundleError:
         raise
     except (OSError, SafetensorError, TypeError, ValueError) as error:
