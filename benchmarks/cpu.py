@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks import cpu_growth, cpu_latency, cpu_speed
+from benchmarks import cpu_commands, cpu_growth, cpu_latency, cpu_speed
 from benchmarks.cpu_report import conditions
 from benchmarks.cpu_session import Session
 from benchmarks.pages import DOCS, publish
@@ -33,6 +33,7 @@ PARTS = {
     "avx2": Part(cpu_speed.avx2, ("torch", "jax")),
     "cold": Part(cpu_latency.cold),
     "latency": Part(cpu_latency.latency),
+    "commands": Part(cpu_commands.commands),
     "memory": Part(cpu_growth.memory, ("torch",)),
     "limit": Part(cpu_growth.limit),
     "scaling": Part(cpu_growth.scaling),

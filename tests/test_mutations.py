@@ -67,7 +67,9 @@ def test_an_expression(formula, tmp_path):
     accepted = 0
     for seed in range(60 * TIMES):
         transfer = json.dumps(mutated(formula, random.Random(seed)))
-        spec = LEARNER.replace("side: 3", "side: 3, rate: 0.25").replace("name: total", f"name: total\n        transfer: {transfer}")
+        spec = LEARNER.replace("side: 3", "side: 3, rate: 0.25").replace(
+            "name: total", f"name: total\n        transfer: {transfer}"
+        )
         result = call("check", path := write_spec(tmp_path / "changed.yaml", spec))
         if result.status:
             assert result.status == 2 and "changed.yaml:10:" in result.err, seed
@@ -78,7 +80,9 @@ def test_an_expression(formula, tmp_path):
 
 def damaged(content, rng):
     at = rng.randrange(len(content) if rng.random() < 0.5 else min(len(content), 200))
-    return content[:at] + rng.choice([b"", content[at + 1 :], rng.randbytes(1) + content[at + 1 :], b"9" + content[at + 1 :]])
+    return content[:at] + rng.choice(
+        [b"", content[at + 1 :], rng.randbytes(1) + content[at + 1 :], b"9" + content[at + 1 :]]
+    )
 
 
 @pytest.fixture

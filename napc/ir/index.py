@@ -35,7 +35,7 @@ class Atom:
     args: tuple[Int, ...] = ()
 
     def text(self, language: Language) -> str:
-        return self.key if language == "c" else self._print(language)
+        return self.key if language == "c" else self._python
 
     def _print(self, language: Language) -> str:
         if not self.args:
@@ -57,6 +57,10 @@ class Atom:
         return self._print("c")
 
     @cached_property
+    def _python(self) -> str:
+        return self._print("python")
+
+    @cached_property
     def variables(self) -> frozenset[str]:
         return (
             frozenset(a.op for arg in self.args for a in arg.atoms() if not a.args)
@@ -71,10 +75,13 @@ class Atom:
         return isinstance(other, Atom) and self.key == other.key
 
 
+Terms = tuple[tuple[Atom, int], ...]
+
+
 @dataclass(frozen=True)
 class Int:
     constant: int
-    terms: tuple[tuple[Atom, int], ...] = ()
+    terms: Terms = ()
 
     @property
     def value(self) -> int | None:
@@ -98,10 +105,7 @@ class Int:
             return Int(self.constant + other, self.terms)
         if not self.terms or not other.terms:
             return Int(self.constant + other.constant, self.terms or other.terms)
-        factors = dict(self.terms)
-        for atom, factor in other.terms:
-            factors[atom] = factors.get(atom, 0) + factor
-        return _ordered(self.constant + other.constant, factors.items())
+        return Int(self.constant + other.constant, _sum(self.terms, other.terms))
 
     __radd__ = __add__
 
@@ -115,8 +119,7 @@ class Int:
         if isinstance(other, int):
             if other == 1:
                 return self
-            scaled = Int(self.constant * other, tuple((a, f * other) for a, f in self.terms))
-            return scaled if other > 0 else _ordered(scaled.constant, scaled.terms)
+            return Int(self.constant * other, _scaled(self.terms, other))
         if not self.terms or not other.terms:
             return self * other.constant if self.terms else other * self.constant
         return self * other.constant + _product(self.terms, other.terms) + Int(0, other.terms) * self.constant
@@ -243,14 +246,26 @@ def index(value: Index) -> Int:
     return Int(value) if isinstance(value, int) else value
 
 
-def _ordered(constant: int, terms: Iterable[tuple[Atom, int]]) -> Int:
-    """Equal sums get one form. Adding a number, or multiplying by a positive one, keeps this order."""
-    kept = sorted(((a, f) for a, f in terms if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key))
-    return Int(constant, tuple(kept))
+def _ordered(terms: Iterable[tuple[Atom, int]]) -> Terms:
+    """Equal sums get one form."""
+    return tuple(sorted(((a, f) for a, f in terms if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _sum(left: Terms, right: Terms) -> Terms:
+    factors = dict(left)
+    for atom, factor in right:
+        factors[atom] = factors.get(atom, 0) + factor
+    return _ordered(factors.items())
+
+
+@lru_cache(maxsize=1 << 14)
+def _scaled(terms: Terms, factor: int) -> Terms:
+    return _ordered((atom, own * factor) for atom, own in terms)
 
 
 @lru_cache(maxsize=1 << 12)
-def _product(left: tuple[tuple[Atom, int], ...], right: tuple[tuple[Atom, int], ...]) -> Int:
+def _product(left: Terms, right: Terms) -> Int:
     total = Int(0)
     for (a, f), (b, g) in product(left, right):
         parts = [part for atom in (a, b) for part in (atom.args if atom.op == "mul" else (Int(0, ((atom, 1),)),))]

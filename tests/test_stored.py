@@ -1,0 +1,39 @@
+"""Files that a release has stored still open, whole. Those in tests/stored are never written again: a new version
+of a format gets new files beside them."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import napc
+import napc_runtime
+
+STORED = Path(__file__).with_name("stored")
+EXPECTED = dict(np.load(STORED / "expected.npz"))
+INPUTS, TARGETS = {"image": EXPECTED["image"]}, {"state": 1 - EXPECTED["image"]}
+
+
+def test_a_spec_with_its_weights_and_layout():
+    net = napc.compile(STORED / "spec.yaml", weights=STORED / "run.safetensors", layout=STORED / "layout.yaml")
+    assert net.run(INPUTS)["state"] == pytest.approx(EXPECTED["state"], abs=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
+def test_a_bundle(backend, tmp_path):
+    with tarfile.open(STORED / "bundle.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    net = napc_runtime.load(tmp_path / "bundle", backend)
+    stream = net.stream()
+    for outputs in (net.run(INPUTS), [stream.step(INPUTS) for _ in range(net.steps)][-1]):
+        assert outputs["state"] == pytest.approx(EXPECTED["state"], abs=1e-5)
+    assert net.loss_and_grad(INPUTS, TARGETS)[0] == pytest.approx(EXPECTED["loss"], rel=1e-5)
+
+
+def test_a_checkpoint(tmp_path):
+    shutil.copy(STORED / "run.checkpoint.safetensors", tmp_path)
+    run = {"out": tmp_path / "run.safetensors", "resume": True, "progress": False}
+    result = napc.train(STORED / "spec.yaml", INPUTS, TARGETS, updates=10, **run)
+    assert result.net.run(INPUTS)["state"] == pytest.approx(EXPECTED["resumed"], abs=1e-5)
