@@ -57,7 +57,8 @@ def test_the_references_first_examples_are_sound(tmp_path):
 def test_links_lead_somewhere(page):
     text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / (path or page.name)).exists(), path
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
