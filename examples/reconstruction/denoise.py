@@ -21,4 +21,4 @@ def denoise(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    experiment.run(denoise, __doc__, minutes=4.5)
+    experiment.run(denoise, __doc__, minutes=4)

@@ -22,4 +22,4 @@ def occlusion(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    experiment.run(occlusion, __doc__, minutes=4.5)
+    experiment.run(occlusion, __doc__, minutes=4)

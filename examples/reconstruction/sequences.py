@@ -44,4 +44,4 @@ def sequences(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    experiment.run(sequences, __doc__, minutes=1.5)
+    experiment.run(sequences, __doc__, minutes=1)

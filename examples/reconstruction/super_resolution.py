@@ -37,4 +37,4 @@ def super_resolution(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    experiment.run(super_resolution, __doc__, minutes=2)
+    experiment.run(super_resolution, __doc__, minutes=1.5)
