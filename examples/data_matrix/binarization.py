@@ -30,7 +30,7 @@ SETTINGS = {"patch": PATCH, "rate": 0.015, "validation": 0.02, "loss": "cross_en
 _GAIN = 6  # training is far quicker on an input that is centred and enlarged
 _TRAINING_LINES = 150  # at most. With the usual few, removing them counts for too little of the loss
 _TRAINING_STRENGTHS = (0, 0.5, 1, 1, 1)
-_STRENGTHS = {"Scans": 0, "Degraded by half": 0.5, "Degraded fully": 1}
+_STRENGTHS = {"Scans": 0, "Degraded by a quarter": 0.25, "By half": 0.5, "Fully": 1}
 _TRAINING_SEED, _TEST_SEED = 2, 3
 _PYRAMID = "**Pyramid**"
 
@@ -72,6 +72,7 @@ def binarization(options: Namespace) -> None:
         "Adaptive threshold": threshold.binarised,
         "Adaptive threshold, rows smoothed": partial(threshold.binarised, smoothed=True),
         _PYRAMID: lambda picture: net.run({"image": picture})["binary"][0, 0],
+        "Pyramid, squared, which darkens doubtful pixels": lambda picture: methods[_PYRAMID](picture) ** 2,
     }
     random = np.random.default_rng(_TEST_SEED)
     fresh = [codes.scanned(random) for _ in range(TESTED)]
@@ -85,7 +86,7 @@ def binarization(options: Namespace) -> None:
     rows = [[name, *(f"{o.read.sum()} ({o.read.mean():.1%})" for o in row)] for name, row in outcomes.items()]
     rows.append(["The pyramid's mean confidence", *(f"{o.confidence.mean():.3f}" for o in outcomes[_PYRAMID])])
     heads = ["Codes read", *(f"{title}, of {len(problems)}" for title, problems in sets.items())]
-    shown = [problem.picture for problem in synthetic["Degraded fully"][:3]]
+    shown = [problem.picture for problem in synthetic["Fully"][:3]]
     figure = _draw(shown, methods, dict(zip(synthetic, outcomes[_PYRAMID], strict=False)))
     caption = "The first three fully degraded synthetic codes, their binarisations, and the pyramid's confidence"
     command.report(options, NAME, pages.table(heads, rows) + origin, figure, caption)
@@ -126,7 +127,7 @@ def _draw(
     figure = Figure((11, 6.6), dpi=100, layout="constrained")
     grid = figure.add_gridspec(len(pictures), 4, width_ratios=(1, 1, 1, 1.6))
     for row, picture in enumerate(pictures):
-        panels = {"Input": picture} | {name: methods[name](picture) for name in list(methods)[-2:]}
+        panels = {"Input": picture} | {name: methods[name](picture) for name in list(methods)[2:4]}
         for column, (title, panel) in enumerate(panels.items()):
             axes = figure.add_subplot(grid[row, column], xticks=[], yticks=[])
             axes.imshow(panel, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
