@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.random import Generator
 from numpy.typing import NDArray
 
@@ -87,8 +86,10 @@ def _occlude(images: Images, square: Mapping[str, float], random: Generator) -> 
     travelled = random.integers(positions, size=(count, 1, 2)) + direction * np.arange(length)[:, None]
     period = np.maximum(2 * positions - 2, 1)
     corner = (room - positions) // 2 + np.minimum(travelled % period, -travelled % period)
-    squares = sliding_window_view(frames, (size, size), axis=(3, 4), writeable=True)
-    squares[np.arange(count)[:, None], np.arange(length), :, corner[..., 0], corner[..., 1]] = square.get("value", 0)
+    channels, height, width = frames.shape[2:]
+    first = np.arange(count * length) * (channels * height * width) + (corner @ (width, 1)).ravel()
+    within = np.arange(channels * height * width).reshape(channels, height, width)[:, :size, :size]
+    images.reshape(-1)[first[:, None] + within.ravel()] = square.get("value", 0)
     return images
 
 

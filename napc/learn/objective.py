@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from importlib import import_module
@@ -19,6 +20,7 @@ from napc.spec import Network
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import sizes_of, step_weights_of
 
+_IN_CACHE = 1 << 20  # values; larger temporary arrays cost more in page faults than in arithmetic
 _TINY = 1e-30  # divides in place of 0 where everything is masked
 _DEFAULT_MEAN_ACTIVITY = 0.1
 
@@ -146,10 +148,13 @@ class Objective:
     def _sums(self, aims: Sequence[_Aim]) -> Any:
         """[2, steps]: the sum of the loss's terms, and how many there are."""
         recipe = self._recipe
-        return sum(
-            self._by_step(LOSSES[recipe.loss[name]].terms(output, target), mask, recipe.loss_weights.get(name, 1))
-            for name, output, target, mask in aims
-        )
+        total = 0
+        for name, output, target, mask in aims:
+            few = max(_IN_CACHE // math.prod(output.shape[1:]) if self.xp is np else len(output), 1)
+            for part in (slice(start, start + few) for start in range(0, len(output) or 1, few)):
+                terms = LOSSES[recipe.loss[name]].terms(output[part], target[part])
+                total += self._by_step(terms, None if mask is None else mask[part], recipe.loss_weights.get(name, 1))
+        return total
 
     def _by_step(self, terms: Any, mask: Any, factor: float = 1) -> Any:
         xp, (count, steps, channels, rows, columns) = self.xp, terms.shape
