@@ -12,7 +12,7 @@ from napc.codegen.cuda import DEVICE_THREADS, build_cuda
 from napc.codegen.layout import Layout, TargetLayout
 from napc.codegen.plan import Plan
 from napc.codegen.target import BATCH
-from napc.ir.index import TRUE, Int, ceil_div, minimum, round_up, variable
+from napc.ir.index import TRUE, Int, ceil_div, round_up, select, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import ENTRIES, Entry, build_program
 from napc.ir.program import HEIGHT, WIDTH, Program
@@ -23,6 +23,7 @@ MOST_SHARED = 227 << 10  # bytes for one block, on the largest cards
 
 _SWEEP_FROM = 4 << 20  # bytes of activities, above which they leave the cores' own caches
 _EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples does
+_HALVES_FROM = 500_000  # products in a step, above which two threads share a group with little waiting
 _LAUNCH_PRODUCTS = 250_000  # what one multiprocessor multiplies in the time that a launch takes
 
 
@@ -125,9 +126,10 @@ class _Chooser:
                 yield self.choice("cpu", entry, "examples", sizes, fits, lanes)
                 continue
             if wanted is None and not self.is_ordered:
-                # Either way a thread's share is whole groups; loads across columns cost a little more.
-                groups = ceil_div(BATCH, lanes)
-                across_examples = ceil_div(groups, minimum(groups, THREADS)) * lanes * self.products(sizes.size)
+                # A thread's share is whole examples, or whole or half groups. Loads across columns cost a little more.
+                groups, products = ceil_div(BATCH, lanes), self.products(sizes.size)
+                halves = select(products > _HALVES_FROM, ceil_div(2 * groups, THREADS), 2 * ceil_div(groups, THREADS))
+                across_examples = halves * (lanes // 2) * products
                 across_columns = ceil_div(BATCH, THREADS) * self.products(sizes.size, lanes)
                 better = (values <= _EXAMPLES_UP_TO) & (8 * across_examples <= 9 * across_columns)
                 yield self.choice("cpu", entry, "examples", sizes, fits & better, lanes)
