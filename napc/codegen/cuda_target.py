@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import gcd
 
@@ -157,7 +157,8 @@ class CudaTarget(Target):
             return
         depth, rows, columns = shape
         top, left = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
-        with w.loop("round", 0, window.depth // depth) as turn:
+        # A scope of its own, or a value named for `shared[i]` would be taken for the next window's too.
+        with w.block() if depth == window.depth else nullcontext(), w.loop("round", 0, window.depth // depth) as turn:
             if self._stage_in_use or depth < window.depth:
                 w.line("__syncthreads();")
             self._stage_in_use = True

@@ -162,3 +162,13 @@ def test_a_warps_global_loads_are_coalesced(name, monkeypatch):
     compile_plan(name, "cuda-sim", "tiled").run({"image": np.zeros((32, 128), np.float32)}, steps=3)
     assert totals[0] > 1000
     assert totals[1] < 1.2 * totals[0]
+
+
+def test_two_staged_windows_of_one_shape_keep_their_own_sources():
+    blurs = {name: {"from": name, "weights": "binomial(5)"} for name in "ab"}
+    features = [{"name": "a", "input": True}, {"name": "b", "input": True}, {"name": "sum", "projections": blurs}]
+    layers, size = [{"name": "only", "features": features}], {"height": 64, "width": 64}
+    spec = {"napc": 1, "size": size, "steps": 1, "layers": layers, "outputs": {"sum": "only.sum"}}
+    inputs = dict(zip("ab", np.random.default_rng(0).random((2, 50, 70), np.float32), strict=True))
+    found, expected = (napc.compile(spec, backend).run(inputs)["sum"] for backend in ("cuda-sim", "reference"))
+    assert relative_error(found, expected) < 1e-5

@@ -59,63 +59,65 @@ INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
         }
     }
     /* window(base.state.lateral.weights * base.state[t-1], 3x3, offset (-1, -1)) */
-    for (idx i = thread; i < 4624; i += 128) {
-        const idx x = i % 34;
-        const idx y = (i / 34) % 34;
-        const idx c = (i / 34) / 34;
-        const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-        const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-        shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
-    }
-    __syncthreads();
-    UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-        UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-            auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-            const real s = cells[0];
-            const real s2 = cells[34];
-            const real s3 = cells[68];
-            const real s4 = cells[102];
-            const real s5 = cells[136];
-            const real s6 = cells[170];
-            const real s7 = cells[204];
-            const real s8 = cells[238];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                auto *taps = &weights[36 * c + 4 * u];
-                const real w = one_of_4(&taps[0], k);
-                sum[k][0] += w * s;
-                sum[k][1] += w * s2;
-                sum[k][2] += w * s3;
-                sum[k][3] += w * s4;
-                sum[k][4] += w * s5;
-                sum[k][5] += w * s6;
-                sum[k][6] += w * s7;
-                sum[k][7] += w * s8;
-            }
-            const real s9 = cells[272];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                auto *taps = &weights[36 * c + 4 * u];
-                const real w = one_of_4(&taps[12], k);
-                sum[k][0] += w * s2;
-                sum[k][1] += w * s3;
-                sum[k][2] += w * s4;
-                sum[k][3] += w * s5;
-                sum[k][4] += w * s6;
-                sum[k][5] += w * s7;
-                sum[k][6] += w * s8;
-                sum[k][7] += w * s9;
-            }
-            const real s10 = cells[306];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                auto *taps = &weights[36 * c + 4 * u];
-                const real w = one_of_4(&taps[24], k);
-                sum[k][0] += w * s3;
-                sum[k][1] += w * s4;
-                sum[k][2] += w * s5;
-                sum[k][3] += w * s6;
-                sum[k][4] += w * s7;
-                sum[k][5] += w * s8;
-                sum[k][6] += w * s9;
-                sum[k][7] += w * s10;
+    {
+        for (idx i = thread; i < 4624; i += 128) {
+            const idx x = i % 34;
+            const idx y = (i / 34) % 34;
+            const idx c = (i / 34) / 34;
+            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+            shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
+        }
+        __syncthreads();
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                const real s = cells[0];
+                const real s2 = cells[34];
+                const real s3 = cells[68];
+                const real s4 = cells[102];
+                const real s5 = cells[136];
+                const real s6 = cells[170];
+                const real s7 = cells[204];
+                const real s8 = cells[238];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[0], k);
+                    sum[k][0] += w * s;
+                    sum[k][1] += w * s2;
+                    sum[k][2] += w * s3;
+                    sum[k][3] += w * s4;
+                    sum[k][4] += w * s5;
+                    sum[k][5] += w * s6;
+                    sum[k][6] += w * s7;
+                    sum[k][7] += w * s8;
+                }
+                const real s9 = cells[272];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[12], k);
+                    sum[k][0] += w * s2;
+                    sum[k][1] += w * s3;
+                    sum[k][2] += w * s4;
+                    sum[k][3] += w * s5;
+                    sum[k][4] += w * s6;
+                    sum[k][5] += w * s7;
+                    sum[k][6] += w * s8;
+                    sum[k][7] += w * s9;
+                }
+                const real s10 = cells[306];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    auto *taps = &weights[36 * c + 4 * u];
+                    const real w = one_of_4(&taps[24], k);
+                    sum[k][0] += w * s3;
+                    sum[k][1] += w * s4;
+                    sum[k][2] += w * s5;
+                    sum[k][3] += w * s6;
+                    sum[k][4] += w * s7;
+                    sum[k][5] += w * s8;
+                    sum[k][6] += w * s9;
+                    sum[k][7] += w * s10;
+                }
             }
         }
     }
@@ -214,63 +216,65 @@ INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thr
     }
     /* window(base.state.lateral.weights' * base.state error[t+1], 3x3, offset (-1, -1)) */
     if (0 <= t && t <= steps - 1) {
-        for (idx i = thread; i < 4624; i += 128) {
-            const idx x = i % 34;
-            const idx y = (i / 34) % 34;
-            const idx c = (i / 34) / 34;
-            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
-        }
-        __syncthreads();
-        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                const real s = cells[0];
-                const real s2 = cells[34];
-                const real s3 = cells[68];
-                const real s4 = cells[102];
-                const real s5 = cells[136];
-                const real s6 = cells[170];
-                const real s7 = cells[204];
-                const real s8 = cells[238];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[160], k);
-                    sum[k][0] += w * s;
-                    sum[k][1] += w * s2;
-                    sum[k][2] += w * s3;
-                    sum[k][3] += w * s4;
-                    sum[k][4] += w * s5;
-                    sum[k][5] += w * s6;
-                    sum[k][6] += w * s7;
-                    sum[k][7] += w * s8;
-                }
-                const real s9 = cells[272];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[172], k);
-                    sum[k][0] += w * s2;
-                    sum[k][1] += w * s3;
-                    sum[k][2] += w * s4;
-                    sum[k][3] += w * s5;
-                    sum[k][4] += w * s6;
-                    sum[k][5] += w * s7;
-                    sum[k][6] += w * s8;
-                    sum[k][7] += w * s9;
-                }
-                const real s10 = cells[306];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[184], k);
-                    sum[k][0] += w * s3;
-                    sum[k][1] += w * s4;
-                    sum[k][2] += w * s5;
-                    sum[k][3] += w * s6;
-                    sum[k][4] += w * s7;
-                    sum[k][5] += w * s8;
-                    sum[k][6] += w * s9;
-                    sum[k][7] += w * s10;
+        {
+            for (idx i = thread; i < 4624; i += 128) {
+                const idx x = i % 34;
+                const idx y = (i / 34) % 34;
+                const idx c = (i / 34) / 34;
+                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+                shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
+            }
+            __syncthreads();
+            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                    auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                    const real s = cells[0];
+                    const real s2 = cells[34];
+                    const real s3 = cells[68];
+                    const real s4 = cells[102];
+                    const real s5 = cells[136];
+                    const real s6 = cells[170];
+                    const real s7 = cells[204];
+                    const real s8 = cells[238];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[160], k);
+                        sum[k][0] += w * s;
+                        sum[k][1] += w * s2;
+                        sum[k][2] += w * s3;
+                        sum[k][3] += w * s4;
+                        sum[k][4] += w * s5;
+                        sum[k][5] += w * s6;
+                        sum[k][6] += w * s7;
+                        sum[k][7] += w * s8;
+                    }
+                    const real s9 = cells[272];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[172], k);
+                        sum[k][0] += w * s2;
+                        sum[k][1] += w * s3;
+                        sum[k][2] += w * s4;
+                        sum[k][3] += w * s5;
+                        sum[k][4] += w * s6;
+                        sum[k][5] += w * s7;
+                        sum[k][6] += w * s8;
+                        sum[k][7] += w * s9;
+                    }
+                    const real s10 = cells[306];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[184], k);
+                        sum[k][0] += w * s3;
+                        sum[k][1] += w * s4;
+                        sum[k][2] += w * s5;
+                        sum[k][3] += w * s6;
+                        sum[k][4] += w * s7;
+                        sum[k][5] += w * s8;
+                        sum[k][6] += w * s9;
+                        sum[k][7] += w * s10;
+                    }
                 }
             }
         }
