@@ -94,7 +94,7 @@ class Contraction:
         outer, inner = list(_taps(window, window.source)), [1, 1]
         for dimension, axis in enumerate(window.axes):
             if unrolls[dimension]:
-                apart = axis.stride if axis.taps % axis.stride == 0 else 1
+                apart = axis.stride if axis.stride and axis.taps % axis.stride == 0 else 1
                 outer[dimension], inner[dimension] = Int(apart), axis.taps // apart
         body = tile.channels * tile.cells * prod(inner)
         passes = max(n for n in range(1, ceil(_LOOP_PRODUCTS / body) + 1) if depth % n == 0)

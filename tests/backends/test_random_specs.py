@@ -71,7 +71,7 @@ def check(seed, backend, plan):
     check_slopes(lambda x: projected(x, parameters), inputs, of_inputs, rng)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 39}))  # 39 unrolls a window over a global source
 def test_on_the_cpu(seed):
     check(seed, *CPU_PLANS[seed // 3 % 2])
 
