@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import cpu_commands, cpu_growth, cpu_latency, cpu_speed
 from benchmarks.cpu_report import conditions
-from benchmarks.cpu_session import Session
+from benchmarks.cpu_suite import Suite
 from benchmarks.pages import DOCS, publish
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import PEERS
@@ -21,7 +21,7 @@ PAGE = DOCS / "benchmarks.md"
 
 
 class Part(NamedTuple):
-    measure: Callable[[Session], Iterator[str]]
+    measure: Callable[[Suite], Iterator[str]]
     rivals: tuple[str, ...] = ()  # packages
 
 
@@ -70,22 +70,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("--write replaces whole tables, so it takes all workloads and peers; name only parts")
 
     chart = PAGE.parent / "images" / "benchmarks.png" if options.write else None
-    session = Session(options.threads, options.seconds, peers, words, chart)
-    succeeded = [_run(name, session, options.write) for name in parts]
-    return int(not all(succeeded) or any(row.failure for c in session.comparisons.values() for row in c.peers))
+    suite = Suite(options.threads, options.seconds, peers, words, chart)
+    succeeded = [_run(name, suite, options.write) for name in parts]
+    return int(not all(succeeded) or any(row.failure for c in suite.comparisons.values() for row in c.peers))
 
 
-def _run(name: str, session: Session, write: bool) -> bool:
+def _run(name: str, suite: Suite, write: bool) -> bool:
     part = PARTS[name]
     try:
-        blocks = list(part.measure(session))
+        blocks = list(part.measure(suite))
     except Exception:  # whatever stops one part must not cost the others
         print(f"The part {name} failed:\n{traceback.format_exc()}", file=sys.stderr)
         return False
     if blocks:
-        present = {"halide", *(PEERS[peer].library for peer in session.peers)}
+        present = {"halide", *(PEERS[peer].library for peer in suite.peers)}
         rivals = [package for package in part.rivals if package in present]
-        text = "\n\n".join([*blocks, conditions(name, session.threads, rivals)])
+        text = "\n\n".join([*blocks, conditions(name, suite.threads, rivals)])
         print(f"## {name}\n\n{text}\n", flush=True)
         if write:
             publish(PAGE, name, text)

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from benchmarks.cpu_session import Session
+from benchmarks.cpu_suite import Suite
 from benchmarks.pages import table
 from napc.bench.table import figure
 from napc.bench.timing import wall_clock
@@ -47,9 +47,9 @@ def chain(features: int) -> dict[str, Any]:
     return {"napc": 1, "size": size, "steps": 6, "layers": layers, "outputs": {"out": f"l0.{last}[0]"}}
 
 
-def commands(session: Session) -> Iterator[str]:
+def commands(suite: Suite) -> Iterator[str]:
     tasks = {"8 features, 64x48": (8, (48, 64)), "200 features, 1920x1080": (200, (1080, 1920))}
-    columns = [list(_times(*task, session.threads)) for task in tasks.values()]
+    columns = [list(_times(*task, suite.threads)) for task in tasks.values()]
     rows = ([f"`napc {line}`", *times] for line, *times in zip(_COMMANDS, *columns, strict=True))
     yield table(["Seconds, the first time / again", *tasks], rows)
 

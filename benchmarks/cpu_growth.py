@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cpu_report import ABSENT, ms, times
-from benchmarks.cpu_session import Session, in_fresh_process, own_contender, own_seconds, problem_of
+from benchmarks.cpu_suite import Suite, in_fresh_process, own_contender, own_seconds, problem_of
 from benchmarks.pages import table
 from benchmarks.workloads import TEN, Case
 from napc.bench import PEERS, Workload
@@ -31,36 +31,36 @@ SERIES = [
 _PEAK = "Peak memory is the most that a process's resident memory rises in a network's first call, inputs aside."
 
 
-def memory(session: Session) -> Iterator[str]:
+def memory(suite: Suite) -> Iterator[str]:
     rows = []
-    for case in session.select(case for case in TEN if case.workload.gradient):
-        own = in_fresh_process(_own_peak, case, session.threads)
+    for case in suite.select(case for case in TEN if case.workload.gradient):
+        own = in_fresh_process(_own_peak, case, suite.threads)
         rows.append([case.title, _megabytes(own), ABSENT, ABSENT])
-        if "eager" in session.peers:
-            theirs = in_fresh_process(_torch_peak, case, session.threads)
+        if "eager" in suite.peers:
+            theirs = in_fresh_process(_torch_peak, case, suite.threads)
             rows[-1][2:] = _megabytes(theirs), f"{own / theirs:.1%}"
     if rows:
         yield table(["Peak memory", "napc, MB", "PyTorch eager, MB", "Share"], rows)
         yield _PEAK
 
 
-def limit(session: Session) -> Iterator[str]:
-    for case in session.select([LONG]):
-        expected, rows = session.expected(case), []
+def limit(suite: Suite) -> Iterator[str]:
+    for case in suite.select([LONG]):
+        expected, rows = suite.expected(case), []
         for size in LIMITS:
             layout = {"memory": size} if size else None
-            peak = in_fresh_process(_own_peak, case, session.threads, layout)
-            seconds = own_seconds(case, session.threads, session.budget, expected, layout)
+            peak = in_fresh_process(_own_peak, case, suite.threads, layout)
+            seconds = own_seconds(case, suite.threads, suite.budget, expected, layout)
             rows.append([f"`memory: {size}`" if size else "no limit", _megabytes(peak), ms(seconds)])
         yield table([case.title, "Peak memory, MB", "ms"], rows)
 
 
-def scaling(session: Session) -> Iterator[str]:
+def scaling(suite: Suite) -> Iterator[str]:
     rows = []
-    for series in filter(None, map(session.select, SERIES)):
-        seconds = [median_seconds(own_contender(case, session.threads).call, session.budget) for case in series]
+    for series in filter(None, map(suite.select, SERIES)):
+        seconds = [median_seconds(own_contender(case, suite.threads).call, suite.budget) for case in series]
         for case, own in zip(series, seconds, strict=True):
-            peak = in_fresh_process(_own_peak, case, session.threads)
+            peak = in_fresh_process(_own_peak, case, suite.threads)
             growth = [times(_work(case) / _work(series[0])), times(own / seconds[0])]
             rows.append([case.title, ms(own), _megabytes(peak), *growth])
     if rows:

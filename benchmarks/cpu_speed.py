@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator, Sequence
 
 from benchmarks.cpu_report import ABSENT, draw, ms, summary, times
-from benchmarks.cpu_session import Session, in_fresh_process, own_seconds, problem_of
+from benchmarks.cpu_suite import Suite, in_fresh_process, own_seconds, problem_of
 from benchmarks.pages import table
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import Comparison
@@ -14,50 +14,50 @@ from napc.bench.table import figure
 from napc.bench.timing import check, median_seconds
 
 
-def ten(session: Session) -> Iterator[str]:
-    if comparisons := [session.compare(case) for case in session.select(TEN)]:
-        yield from _against_peers(comparisons, session.peak_flops)
+def ten(suite: Suite) -> Iterator[str]:
+    if comparisons := [suite.compare(case) for case in suite.select(TEN)]:
+        yield from _against_peers(comparisons, suite.peak_flops)
         yield from _every_peer(comparisons)
-        if session.chart:
-            draw(_ratios(comparisons), session.chart)
+        if suite.chart:
+            draw(_ratios(comparisons), suite.chart)
 
 
-def untuned(session: Session) -> Iterator[str]:
-    if comparisons := [session.compare(case) for case in session.select(UNTUNED)]:
-        yield from _against_peers(comparisons, session.peak_flops)
+def untuned(suite: Suite) -> Iterator[str]:
+    if comparisons := [suite.compare(case) for case in suite.select(UNTUNED)]:
+        yield from _against_peers(comparisons, suite.peak_flops)
 
 
-def halide(session: Session) -> Iterator[str]:
+def halide(suite: Suite) -> Iterator[str]:
     from benchmarks.halide_contrast_norm import contender
 
     rows = []
-    for case in session.select(case for case in TEN if case.spec == "contrast_norm"):
-        expected, rival = session.expected(case), contender(problem_of(case), session.threads)
+    for case in suite.select(case for case in TEN if case.spec == "contrast_norm"):
+        expected, rival = suite.expected(case), contender(problem_of(case), suite.threads)
         check("Halide", rival.call(), expected)
-        own = own_seconds(case, session.threads, session.budget, expected)
-        theirs = median_seconds(rival.call, session.budget)
+        own = own_seconds(case, suite.threads, suite.budget, expected)
+        theirs = median_seconds(rival.call, suite.budget)
         rows.append([case.title, ms(own), ms(theirs), times(theirs / own)])
     if rows:
         yield table(["Workload", "napc, ms", "Halide, ms", "Ratio"], rows)
 
 
-def threads(session: Session) -> Iterator[str]:
+def threads(suite: Suite) -> Iterator[str]:
     rows = []
-    for case in session.select(TEN):
-        expected = session.expected(case)
-        one, two = (own_seconds(case, count, session.budget, expected) for count in (1, 2))
+    for case in suite.select(TEN):
+        expected = suite.expected(case)
+        one, two = (own_seconds(case, count, suite.budget, expected) for count in (1, 2))
         rows.append([case.title, ms(one), ms(two), times(one / two)])
     if rows:
         yield table(["Workload", "One thread, ms", "Two threads, ms", "Ratio"], rows)
 
 
-def avx2(session: Session) -> Iterator[str]:
+def avx2(suite: Suite) -> Iterator[str]:
     if platform.machine() != "x86_64":
         yield "Not measured: this is not an x86-64 processor."
         return
     rows, ratios = [], []
-    for case in session.select(TEN):
-        comparison, job = session.compare(case), (case, session.threads, session.budget, session.expected(case))
+    for case in suite.select(TEN):
+        comparison, job = suite.compare(case), (case, suite.threads, suite.budget, suite.expected(case))
         own = in_fresh_process(own_seconds, *job, NAPC_CFLAGS="-march=haswell")
         rows.append([case.title, ms(comparison.napc.seconds), ms(own), *_rival(comparison, own)])
         ratios += [peer.seconds / own] if (peer := comparison.fastest_peer()) else []

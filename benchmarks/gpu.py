@@ -45,7 +45,7 @@ _GRACE_SECONDS = 3  # between the speed part's own deadline and its end by force
 
 
 @dataclass(frozen=True)
-class Session:
+class Suite:
     copy: Path  # of the checkout
     out: Path
     backend: str
@@ -97,9 +97,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory(prefix="napc-gpu-") as folder:
         _copy_checkout(project, Path(folder))
-        session = Session(Path(folder), options.out.resolve(), "cuda-sim" if options.rehearse else "cuda", options.jobs)
+        suite = Suite(Path(folder), options.out.resolve(), "cuda-sim" if options.rehearse else "cuda", options.jobs)
         selection = [f"--workload={text}" for text in options.workload] + [f"--peer={name}" for name in options.peer]
-        if (machine := _probe(session, selection)) is None:
+        if (machine := _probe(suite, selection)) is None:
             return 2
         print(machine["description"], flush=True)
         rows: list[dict[str, Any]] = []
@@ -109,9 +109,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             seconds = max(deadline - began, 0) * PARTS[part] / sum(PARTS[later] for later in parts[position:])
             print(f"{part:12} ", end="", flush=True)
             if part == "speed":
-                outcomes[part], rows = _speed(session, seconds, selection)
+                outcomes[part], rows = _speed(suite, seconds, selection)
             else:
-                outcomes[part] = _check(session, part, seconds)
+                outcomes[part] = _check(suite, part, seconds)
             print(f"{outcomes[part]} ({time.monotonic() - began:.0f} s)", flush=True)
 
     text = report(machine, {part: outcomes.get(part, Outcome("not run")) for part in PARTS}, rows, options.rehearse)
@@ -163,44 +163,44 @@ def _copy_checkout(project: dict[str, Any], copy: Path) -> None:
     shutil.copy(ROOT / "pyproject.toml", copy)
 
 
-def _speed_command(session: Session, *words: str) -> list[str]:
-    return [sys.executable, "-m", "benchmarks.gpu_speed", f"--backend={session.backend}", *words]
+def _speed_command(suite: Suite, *words: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.gpu_speed", f"--backend={suite.backend}", *words]
 
 
-def _probe(session: Session, selection: list[str]) -> dict[str, Any] | None:
+def _probe(suite: Suite, selection: list[str]) -> dict[str, Any] | None:
     """The card and the versions; or None, once it has said why nothing can run."""
-    results = session.fresh("machine.json")
-    status = session.execute("machine", _speed_command(session, "--probe", str(results), *selection), _PROBE_SECONDS)
+    results = suite.fresh("machine.json")
+    status = suite.execute("machine", _speed_command(suite, "--probe", str(results), *selection), _PROBE_SECONDS)
     if status == 0:
         return dict(json.loads(results.read_text()))
-    lines = (session.out / "machine.log").read_text(errors="replace").strip().splitlines()
+    lines = (suite.out / "machine.log").read_text(errors="replace").strip().splitlines()
     cause = "the device did not answer" if status is None else lines[-1] if lines else f"exit status {status}"
     print(f"Cannot start: {cause}", file=sys.stderr)
-    if session.backend == "cuda":
+    if suite.backend == "cuda":
         print("Without a GPU, --rehearse goes through the same steps on the CPU.", file=sys.stderr)
     return None
 
 
-def _check(session: Session, part: str, seconds: float) -> Outcome:
+def _check(suite: Suite, part: str, seconds: float) -> Outcome:
     tool, note = list[str](), ""
     if part in _SANITIZER_OPTIONS:
         toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
         found = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
         if found:
             tool = [found, "--tool", part, "--error-exitcode", "99", *_SANITIZER_OPTIONS[part]]
-            tool += ["--require-cuda-init", "no"] * (session.backend != "cuda")
-        elif session.backend == "cuda":
+            tool += ["--require-cuda-init", "no"] * (suite.backend != "cuda")
+        elif suite.backend == "cuda":
             return Outcome("skipped", "compute-sanitizer is not installed")
         else:
             note = ", without compute-sanitizer"
         tests = list(_SANITIZED_TESTS)
     else:
-        tests = [str(_STREAM_TESTS)] if part == "streams" else _gpu_tests(session.copy)
-        tests += [f"--numprocesses={session.jobs}"] if session.jobs > 1 and find_spec("xdist") else []
+        tests = [str(_STREAM_TESTS)] if part == "streams" else _gpu_tests(suite.copy)
+        tests += [f"--numprocesses={suite.jobs}"] if suite.jobs > 1 and find_spec("xdist") else []
 
-    results = session.fresh(f"{part}.xml")
+    results = suite.fresh(f"{part}.xml")
     command = [*tool, sys.executable, "-m", "pytest", "-v", "-m", "gpu", "--continue-on-collection-errors"]
-    status = session.execute(part, [*command, f"--junitxml={results}", *tests], seconds)
+    status = suite.execute(part, [*command, f"--junitxml={results}", *tests], seconds)
     if status is None:
         return Outcome("timed out", f"run this part alone, or see {part}.log")
     if not results.exists():
@@ -210,7 +210,7 @@ def _check(session: Session, part: str, seconds: float) -> Outcome:
     passed = int(counts["tests"]) - failures - skipped
     summary = f"{passed} passed, {failures} failed, {skipped} skipped{note}"
     # On a GPU, tests that all skip have shown nothing.
-    if status or (not passed and session.backend == "cuda"):
+    if status or (not passed and suite.backend == "cuda"):
         return Outcome("failed", f"{summary}{', but the sanitizer found faults' * (status == 99)}; see {part}.log")
     return Outcome("passed" if passed else "skipped", summary)
 
@@ -221,10 +221,10 @@ def _gpu_tests(copy: Path) -> list[str]:
     return [str(f) for f in files if f != _STREAM_TESTS and _USES_THE_GPU.search((copy / f).read_text("utf-8"))]
 
 
-def _speed(session: Session, seconds: float, selection: list[str]) -> tuple[Outcome, list[dict[str, Any]]]:
-    results = session.fresh("speed.jsonl")
-    limits = f"--seconds={seconds - _GRACE_SECONDS}", f"--jobs={session.jobs}"
-    status = session.execute("speed", _speed_command(session, str(results), *limits, *selection), seconds)
+def _speed(suite: Suite, seconds: float, selection: list[str]) -> tuple[Outcome, list[dict[str, Any]]]:
+    results = suite.fresh("speed.jsonl")
+    limits = f"--seconds={seconds - _GRACE_SECONDS}", f"--jobs={suite.jobs}"
+    status = suite.execute("speed", _speed_command(suite, str(results), *limits, *selection), seconds)
     rows = [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
     timed = sum(not row["failure"] for row in rows)
     summary = f"{timed} of {len(rows)} contenders and workloads timed"
@@ -237,7 +237,7 @@ def _speed(session: Session, seconds: float, selection: list[str]) -> tuple[Outc
 
 
 if __name__ == "__main__":
-    # Each part is a session of its own, which only this process can end.
+    # Each part is a suite of its own, which only this process can end.
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     sys.exit(main())

@@ -61,7 +61,8 @@ def test_a_spec(original, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "formula", ["sigmoid(2 * x) - max(x, rate) ** 2", "p_sigmoid(x, beta=2) / (1 + abs(log(x)))", "-min(x, 1e-1) + sat(x)"]
+    "formula",
+    ["sigmoid(2 * x) - max(x, rate) ** 2", "p_sigmoid(x, beta=2) / (1 + abs(log(x)))", "-min(x, 1e-1) + sat(x)"],
 )
 def test_an_expression(formula, tmp_path):
     accepted = 0

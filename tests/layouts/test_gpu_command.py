@@ -74,11 +74,11 @@ def test_what_counts_as_passing(body, expected, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tests := tmp_path / "tests" / "backends").mkdir(parents=True)
     (tests / "test_gpu.py").write_text(f"import os, pytest\n@pytest.mark.gpu\ndef test(): {body}\n")
-    assert str(gpu._check(gpu.Session(tmp_path, tmp_path, "cuda", 1), "streams", 600)) == expected
+    assert str(gpu._check(gpu.Suite(tmp_path, tmp_path, "cuda", 1), "streams", 600)) == expected
 
 
 def test_a_part_that_hangs_is_ended(tmp_path):
-    assert gpu.Session(tmp_path, tmp_path, "cuda", 1).execute("hang", ["sleep", "1000"], 0.1) is None
+    assert gpu.Suite(tmp_path, tmp_path, "cuda", 1).execute("hang", ["sleep", "1000"], 0.1) is None
 
 
 def test_it_finds_the_tests_that_use_a_gpu():

@@ -27,7 +27,7 @@ _PEAK_ROUNDS, _PEAK_TRIES = 10_000_000, 10
 
 
 @dataclass
-class Session:
+class Suite:
     threads: int
     budget: float  # seconds of timed calls, for each figure
     peers: Sequence[str]
