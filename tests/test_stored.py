@@ -2,7 +2,6 @@
 of a format gets new files beside them."""
 
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +22,7 @@ def test_a_spec_with_its_weights_and_layout():
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
 def test_a_bundle(backend, tmp_path):
-    with tarfile.open(STORED / "bundle.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(STORED / "bundle.tar.xz", tmp_path)
     net = napc_runtime.load(tmp_path / "bundle", backend)
     stream = net.stream()
     for outputs in (net.run(INPUTS), [stream.step(INPUTS) for _ in range(net.steps)][-1]):
