@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import platform
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -22,5 +20,6 @@ def table(heads: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def machine(threads: int) -> str:
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if (info := Path("/proc/cpuinfo")).exists() else []
-    return f"{names[0] if names else platform.machine()}, {threads} thread{'s' * (threads != 1)}"
+    from napc.tuning.machine import processor  # here, since benchmarks.gpu starts without napc's dependencies
+
+    return f"{processor()}, {threads} thread{'s' * (threads != 1)}"

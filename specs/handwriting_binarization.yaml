@@ -3,7 +3,7 @@
 #
 # The features, window sizes, transfer function, biases and the two `input` projections are the book's. It shows
 # every other weight only in a figure, so their shapes are designed from its text, and their strengths (the gains)
-# were fitted on synthetic postcodes made of MNIST's training digits, then rounded.
+# were fitted on synthetic postcodes made of MNIST's training digits, and adjusted until the state settles.
 napc: 1
 name: handwriting_binarization
 size: {height: 96, width: 240}

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from examples import command
 from examples.meter_values.preprocessing import digit
 from examples.meter_values.synthetic import Marks
+from examples.rejection import lead
 from napc_runtime import Net
 
 Codes = NDArray[np.float32]  # [N, 2, 10]: for both digits, the activity of each class
@@ -89,21 +90,9 @@ def digit_classifier(lessons: Lessons, context: Classifier) -> Classifier:
     return lambda marks: np.concatenate([classify(marks) for classify in sides], axis=1)
 
 
-def confidences(codes: Codes) -> NDArray[np.float32]:
-    """[N, 2]: by how much the most active class leads."""
-    ranked = np.sort(codes)
-    return ranked[..., -1] - ranked[..., -2]
-
-
 def combined(blocks: Codes, digits: Codes) -> Codes:
-    return np.where(confidences(blocks)[..., None] < QUERIED_BELOW, (blocks + digits) / 2, blocks)
+    return np.where(lead(blocks)[..., None] < QUERIED_BELOW, (blocks + digits) / 2, blocks)
 
 
 def substituted(codes: Codes, truth: NDArray[np.int64]) -> NDArray[np.bool_]:
     return np.asarray((codes.argmax(axis=2) != truth).any(axis=1))
-
-
-def reject_curve(codes: Codes, truth: NDArray[np.int64]) -> NDArray[np.float64]:
-    """At index k, the share of wrong marks among those left when the k least confident ones are rejected."""
-    wrong = substituted(codes, truth)[np.argsort(-confidences(codes).min(axis=1), kind="stable")]
-    return (wrong.cumsum() / np.arange(1, len(wrong) + 1))[::-1]

@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 from benchmarks.pages import machine, table
 from examples import command
 from examples.meter_values import classifiers
-from examples.meter_values.classifiers import Codes, Lessons, reject_curve, substituted
+from examples.meter_values.classifiers import Codes, Lessons, substituted
 from examples.meter_values.synthetic import Marks, marks
+from examples.rejection import lead, reject_curve
 
 TRAINED, VALIDATED, TESTED = 4372, 2000, 10_000  # marks
 HIDDEN = (16, 32, 64, 128, 256)  # the flat classifier's sizes, of which the best on validation counts
@@ -50,7 +51,7 @@ def recognize(options: argparse.Namespace) -> None:
     codes[WITH_CONTEXT] = classifiers.digit_classifier(lessons, block)(test)
     codes[COMBINED] = classifiers.combined(codes[BLOCK], codes[WITH_CONTEXT])
 
-    queried = (classifiers.confidences(codes[BLOCK]) < classifiers.QUERIED_BELOW).any(axis=1).mean()
+    queried = (lead(codes[BLOCK]) < classifiers.QUERIED_BELOW).any(axis=1).mean()
     text = (
         f"{_table(codes, test)}\n\n"
         f"The best flat classifier has {hidden} hidden units. The block classifier passes {queried:.1%} of the marks "
@@ -76,7 +77,7 @@ def _table(codes: Mapping[str, Codes], test: Marks) -> str:
 def _draw(codes: Mapping[str, Codes], test: Marks) -> Figure:
     figure = Figure((12, 3.6), dpi=80, layout="constrained")
     samples, curves = figure.subfigures(1, 2, width_ratios=(2, 1))
-    confidence = classifiers.confidences(codes[COMBINED]).min(axis=1)
+    confidence = lead(codes[COMBINED]).min(axis=1)
     wrong = substituted(codes[COMBINED], test.digits)
     for part, chosen, title in zip(samples.subfigures(2), (~wrong, wrong), ("Read", "Misread"), strict=True):
         part.supylabel(title)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 import napc
 from benchmarks import pages
 from examples import command, mnist
+from examples.rejection import reject_curve
 from examples.sparse_features.digits import SIDE, normalised
 from napc.learn.hebbian import Hebbian
 from napc.learn.rules import showing
@@ -49,13 +50,6 @@ def contests(net: napc.Net, images: Array) -> dict[str, Array]:
     return winners
 
 
-def reject_curve(scores: Array, labels: NDArray[Any]) -> NDArray[np.float64]:
-    """At index k, the share of wrong digits among those left when the k with the smallest lead are rejected."""
-    second, best = np.sort(scores)[:, -2:].T
-    wrong = (scores.argmax(axis=1) != labels)[np.argsort(second - best, kind="stable")]
-    return (wrong.cumsum() / np.arange(1, len(wrong) + 1))[::-1]
-
-
 def hierarchy(options: Namespace) -> None:
     started = time.monotonic()
     training, test = (normalised(mnist.load(part, "images", options.data)) for part in ("train", "t10k"))
@@ -66,7 +60,7 @@ def hierarchy(options: Namespace) -> None:
     top = command.train(
         options, "digit_classifier", "digit_classifier", codes(net, training, upper), labels, **settings
     )
-    curve = reject_curve(top.net.run(codes(net, test, upper))["scores"][:, :, 0, 0], truth)
+    curve = reject_curve(top.net.run(codes(net, test, upper))["scores"][:, None, :, 0, 0], truth[:, None])
     errors = [[f"{share:.2%}", f"{curve[int(share * len(curve))]:.2%}", book] for share, book in REJECTED.items()]
 
     winners, fairness = contests(net, test[:_STUDIED]), []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
@@ -158,7 +158,7 @@ class CudaTarget(Target):
         depth, rows, columns = shape
         top, left = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
         # A scope of its own, or a value named for `shared[i]` would be taken for the next window's too.
-        with w.block() if depth == window.depth else nullcontext(), w.loop("round", 0, window.depth // depth) as turn:
+        with w.block(), w.loop("round", 0, window.depth // depth) as turn:
             if self._stage_in_use or depth < window.depth:
                 w.line("__syncthreads();")
             self._stage_in_use = True

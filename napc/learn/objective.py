@@ -137,7 +137,8 @@ class Objective:
             if mask is not None:
                 channels = 1 if self._recipe.loss[name] == "softmax_cross_entropy" else output.shape[2]
                 if (
-                    mask.shape[1] not in (1, steps)
+                    len(mask) != len(output)
+                    or mask.shape[1] not in (1, steps)
                     or mask.shape[2] not in (1, channels)
                     or mask.shape[3:] != output.shape[3:]
                 ):

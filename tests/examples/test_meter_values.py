@@ -7,6 +7,7 @@ import pytest
 
 import napc
 from examples.meter_values import classifiers, preprocessing, recognize, synthetic
+from examples.rejection import reject_curve
 
 
 def codes(*marks):
@@ -53,7 +54,7 @@ def test_only_doubtful_digits_are_combined():
 
 def test_the_least_confident_marks_are_rejected_first():
     found = codes([{4: 1}, {6: 0.9}], [{4: 1}, {4: 0.2}], [{9: 0.8}, {6: 1}], [{4: 0.5}, {6: 1}])
-    assert classifiers.reject_curve(found, np.array([[4, 6]] * 4)) == pytest.approx([2 / 4, 1 / 3, 1 / 2, 0])
+    assert reject_curve(found, np.array([[4, 6]] * 4)) == pytest.approx([2 / 4, 1 / 3, 1 / 2, 0])
 
 
 def test_the_example_publishes_what_it_prints(published, monkeypatch):
