@@ -269,6 +269,10 @@ def train(model, batch):
 
 
 def train_one_rank(rank, folder):
+    # Imported once the group exists, this module keeps it in default arguments. Gloo's threads then outlive
+    # destroy_process_group, and one that is still releasing a tensor at exit aborts the process.
+    import torch.distributed.nn
+
     torch.distributed.init_process_group("gloo", (folder / "meeting").as_uri(), world_size=2, rank=rank)
     module = Module(napc.compile(SPEC, backend="cpu", seed=rank))
     train(torch.nn.parallel.DistributedDataParallel(module), slice(2 * rank, 2 * rank + 2))
