@@ -40,6 +40,7 @@ class Contraction:
     place: Place
     name: str
     whole: tuple[bool, bool]  # along rows and columns: every cell of the tile exists
+    others: tuple[str, ...] = ()  # the names of the tile's further chains of sums
 
     @property
     def cells(self) -> list[Pair]:
@@ -96,15 +97,17 @@ class Contraction:
             if unrolls[dimension]:
                 apart = axis.stride if axis.stride and axis.taps % axis.stride == 0 else 1
                 outer[dimension], inner[dimension] = Int(apart), axis.taps // apart
-        body = tile.channels * tile.cells * prod(inner)
-        passes = max(n for n in range(1, ceil(_LOOP_PRODUCTS / body) + 1) if depth % n == 0)
+        chains = (self.name, *self.others)[: _largest_divisor(depth, tile.chains)]
+        body = tile.channels * tile.cells * prod(inner) * len(chains)
+        passes = _largest_divisor(depth // len(chains), ceil(_LOOP_PRODUCTS / body))
         with (
             w.loop("v", 0, outer[0], by=1) as v,
             w.loop("u", 0, outer[1], by=1) as u,
-            w.loop("c", first + self.place.part, first + depth, tile.split, by=passes) as c,
+            w.loop("c", first + self.place.part, first + depth, tile.split * len(chains), by=passes) as c,
         ):
             taps = [(v + outer[0] * i, u + outer[1] * j) for i, j in product(*map(range, inner))]
-            self.multiply(window, view, c, taps)
+            for turn, name in enumerate(chains):
+                replace(self, name=name).multiply(window, view, c + turn, taps)
 
     def add_split(self, window: Window, view: View, source: Tensor) -> None:
         """Neighbouring threads take neighbouring taps of a long sum."""
@@ -140,6 +143,8 @@ class Contraction:
 
     def is_literal(self, window: Window) -> bool:
         array = window.weights.array
+        if self.target.abreast > 1:
+            return False
         if window.weights.learned or array.shape[:2] != (1, 1) or not all(axis.taps for axis in window.axes):
             return False
         if (array == array[:, :, :1]).all():
@@ -173,6 +178,10 @@ class Contraction:
                     if factors:
                         line = _weighted([(factors[0][v], w.constant("const real", "line", line))])
                     w.line(f"{self.sum(k, y, x)} += {line};")
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
 
 
 def _taps(window: Window, source: Tensor) -> tuple[Int, Int]:

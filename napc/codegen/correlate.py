@@ -16,7 +16,7 @@ from napc.codegen.target import Cell, Tap, Target
 from napc.codegen.tiles import WeightTile
 from napc.ir.index import TRUE, Int, ceil_div
 from napc.ir.program import Correlation
-from napc.ir.window import Axis, Window
+from napc.ir.window import Axis, Weights, Window
 from napc.spec.algebra import Expr
 
 
@@ -73,11 +73,14 @@ class Work:
         return prod(self.digits.values())
 
     @cached_property
-    def parameters(self) -> NDArray[Any]:
-        """[items, sums in a tile]: the parameter that each sum belongs to, or -1."""
+    def parameters(self) -> list[NDArray[Any]]:
+        """For the weights and each twin, [items, sums in a tile]: the parameter that each sum belongs to, or -1."""
+        return [self._arrange(weights) for weights in (self.correlation.window.weights, *self.correlation.twins)]
+
+    def _arrange(self, weights: Weights) -> NDArray[Any]:
         window, tile = self.correlation.window, self.tile
         phase_x, phase_y, tile_u, tile_v, tile_c, tile_k = self.digits.values()
-        array = window.weights.array[:, :, slice(*(window.span or (None,)))]
+        array = weights.array[:, :, slice(*(window.span or (None,)))]
         padding = [(0, 0), (0, 0), (0, -array.shape[2] % tile.channels), (0, 0), (0, 0), (0, 0)]
         array = np.pad(array, padding, constant_values=-1)
         array = np.broadcast_to(array, (phase_y, phase_x, *array.shape[2:]))

@@ -139,6 +139,9 @@ class ColumnLanes(CpuTarget):
         super().__init__(writer, memory, grid, t)
         self.step = memory.lanes
 
+    def interleaved(self, abreast: int) -> Target:
+        return InterleavedLanes(self.w, self.memory, self.grid, self.t, abreast)
+
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
         axis, first = column.axis, column.source
         if axis.stride == 0 or column.cells.value == 1:
@@ -174,6 +177,25 @@ class ColumnLanes(CpuTarget):
     def write_array(self, array: Array, cell: Cell, value: str) -> None:
         added = f" + {self.read_array(array, cell)}" if array.accumulates else ""
         self.w.line(f"store_some({self._across_columns(array, cell)}, {f'({value})' if added else value}{added});")
+
+
+class InterleavedLanes(ColumnLanes):
+    """For sums alone: lane i holds channel i % abreast of column i / abreast."""
+
+    def __init__(self, writer: Writer, memory: Memory, grid: Grid, t: Int, abreast: int) -> None:
+        super().__init__(writer, memory, grid, t)
+        self.step, self.abreast = memory.lanes // abreast, abreast
+
+    def read(self, view: View, channel: Int, row: Tap, column: Tap) -> str:
+        axis, first = column.axis, self.at(view, channel, row.source, column.source)
+        if axis.stride == 0 or self.step == 1:
+            return f"splat({first})"
+        return f"load_spread(&{first}, {axis.stride}, {axis.ratio}, {axis.phase(column.position)}, {self.abreast})"
+
+    def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str:
+        if window.weights.array.shape[1] > 1:
+            return super().weight(window, cell, source, row, column)
+        return f"load_cycled(&weights[{self.weight_offset(window, cell, source, row, column).bare()}], {self.abreast})"
 
 
 class OneLane(ColumnLanes):

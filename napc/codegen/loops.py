@@ -53,26 +53,17 @@ def summed_windows(update: Update) -> list[Window]:
 def build_update(target: Target, update: Update, tile: Tile, place: Place) -> None:
     w, (rows, columns) = target.w, update.grid.extents
     grouped, sums = gather_sums(update)
-    whole = [
-        not place.loose and (side == 1 or (cells % (side * step)).value == 0)
-        for side, cells, step in ((tile.rows, rows, 1), (tile.columns, columns, target.step))
-    ]
+    whole = _whole(target, tile, place)
     rolled = target.rolls_finish and tile.cells > 1
     accumulators: dict[Expr, str] = {}
     for node in sums:
-        accumulators[node] = name = w.name("sum")
-        w.line(f"real {tile.element(name, tile.channels, tile.rows, tile.columns)};")
-        contraction = Contraction(target, tile, place, name, (whole[0], whole[1]))
-        contraction.set_each(name, lambda _: target.broadcast("0.0f"))
-        for condition, window in node.parts:
-            w.line(f"/* {window} */")
-            with w.when(condition):
-                contraction.add(window)
-        if tile.split > 1:
-            contraction.set_each(name, lambda part: f"lane_sum({part}, {tile.split})")
+        if tile.interleaved:
+            accumulators[node] = _accumulate_interleaved(target, node, tile, tile.interleaved, place)
+            continue
+        contraction = _accumulate(target, node, tile, place)
+        accumulators[node] = contraction.name
         if rolled:  # only an array whose every index is known lives in registers, so a loop needs a copy
-            accumulators[node] = done = w.name("done")
-            w.line(f"real {tile.element(done, tile.channels, tile.rows, tile.columns)};")
+            accumulators[node] = done = _declare(target, "done", tile)
             contraction.set_each(done, str)
 
     with (
@@ -86,6 +77,46 @@ def build_update(target: Target, update: Update, tile: Tile, place: Place) -> No
         with w.when(exists & (cell.channel < update.channels if update.channels % tile.channels else TRUE)):
             names = {node: tile.element(name, k, y, x) for node, name in accumulators.items()}
             _finish(target, grouped, cell, Pointwise(target, cell, grouped.roots, names.get))
+
+
+def _whole(target: Target, tile: Tile, place: Place) -> tuple[bool, bool]:
+    sides = zip((tile.rows, tile.columns), target.grid.extents, (1, target.step), strict=True)
+    rows, columns = (not place.loose and (n == 1 or (cells % (n * step)).value == 0) for n, cells, step in sides)
+    return rows, columns
+
+
+def _declare(target: Target, hint: str, tile: Tile) -> str:
+    name = target.w.name(hint)
+    target.w.line(f"real {tile.element(name, tile.channels, tile.rows, tile.columns)};")
+    return name
+
+
+def _accumulate(target: Target, node: Sum, tile: Tile, place: Place) -> Contraction:
+    w = target.w
+    name, *others = names = [_declare(target, "sum", tile) for _ in range(tile.chains)]
+    contraction = Contraction(target, tile, place, name, _whole(target, tile, place), tuple(others))
+    for chain in names:
+        contraction.set_each(chain, lambda _: target.broadcast("0.0f"))
+    for condition, window in node.parts:
+        w.line(f"/* {window} */")
+        with w.when(condition):
+            contraction.add(window)
+    if others:
+        contraction.set_each(name, lambda part: " + ".join(chain + part.removeprefix(name) for chain in names))
+    if tile.split > 1:
+        contraction.set_each(name, lambda part: f"lane_sum({part}, {tile.split})")
+    return contraction
+
+
+def _accumulate_interleaved(target: Target, node: Sum, tile: Tile, registers: Tile, place: Place) -> str:
+    """Returns the name of the sums, with one channel in each register again."""
+    abreast = tile.channels // registers.channels
+    sums = _accumulate(target.interleaved(abreast), node, registers, place).name
+    done = _declare(target, "done", tile)
+    with target.w.unrolled(k=tile.channels, y=tile.rows, x=tile.columns) as (k, y, x):
+        first, left = registers.element(sums, k // abreast, y, x * abreast), registers.columns - x * abreast
+        target.w.line(f"{tile.element(done, k, y, x)} = one_channel(&{first}, {left}, {abreast}, {k % abreast});")
+    return done
 
 
 def _finish(target: Target, update: Update, cell: Cell, pointwise: Pointwise) -> None:

@@ -15,7 +15,7 @@ from napc.codegen.layout import Layout, TargetLayout
 from napc.codegen.loops import gather_sums, summed_windows
 from napc.codegen.plan import BARRIERS, Part, Plan, Steps
 from napc.codegen.tables import Tables
-from napc.codegen.tiles import Machine, Tile, choose_tile, fit
+from napc.codegen.tiles import Machine, Tile, choose_tile, fit, interleave
 from napc.codegen.writer import Writer, identifier
 from napc.ir.index import Int
 from napc.ir.program import Operation, Program, Update
@@ -77,7 +77,9 @@ class Module:
             )
             tile = Tile(min(chosen[0], update.channels), rows, columns)
             return fit(tile, len(sums), machine) or tile
-        return choose_tile(summed_windows(update), len(sums), update.channels, self.usual_shape(update.grid), machine)
+        windows, size = summed_windows(update), self.usual_shape(update.grid)
+        tile = choose_tile(windows, len(sums), update.channels, size, machine)
+        return interleave(tile, windows, update.channels, size, machine) if update.grid.columns.value else tile
 
     def scratch(self, update: Update, copy: Int, copies: Int) -> str:
         """Room for an integer for each cell of an ordered update: one of several such copies."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ _ALIGN = 16  # floats; the widest vector
 
 @dataclass(frozen=True)
 class Packed:
-    """Where weights lie, as [tile of channels, C, rows, columns, phase rows, phase columns, channel in tile]."""
+    """Where weights lie, as [tile of channels, C, rows, columns, phase rows, phase columns, register in tile]."""
 
     offset: int
     strides: tuple[int, ...]  # 0 along an axis that broadcasts
@@ -34,15 +35,16 @@ class Tables:
         self._sums: list[NDArray[Any]] = []
         self.partials = 0  # how many partial sums the correlations leave
 
-    def pack(self, weights: Weights, channels: int, phases: range | None = None) -> Packed:
-        """Arranges weights for tiles of `channels`. With `phases`, those column phases come last, side by
-        side, so that one vector load brings each lane its own weight."""
-        key = weights, channels, phases
+    def pack(self, weights: Weights, registers: int, phases: range | None = None, abreast: int = 1) -> Packed:
+        """Arranges weights for tiles of `registers` with `abreast` channels in each. With `phases`, those column
+        phases lie side by side for each register, so that one vector load brings each lane its own weight."""
+        key, channels = (weights, registers, phases, abreast), registers * abreast
         if key not in self._packed:
             array = self._positions(weights)
             padding = [(0, 0), (0, 0), (0, -array.shape[2] % channels), (0, 0), (0, 0), (0, 0)]
             array = np.pad(array, padding, constant_values=self._parameters)
-            array = array.reshape(*array.shape[:2], -1, channels, *array.shape[3:]).transpose(2, 4, 5, 6, 0, 1, 3)
+            array = array.reshape(*array.shape[:2], -1, registers, abreast, *array.shape[3:])
+            array = array.transpose(2, 5, 6, 7, 0, 1, 3, 4)
             if phases is not None:
                 array = array.take(phases, axis=5, mode="wrap").swapaxes(5, 6)
             strides = [int(np.prod(array.shape[a + 1 :])) * (array.shape[a] > 1) for a in range(7)]
@@ -63,12 +65,14 @@ class Tables:
             self._constants.append(values.astype(np.float32))
         return start + positions.reshape(weights.array.shape)
 
-    def reserve(self, parameters: NDArray[Any], slices: int) -> int:
-        """Room for `slices` partial sums of each of these parameters' gradients (-1 is none's); its offset."""
-        offset, used = self.partials, np.flatnonzero(parameters >= 0)
-        columns = parameters.ravel()[used], offset + used, parameters.size, slices
-        self._sums.append(np.stack(np.broadcast_arrays(*columns), axis=1))
-        self.partials += parameters.size * slices
+    def reserve(self, owners: Sequence[NDArray[Any]], slices: int) -> int:
+        """Room for `slices` parts of some sums; its offset. Each array names a parameter for each sum, or -1."""
+        offset, size = self.partials, owners[0].size
+        for parameters in owners:
+            used = np.flatnonzero(parameters >= 0)
+            columns = parameters.ravel()[used], offset + used, size, slices
+            self._sums.append(np.stack(np.broadcast_arrays(*columns), axis=1))
+        self.partials += size * slices
         return offset
 
     def arrays(self) -> dict[str, NDArray[Any]]:

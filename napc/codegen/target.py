@@ -84,6 +84,7 @@ class Target(ABC):
     """One function's access to memory."""
 
     step = 1  # columns in a register
+    abreast = 1  # and channels
     pointer_type = "cell *"
     rolls_finish = False  # whether a tile's cells are finished in a loop, for the sake of small code
 
@@ -107,6 +108,10 @@ class Target(ABC):
 
     @abstractmethod
     def weight(self, window: Window, cell: Cell, source: Index, row: Index, column: Index) -> str: ...
+
+    def interleaved(self, abreast: int) -> Target:
+        """The same access, for registers that hold this many channels. Only one with several columns has it."""
+        raise AssertionError("a register holds one column")
 
     def at(self, view: View, *place: Index) -> str:
         """A cell, as a pointer that the whole register tile shares and an offset that unrolling settles.
@@ -147,7 +152,7 @@ class Target(ABC):
 
     def weight_offset(self, window: Window, cell: Cell, *tap: Index, phases: range | None = None) -> Int:
         rows, columns = window.axes
-        packed = self.tables.pack(window.weights, cell.width, phases)
+        packed = self.tables.pack(window.weights, cell.width, phases, self.abreast)
         return packed.at(cell.tile, *tap, rows.phase(cell.row), columns.phase(cell.column), cell.lane)
 
     def array_view(self, array: Array) -> View:

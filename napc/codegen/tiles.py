@@ -44,6 +44,8 @@ class Tile:
     columns: int = 1
     unroll: bool = True  # taps are unrolled along the tile's axes, so that neighbours share their loads
     split: int = 1  # threads that share each sum
+    chains: int = 1  # copies of each sum that take turns, so that a product need not wait for the one before
+    interleaved: Tile | None = None  # the registers, if each holds several channels of so many times fewer columns
 
     @property
     def cells(self) -> int:
@@ -62,6 +64,8 @@ class Tile:
         return rows, columns
 
     def __str__(self) -> str:
+        if self.interleaved:
+            return f"{self.interleaved}, each of {self.channels // self.interleaved.channels} channels"
         split = f", each split over {self.split} threads" if self.split > 1 else ""
         return f"{self.channels} x {self.rows} x {self.columns} sums{split}"
 
@@ -76,21 +80,48 @@ def choose_tile(windows: Sequence[Window], sums: int, channels: int, size: Pair,
     """The cheapest tile for an update of `channels` by `size` that has `sums` accumulators for each value."""
     if not windows:
         return Tile()
-    rows, columns = size[0], ceil(size[1] / machine.step)
 
-    def cost(tile: Tile) -> float:
-        count = ceil(channels / tile.channels) * ceil(rows / tile.rows) * ceil(columns / tile.columns)
-        each = sum(_window_cost(window, tile, (rows, columns), machine) for window in windows)
-        finish = tile.channels * tile.cells * (4 + 2 * sums * (tile.split - 1).bit_length())
-        return max(count * tile.split / machine.workers, 1) * (each + finish + 24)
-
-    def excess(tile: Tile) -> float:
-        return max(0, *(_stencil_loads(window, tile) - machine.in_flight for window in windows))
+    def rank(tile: Tile) -> tuple[float, float]:
+        excess = max(0, *(_stencil_loads(window, tile) - machine.in_flight for window in windows))
+        return excess, _tile_cost(tile, windows, sums, channels, size, machine)
 
     widths = {ceil(channels / parts) for parts in range(1, channels + 1)}
     options = product(sorted(k for k in widths if k <= machine.channels), machine.shapes, machine.splits)
     tiles = (fit(Tile(k, y, x, split=split), sums, machine) for k, (y, x), split in options)
-    return min((tile for tile in tiles if tile), key=lambda t: (excess(t), cost(t)), default=Tile(unroll=False))
+    return min((tile for tile in tiles if tile), key=rank, default=Tile(unroll=False))
+
+
+def interleave(plain: Tile, windows: Sequence[Window], channels: int, size: Pair, machine: Machine) -> Tile:
+    """A tile of whole rows whose registers hold several channels each, if that is cheaper than `plain`.
+
+    It is where rows leave much of their last register empty. The sums are sorted back into one channel a register
+    before they are finished, so nothing else knows of it.
+    """
+    if not windows or any(window.span for window in windows):  # the channels of a register share their sources
+        return plain
+    costs = {plain: _tile_cost(plain, windows, 1, channels, size, machine)}
+    for abreast in (2**n for n in range(1, machine.step.bit_length())):
+        step, groups = machine.step // abreast, ceil(channels / abreast)
+        shapes = tuple((rows, ceil(size[1] / step)) for rows, _ in machine.shapes)
+        if shapes[0][1] > machine.registers - 2:
+            break
+        # A source that spans several columns takes a shuffle.
+        load = machine.load + 1 if step > 1 else 1
+        narrow = replace(machine, step=step, shapes=shapes, channels=machine.channels // abreast, load=load, latency=1)
+        inner = choose_tile(windows, 1, groups, size, narrow)
+        inner = replace(inner, chains=max(machine.latency // (inner.channels * inner.cells), 1))
+        tile = Tile(inner.channels * abreast, inner.rows, ceil(size[1] / machine.step), interleaved=inner)
+        sorting = channels * size[0] * (inner.columns + 4 * tile.columns)
+        costs[tile] = _tile_cost(inner, windows, 1, groups, size, narrow) + sorting
+    return min(costs, key=costs.__getitem__)
+
+
+def _tile_cost(tile: Tile, windows: Sequence[Window], sums: int, channels: int, size: Pair, machine: Machine) -> float:
+    rows, columns = size[0], ceil(size[1] / machine.step)
+    count = ceil(channels / tile.channels) * ceil(rows / tile.rows) * ceil(columns / tile.columns)
+    each = sum(_window_cost(window, tile, (rows, columns), machine) for window in windows)
+    finish = tile.channels * tile.cells * (4 + 2 * sums * (tile.split - 1).bit_length())
+    return max(count * tile.split / machine.workers, 1) * (each + finish + 24)
 
 
 def _stencil_loads(window: Window, tile: Tile) -> int:

@@ -186,6 +186,7 @@ class Correlation:
     window: Window
     error: Expr  # reads only its own cell
     active: Int
+    twins: tuple[Weights, ...] = ()  # other weights that have the same gradient
 
     @property
     def channels(self) -> int:
@@ -201,10 +202,12 @@ class Correlation:
 
     @property
     def title(self) -> str:
-        return self.window.weights.name
+        return ", ".join(weights.name for weights in (self.window.weights, *self.twins))
 
     def __str__(self) -> str:
-        return f"correlate if {self.active.bare()}:\n    {self.error} with {self.window}"
+        return f"correlate if {self.active.bare()}:\n    {self.error} with {self.window}" + "".join(
+            f", and for {weights.name}" for weights in self.twins
+        )
 
 
 Operation = Update | Correlation
