@@ -10,13 +10,14 @@ spec -> Network                      napc.spec
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
 from napc.codegen.bundle import make_bundle
 from napc.codegen.layout_file import LayoutSource, load_layout
 from napc.spec import Network, find_weights, initial_parameters, load_network
-from napc_runtime import Net
+from napc_runtime import ArgumentError, Net
 from napc_runtime.parameters import WeightsSource
 
 Document = str | PathLike[str] | Mapping[str, Any]
@@ -37,6 +38,8 @@ def compile(
     random, from `seed`. Kernels are generated and built when a call first needs them. `layout` is a file or a
     mapping that overrides the spec's own. A fault in the spec or the layout raises `SpecError`.
     """
+    if not isinstance(seed, Integral) or seed < 0:
+        raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
     network = spec if isinstance(spec, Network) else load_network(spec, constants)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
     if isinstance(weights, str):

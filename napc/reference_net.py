@@ -32,5 +32,5 @@ class ReferenceNet(Net):
         outputs = reference.run(self._network, arrays, values, sizes.steps, (sizes.height, sizes.width))
         return {name: output if every_step else output[:, -1] for name, output in outputs.items()}
 
-    def _call(self, kind: str, *_: Any, **__: Any) -> dict[str, Any]:
+    def _call(self, *arguments: Any) -> dict[str, Any]:
         raise BackendError("the reference backend has `run` alone; use the backend cpu for gradients and streams")

@@ -35,7 +35,7 @@ def test_a_stage_imports_none_before_it(stage):
 
 def test_the_runtime_imports_nothing_of_the_compiler():
     packages = {name.partition(".")[0] for _, name in imports(ROOT / "runtime")} - sys.stdlib_module_names
-    assert packages <= {"napc_runtime", "numpy", "cupy", "platformdirs", "safetensors"}
+    assert packages <= {"napc_runtime", "numpy", "cupy", "cuda", "platformdirs", "safetensors"}
 
 
 def loaded_by(*words):

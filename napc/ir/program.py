@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from napc.ir.index import TRUE, Int, variable
-from napc.ir.window import Grid, Tensor, Window
+from napc.ir.window import Grid, Tensor, Weights, Window
 from napc.spec.algebra import ZERO, Call, Expr, walk
 from napc.spec.network import Border, Pair
 

@@ -11,6 +11,8 @@ import numpy as np
 from napc_runtime.devices import Cpu, Launcher
 from napc_runtime.errors import BackendError
 
+_INSTALL = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
+
 
 class Gpu(Cpu):
     name, target, integer = "cuda", "cuda", "i"
@@ -20,14 +22,17 @@ class Gpu(Cpu):
         try:
             import cupy
         except ImportError as error:
-            fix = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
-            raise BackendError(f"the cuda backend needs CuPy ({error}); {fix}") from None
+            raise BackendError(f"the cuda backend needs CuPy ({error}); {_INSTALL}") from None
         try:
             cupy.cuda.runtime.getDeviceCount()
             cupy.cuda.nvrtc.getVersion()
         except RuntimeError as error:
             fix = "check that nvidia-smi lists one and that CuPy matches its CUDA version, or use the backend cpu"
             raise BackendError(f"the cuda backend found no GPU that it can use ({error}); {fix}") from None
+        from cuda.pathfinder import find_nvidia_header_directory  # comes with CuPy, which compiles only with these
+
+        if find_nvidia_header_directory("cudart") is None:
+            raise BackendError(f"the cuda backend needs CUDA's headers; {_INSTALL}")
         self.xp = cupy
 
     def facts(self) -> dict[str, int]:

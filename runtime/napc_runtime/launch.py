@@ -21,6 +21,7 @@ Run = Callable[[Any, Mapping[str, Any], Mapping[str, Any]], None]  # parameters,
 
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
 MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
+_MOST_OWNED = 16 << 20  # bytes of such copies that one kind of call may keep
 
 
 @lru_cache(4096)
@@ -123,7 +124,7 @@ class Executor:
         plan = code.plan
         sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
         for departure in departures(self.bundle.manifest, device.target, name, sum(sizes.values())):
-            warnings.warn(departure, stacklevel=5)
+            warnings.warn(departure, stacklevel=6)
         if (needed := sum(sizes.values()) + results) > memory:
             call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
             raise ArgumentError(
@@ -161,6 +162,9 @@ class Executor:
 
         def run_recorded(parameters: Any, read: Mapping[str, Any], written: Mapping[str, Any]) -> None:
             """A recording holds addresses, so it works on arrays of its own."""
+            if not owned and sum(array.nbytes for array in (*read.values(), *written.values())) > _MOST_OWNED:
+                run(parameters, read, written)
+                return
             kernels.pack(parameters)
             if not owned:
                 owned.update({symbol: device.xp.empty_like(array) for symbol, array in {**read, **written}.items()})

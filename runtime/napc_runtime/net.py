@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -40,7 +40,9 @@ class Net:
 
     def __init__(self, bundle: Bundle, backend: str, weights: WeightsSource | None, threads: int | None) -> None:
         self.bundle, manifest = bundle, bundle.manifest
-        self._device = open_device(backend, threads)
+        # A network without a gradient updates a cell at a time, which would leave a GPU to a single thread.
+        is_serial = all(plan["entry"] != "gradient" for plan in manifest["plans"])
+        self._device = open_device("cpu" if backend == "auto" and is_serial else backend, threads)
         self._local = threading.local()
         self.backend, self.threads = self._device.name, self._device.threads
         self.name: str = manifest["name"]
@@ -114,13 +116,24 @@ class Net:
     def __repr__(self) -> str:
         return f"<napc network {self.name} on {self.backend}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a network cannot be pickled or copied; compile or load another, with weights=net.parameters")
+
     def _vector(self, parameters: Any) -> Any:
         vector, shape = as_float32(parameters, "parameters", self.backend), self._parameters.vector.shape
         if vector.shape != shape:
             raise ArgumentError(f"parameters has shape {list(vector.shape)}; expected {list(shape)}")
         return vector
 
-    def _call(
+    def _call(self, *arguments: Any) -> dict[str, Any]:
+        """A call is checked against all of the device's memory, of which other programs may hold much."""
+        try:
+            return self._execute(*arguments)
+        except MemoryError as error:
+            self._local.__dict__.clear()
+            raise ArgumentError(f"the device is out of memory ({error}); pass fewer or smaller images") from None
+
+    def _execute(
         self,
         kind: str,
         inputs: Arrays,

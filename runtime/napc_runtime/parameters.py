@@ -68,7 +68,9 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
 
     def _checked(self, name: str, value: Any) -> NDArray[Any]:
         shape = self[name].shape
-        array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+        if hasattr(value, "__cuda_array_interface__"):
+            value = value.cpu() if hasattr(value, "cpu") else value.get()  # PyTorch's, or CuPy's
+        array = np.asarray(value)
         if array.shape != shape:
             raise ArgumentError(f'parameter "{name}" has shape {list(shape)}, but got {list(array.shape)}')
         if array.dtype.kind not in "fiu":
@@ -89,7 +91,9 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
 
     def load(self, source: WeightsSource) -> None:
         """Takes all parameters from a weights file or a mapping, or none if it does not fit."""
-        values = source if isinstance(source, Mapping) else read_weights(Path(source))[0]
+        if not isinstance(source, Mapping | str | os.PathLike):
+            raise ArgumentError(f"weights are a file, or arrays by name such as net.parameters; got {source!r}")
+        values = source if isinstance(source, Mapping) else read_parameters(Path(source))
         where = "the weights" if isinstance(source, Mapping) else f"the weights in {source}"
         odd = {
             "lack": [n for n in self if n not in values],
@@ -110,6 +114,13 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
 
 class _UnknownParameterError(ArgumentError, KeyError):
     __str__ = ArgumentError.__str__
+
+
+def read_parameters(path: Path) -> dict[str, NDArray[Any]]:
+    arrays, metadata = read_weights(path)
+    if "napc_checkpoint" in metadata:
+        raise BundleError(f"{path} is a checkpoint, for --resume; pass the weights file that lies beside it")
+    return arrays
 
 
 def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:

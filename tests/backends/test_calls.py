@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import napc
 from cases import relative_error
 from napc.codegen.layout import Layout
-from napc_runtime import devices, toolchain
+from napc_runtime import devices, gpu, launch, toolchain
 from plans import BACKENDS, CPU_PLANS, NO_GPU, SIM_PLANS, compile_plan, one_layer
 
 STATE = {
@@ -71,6 +72,43 @@ def test_a_call_past_the_memory_is_refused_before_allocating(net):
         napc.ArgumentError, match=r"100 examples of 500 by 600 pixels over 10000000 steps need [\d,.]+ GiB"
     ):
         run(net, np.zeros((100, 1, 500, 600), np.float32), steps=10**7, every_step=True)
+
+
+def test_memory_that_others_hold_gives_a_refusal_and_the_network_goes_on(monkeypatch):
+    def allocate(device, size):
+        raise MemoryError("none is free")
+
+    net, image = napc.compile(SPEC, "cpu"), random(1, 1, 5, 6)
+    before = run(net, image)
+    with monkeypatch.context() as patched:
+        patched.setattr(devices.Cpu, "allocate", allocate)
+        with pytest.raises(napc.ArgumentError, match=r"out of memory \(none is free\); pass fewer or smaller images"):
+            run(net, random(1, 1, 50, 60))
+    assert (run(net, image) == before).all()
+
+
+def test_large_arrays_are_not_copied_for_a_recording(monkeypatch):
+    arguments = {"image": random(2, 1, 9, 7)}, {"out": random(2, 2, 9, 7)}
+    recorded = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
+    monkeypatch.setattr(launch, "_MOST_OWNED", 100)
+    monkeypatch.setattr(devices.Cpu, "record", lambda *_: None)
+    direct = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
+    assert (direct[0].vector == recorded[0].vector).all() and (direct[1]["image"] == recorded[1]["image"]).all()
+
+
+def test_what_a_network_cannot_be_made_from(net):
+    for options, message in (({"seed": -1}, "from 0 up"), ({"seed": None}, "got None"), ({"weights": net}, "by name")):
+        with pytest.raises(napc.ArgumentError, match=message):
+            napc.compile(SPEC, "cpu", **options)
+    with pytest.raises(TypeError, match=r"cannot be pickled or copied; .* weights=net\.parameters"):
+        deepcopy(net)
+
+
+def test_auto_keeps_a_cell_by_cell_update_off_the_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(gpu, "Gpu", devices.Simulated)
+    chosen = [napc.compile(one_layer(STATE | {"count": 1, "update": mode})).backend for mode in ("parallel", "scan")]
+    assert chosen == ["cuda-sim", "cpu"]
 
 
 def test_any_arrangement_of_an_array_acts_as_its_contiguous_copy(net):
