@@ -20,7 +20,9 @@ from napc_runtime.errors import ArgumentError
 Planes = NDArray[np.float32]
 
 _LUMA = (299, 587, 114)  # Rec. 601, in thousandths: whole numbers keep grey pixels exact
+_SIGNATURE = "napc"  # by which a result is told from an original
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    "GIF": {"comment": _SIGNATURE},
     "PNG": {"compress_level": 1, "compress_type": zlib.Z_RLE},  # quick, and small on photographs
     "JPEG": {"quality": 95},
 }
@@ -31,18 +33,40 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
+def is_picture(path: Path) -> bool:
+    """By its name. A phone's HEIC files count, so that they are reported as unreadable and not passed over."""
+    suffix = path.suffix.lower()
+    return suffix in (".npy", ".heic", ".heif") or Image.registered_extensions().get(suffix) in Image.OPEN
+
+
+def is_original(path: Path) -> bool:
+    """Whether this is a picture that napc did not write, as far as its format can tell."""
+    try:
+        with path.open("rb") as file, Image.open(file, formats=("PNG", "JPEG", "TIFF", "GIF", "WEBP")) as image:
+            return image.info.get("comment") != _SIGNATURE.encode() and image.getexif().get(Tag.Software) != _SIGNATURE
+    except UnidentifiedImageError:
+        return False
+    except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError):
+        return path.is_file()
+
+
 def read_picture(path: str | PathLike[str], channels: int) -> Planes:
     """A picture as a viewer shows it on white, from 0 to 1. Floats (.npy, TIFF) keep their values.
 
     Colour into one channel is luma; grey into three is repeated.
     """
-    path = Path(path)
+    return read_planes(Path(path), channels)[0]
+
+
+def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
+    """As `read_picture`, and whether the file holds shades from black to white, not floats."""
     try:
         samples, white = (_read_array(path), 1) if path.suffix.lower() == ".npy" else _read_image(path)
     except UnidentifiedImageError:
         raise ArgumentError(f"{path}: not a picture in a known format, such as PNG, JPEG or TIFF") from None
     except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
         raise ArgumentError(f"{path}: cannot be read: {_reason(error)}") from None
+    has_shades = white != 1
     if (len(samples), channels) == (3, 1):
         exact = np.float32 if samples.dtype == np.uint8 else np.float64
         luma = np.zeros(samples.shape[1:], exact)
@@ -58,7 +82,7 @@ def read_picture(path: str | PathLike[str], channels: int) -> Planes:
         )
     planes = np.empty(samples.shape, np.float32)
     np.divide(samples, white, out=planes)
-    return planes
+    return planes, has_shades
 
 
 def _read_array(path: Path) -> NDArray[Any]:
@@ -143,14 +167,17 @@ def write_picture(path: str | PathLike[str], array: ArrayLike, range: tuple[floa
         if suffix == ".npy":
             np.save(file, planes)
         else:
-            _draw(planes, *range).save(file, **_SAVE_OPTIONS.get(kind, {}))
+            exif = Image.Exif()
+            exif[Tag.Software] = _SIGNATURE
+            _draw(planes, *range).save(file, exif=exif, **_SAVE_OPTIONS.get(kind, {}))
 
 
 def write_animation(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
     """Write RGB frames `[H, W, 3]`, whole or not at all, as a GIF that loops and rests on the last."""
     first, *rest = map(Image.fromarray, frames)
     with _replacing(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=[400] * len(rest) + [2000], loop=0)
+        durations = [400] * len(rest) + [2000]
+        first.save(file, save_all=True, append_images=rest, duration=durations, loop=0, **_SAVE_OPTIONS["GIF"])
 
 
 @contextmanager

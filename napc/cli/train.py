@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,7 @@ def train(
     targets: Annotated[list[str] | None, _data_option("--target", "What an output should become.")] = None,
     masks: Annotated[list[str] | None, _data_option("--mask", "How much each cell of a target counts.")] = None,
     out: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The weights; by default NAME.safetensors.")
+        Path | None, typer.Option("-o", "--out", metavar="FILE", help="The weights; by default NAME.safetensors.")
     ] = None,
     degrade: Annotated[
         list[str] | None,
@@ -114,6 +115,8 @@ def train(
         print(f"{_STOPS[result.stopped]} after {options.counted(last.update, 'update')} in {last.seconds:.1f} s.")
         print(f"Kept {describe(result.best)}")
         print(f"Wrote {out}, and beside it the checkpoint, the log and the plot.")
+        if last.update and not result.best.update:
+            print("warning: no update did better than the starting weights; try a lower --rate", file=sys.stderr)
     if result.stopped == "interrupted":
         raise KeyboardInterrupt
 

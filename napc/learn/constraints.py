@@ -12,7 +12,7 @@ from napc.learn.config import Recipe, matching
 from napc.spec import Network, find_weights
 from napc.spec.network import Parameter
 from napc_runtime import ArgumentError, BundleError, Net
-from napc_runtime.parameters import read_weights
+from napc_runtime.parameters import read_parameters
 
 
 def load_start(net: Net, recipe: Recipe) -> None:
@@ -22,7 +22,7 @@ def load_start(net: Net, recipe: Recipe) -> None:
             raise ArgumentError("`take` picks parameters from weights, and there are none; pass --weights FILE")
         return
     given = isinstance(recipe.weights, Mapping)
-    stored = recipe.weights if given else read_weights(find_weights(recipe.weights))[0]
+    stored = recipe.weights if given else read_parameters(find_weights(recipe.weights))
     for name in matching(recipe.take, net.parameters):
         if name not in stored:
             raise BundleError(f'the starting weights lack "{name}"; narrow `take` so that it leaves that out')

@@ -22,6 +22,7 @@ Numbers = NDArray[np.intp]
 
 _WHOLE_UP_TO = 256 * 256  # pixels, or the spec's size if that is more; a batch of larger pictures gets patches
 _MOST_HELD_OUT = 1000
+_MOST_SHRINKING = 4  # times that a small picture may shorten the sides of all patches unasked
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ class Dataset:
         inputs, targets, masks = (
             {name: self._cut(column, numbers, corners) for name, column in self.columns[role].items()} for role in ROLES
         )
-        return Batch(inputs | {name: next(iter(targets.values())) for name in self.copied}, targets, masks)
+        inputs |= {name: next(iter(targets.values())) for name in self.copied}  # from 0 to 1, as `napc run` feeds it
+        for name, column in self.columns["targets"].items():
+            if column.range != (0, 1):
+                targets[name] = column.range[0] + (column.range[1] - column.range[0]) * targets[name]
+        return Batch(inputs, targets, masks)
 
     def _cut(self, column: Column, numbers: Numbers, corners: Numbers | None) -> NDArray[np.float32]:
         examples, scale = column.examples, column.scale
@@ -106,6 +111,12 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
     scales = [entry["scale"] for entry in net.inputs.values() if entry["scale"]]
     unit = lcm(*scales, *(column.scale or 1 for column in spatial))
     patch = _patch(net, recipe.patch, sizes, unit, min(scales, default=1))
+    if patch and recipe.patch is None and (_MOST_SHRINKING * np.array(patch) < _usual(net, sizes)).any():
+        number = int((sizes / _usual(net, sizes)).min(axis=1).argmin())
+        raise ArgumentError(
+            f"{spatial[0].example(number)} is only {_words(sizes[number])} pixels, and all examples would be cut to "
+            "patches that small; leave it out, or set `patch`"
+        )
     if patch and (small := (sizes < patch).any(axis=1)).any():
         number = int(small.argmax())
         example = spatial[0].example(number) if spatial else "an example"
@@ -178,6 +189,11 @@ def _patch(net: Net, wanted: Pair | None, sizes: Numbers, unit: int, input_scale
     elif any(side % input_scale for side in wanted):
         raise ArgumentError(f"a patch of {_words(wanted)} cuts the input's cells; use multiples of {input_scale}")
     return None if (sizes == wanted).all() else wanted
+
+
+def _usual(net: Net, sizes: Numbers) -> Numbers:
+    """The patch that the examples would get without the smaller half."""
+    return np.asarray(np.minimum(net.size, np.sort(sizes, axis=0)[len(sizes) // 2]))
 
 
 def _words(size: Any) -> str:

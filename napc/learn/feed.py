@@ -19,9 +19,10 @@ from napc.learn.batch import Batch, Transform, join
 from napc.learn.config import Recipe, by_name
 from napc.learn.dataset import Dataset, Numbers, read_dataset
 from napc.learn.degrade import degrade
-from napc.learn.ranks import Ranks
+from napc.learn.ranks import Ranks, to_host
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import arrays_of, full_shape
+from napc_runtime.devices import Cpu
 
 _SPLIT, _ORDER, _BLOCK, _HELD_OUT = range(4)  # a stream of random numbers for each purpose
 _BLOCK_VALUES = 1 << 18  # enough to hide NumPy's cost for each call, and few enough to stay in a core's cache
@@ -55,7 +56,7 @@ def open_data(
     def degraded(batch: Batch, random: np.random.Generator) -> Batch:
         if own_degrade is not None:
             return as_batch(own_degrade(_unshared(batch), random), net, "degrade", recipe)
-        inputs = {name: degrade(batch.inputs[name], steps, random) for name, steps in recipe.degrade.items()}
+        inputs = {name: degrade(to_host(batch.inputs[name]), steps, random) for name, steps in recipe.degrade.items()}
         return batch._replace(inputs=batch.inputs | inputs)
 
     def prepared(batch: Batch, random: np.random.Generator) -> Batch:
@@ -113,7 +114,14 @@ class _Stream:
         self._reshuffles = self._renew == 1 and self._first == self._final
         self._order = lru_cache(2)(self._shuffle)
         unit = min(self._first, _BLOCK_EXAMPLES)
-        self._block_size = unit * max(1, _BLOCK_VALUES // (unit * _values(dataset, prepare)))
+        values = _values(dataset, prepare)
+        # The blocks, and the batch that is joined from them.
+        if (needed := 2 * 4 * values * self._final // ranks.count) > (memory := Cpu(1).memory()):
+            raise ArgumentError(
+                f"a batch of {self._final:,} examples needs {needed / 2**30:,.1f} GiB, and this machine has "
+                f"{memory / 2**30:,.1f} GiB; lower `batch`"
+            )
+        self._block_size = unit * max(1, _BLOCK_VALUES // (unit * values))
         self._blocks: dict[int, Batch] = {}
 
     def draw(self, last: tuple[int, int], progress: float) -> Draw:

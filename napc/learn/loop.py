@@ -26,7 +26,7 @@ from napc.learn.progress import Display
 from napc.learn.ranks import Ranks, to_host
 from napc.learn.rules import Unsupervised
 from napc.learn.state import Record, State, write_checkpoint
-from napc_runtime import BackendError, NapcError, Net
+from napc_runtime import ArgumentError, BackendError, NapcError, Net
 
 Stop = Literal["updates", "minutes", "patience", "data", "interrupted", "failed"]
 
@@ -34,6 +34,7 @@ _VALIDATION_SPACING = 40  # examples trained on for each one validated, which ke
 _FEWEST_BETWEEN, _FEWEST_RECORDS = 50, 10
 _CLIPPED_AT, _NORM_KEPT = 2, 0.95  # times the usual norm; the share of it that an update keeps
 _ROUNDING = 1e-9  # 1 / 49 * 49 is less than 1
+_SAME_LOSS = 1e-3  # a relative difference that other backends and threads stay well within
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ class Loop:
         saved_at, every = -math.inf, self._validate_every()
         good, seen = copy(state), self.data.validation
         with _held_signals() as signals, np.errstate(all="ignore"):  # a NaN is reported below, with its cause
-            if not state.history:
+            if state.history:
+                self._check_resumed()
+            else:
                 self._record()
             while True:
                 seconds = state.seconds if started is None else time.monotonic() - started
@@ -83,7 +86,7 @@ class Loop:
                 loss, gradient = self._gradient(draw.batch)
                 started = time.monotonic() - state.seconds if started is None else started
                 self.constraints.adjust(gradient, state.parameters)
-                loss, norm = float(loss), math.sqrt(self.objective.xp.einsum("i,i", gradient, gradient))
+                loss, norm = float(loss), math.sqrt((gradient * gradient).sum())
                 if not math.isfinite(loss + norm):
                     raise self._failure(draw.batch, good, seen)
                 # Here, and not after the move, so that a checkpoint holds parameters that are known to work.
@@ -95,6 +98,19 @@ class Loop:
                 self.display.advanced(state, loss, max(self._scheduled(), self._time_used()))
                 if state.update % every == 0:
                     self._record()
+
+    def _check_resumed(self) -> None:
+        """Later validations are compared with the stored best, so they have to measure the same thing."""
+        if not self.data.validation:
+            return
+        state = self.state
+        stored, first = (state.history[n].validation_loss for n in (state.best, 0))
+        found = self.objective.scores(self.data.validation, state.best_parameters).loss
+        if abs(found - stored) > _SAME_LOSS * (stored + _SAME_LOSS * first):
+            raise ArgumentError(
+                f"cannot resume: the best weights had a validation loss of {stored:.4g} and now have {found:.4g}, so "
+                "the spec, its constants or the data have changed; restore them, or start a new run with --weights"
+            )
 
     def _gradient(self, batch: Batch) -> tuple[Any, Any]:
         if self.rule is None:

@@ -8,6 +8,7 @@ import os
 import re
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from napc.images import read_picture
+from napc.images import is_picture, read_planes
 from napc_runtime import ArgumentError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -31,6 +31,7 @@ class Column:
     scale: int | None  # of its layer
     white: int = 1  # the stored value that stands for 1
     files: Mapping[str, Path] | None = None  # for pictures, by the names that pair them, in order
+    range: tuple[float, float] = (0, 1)  # what 0 and 1 become in a target, which undoes how an output is drawn
 
     def example(self, number: int) -> str:
         return str(list(self.files.values())[number]) if self.files else f"example {number} of {self.what}"
@@ -39,14 +40,20 @@ class Column:
 def read_column(source: Any, role: str, name: str, described: Mapping[str, Any]) -> Column:
     """`role` is input, target or mask, and `described` the network's entry for that input or output."""
     what = f'{role} "{name}"'
+    drawn = tuple(described["range"]) if role == "target" else (0, 1)
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
         what += f" in {path}"
         if (files := _picture_files(path)) is not None:
-            low, high = described["range"] if role == "target" else (0, 1)  # undoes how an output is drawn
             channels = 1 if role == "mask" else described["channels"]
-            pictures = [low + (high - low) * read_picture(file, channels) for file in files.values()]
-            return _checked(Column(what, pictures, described["scale"], files=files), role, described)
+            pictures, shaded = zip(*(read_planes(file, channels) for file in files.values()), strict=True)
+            if drawn != (0, 1) and len(set(shaded)) > 1:
+                raise ArgumentError(
+                    f"{what} mixes pictures, whose black and white become {list(drawn)}, with floats, which keep "
+                    "their values; convert the examples to one kind"
+                )
+            column = Column(what, pictures, described["scale"], 1, files, drawn if shaded[0] else (0, 1))
+            return _checked(column, role, described)
         source = _read_array(path, name)
     try:
         # Examples in a list may differ in size.
@@ -56,7 +63,8 @@ def read_column(source: Any, role: str, name: str, described: Mapping[str, Any])
         raise ArgumentError(f"{what} is not an array of numbers in the computer's main memory: {error}") from None
     arrays, white = _scaled([_with_all_axes(array, what, role, described) for array in arrays], what)
     examples = [array[0] for array in arrays] if is_list else arrays[0]
-    return _checked(Column(what, examples, described["scale"], white), role, described)
+    column = Column(what, examples, described["scale"], white, range=drawn if white != 1 else (0, 1))
+    return _checked(column, role, described)
 
 
 def read_idx(path: Path) -> NDArray[Any]:
@@ -71,23 +79,28 @@ def read_idx(path: Path) -> NDArray[Any]:
 
 def _picture_files(path: str) -> dict[str, Path] | None:
     """The pictures of a folder by their stems, or of a pattern by what its * stands for. None for an array's file."""
-    suffixes = Image.registered_extensions()
     before, star, after = Path(path).name.partition("*")
     if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it does not raise on a name that is too long)
         folder, before, after = Path(path), "", ""
     elif star:
         folder = Path(path).parent
     else:
-        return {"": Path(path)} if Path(path).suffix.lower() in suffixes else None
-    files: dict[str, Path] = {}
+        return {"": Path(path)} if is_picture(Path(path)) and not path.lower().endswith(".npy") else None
+    namesakes = defaultdict(list)
     for file in folder.glob(f"{glob.escape(before)}*{glob.escape(after)}"):
-        if file.suffix.lower() in (*suffixes, ".npy") and not file.name.startswith(".") and not file.is_dir():
+        if is_picture(file) and not file.name.startswith(".") and not file.is_dir():
             key = (file.name.removesuffix(after) if Path(f"_{after}").suffix else file.stem).removeprefix(before)
-            if files.setdefault(key, file) != file:
-                raise ArgumentError(f"{files[key]} and {file} have the same name, so they cannot be paired; move one")
+            namesakes[key].append(file)
+    # a.png and a.jpg keep their suffixes.
+    files = {key + file.suffix * (len(same) > 1): file for key, same in namesakes.items() for file in same}
     if not files:
         raise ArgumentError(f"{path}: there is no picture here; name a folder of PNG, JPEG, TIFF or .npy files")
-    return dict(sorted(files.items()))
+    return {key: files[key] for key in sorted(files, key=_counting)}
+
+
+def _counting(name: str) -> tuple[list[int | str], str]:
+    """Sorts 9 before 10, as the rows of an array that goes with the pictures are."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
 def _read_array(path: str, name: str) -> NDArray[Any]:

@@ -132,6 +132,15 @@ def test_earlier_files_are_replaced_only_when_asked(out):
     assert (train(out=out, seed=1, overwrite=True).net.parameters.vector == stored(out)).all()
 
 
+def test_resuming_with_other_data_or_another_network_is_refused(out):
+    train(out=out)
+    before, other = {path: path.read_bytes() for path in out.parent.iterdir()}, deepcopy(SPEC)
+    other["layers"][0]["features"][1]["transfer"] = "tanh"
+    for change in ({"targets": pictures() / 2}, {"spec": other}):
+        assert "its constants or the data have changed" in refusal(out=out, resume=True, updates=20, **change)
+    assert {path: path.read_bytes() for path in out.parent.iterdir()} == before
+
+
 def test_checkpoints_and_weights_that_do_not_fit(out):
     def resuming(**settings):
         return refusal(napc.BundleError, out=out, resume=True, **settings)
@@ -141,6 +150,7 @@ def test_checkpoints_and_weights_that_do_not_fit(out):
     other["layers"][0]["features"][1]["projections"]["input"]["window"] = 5
     mismatch = 'another network: parameter "pixels.state.input.weights" has shape [2, 1, 5, 5], but got [2, 1, 3, 3]'
     assert mismatch in resuming(spec=other) and mismatch in refusal(napc.BundleError, spec=other, weights=out)
+    assert "is a checkpoint, for --resume" in refusal(napc.BundleError, weights=checkpoint)
     arrays, metadata = read_weights(checkpoint)
     write_weights(checkpoint, arrays, metadata | {"napc_checkpoint": "2"})
     assert "has checkpoint format 2, and this napc reads up to 1; upgrade napc" in resuming()

@@ -62,6 +62,44 @@ def test_a_pictured_target_spans_its_features_range(tmp_path):
     save(tmp_path / "a.png", np.eye(6, 8) * 255)
     (batch,) = draws(data_of(spec, inputs=tmp_path / "a.png", targets=tmp_path / "a.png"), 1)
     assert (batch.targets["clean"] == 2 * batch.inputs["image"] - 1).all()
+    for source in (tmp_path / "a.png", np.uint8(np.eye(6, 8)[None] * 255)):
+        batch = next(draws(data_of(spec, targets=source, degrade=[{"clip": [-9, 9]}]), 1))
+        assert (batch.inputs["image"] == np.eye(6, 8)).all() and (batch.targets["clean"] == 2 * np.eye(6, 8) - 1).all()
+
+
+def test_a_target_of_floats_keeps_its_values_in_any_range(tmp_path):
+    spec, values = deepcopy(SPEC), np.eye(6, 8, dtype=np.float32) - 0.25
+    spec["layers"][0]["features"][1]["range"] = [-1, 1]
+    np.save(tmp_path / "a.npy", values)
+    Image.fromarray(values).save(tmp_path / "b.tif")
+    for source in (tmp_path, np.stack([values, values])):
+        (batch,) = draws(data_of(spec, inputs=source, targets=source, validation=0), 1)
+        assert (batch.targets["clean"] == values).all()
+    save(tmp_path / "c.png", np.eye(6, 8))
+    with pytest.raises(ArgumentError, match=r"mixes pictures, whose black and white become \[-1.*with floats"):
+        data_of(spec, inputs=tmp_path, targets=tmp_path)
+
+
+def test_numbered_pictures_pair_with_an_arrays_rows(tmp_path):
+    for number in range(12):
+        save(tmp_path / f"scan {number}.png", np.full((6, 8), number))
+    (tmp_path / "notes.pdf").write_text("not a picture")
+    batch = whole(inputs=tmp_path, targets=numbered(12))
+    np.testing.assert_allclose(255 * batch.inputs["image"], batch.targets["clean"], atol=1e-4)
+
+
+def test_namesakes_pair_by_their_suffixes(tmp_path):
+    for name, level in (("a.png", 0), ("a.tif", 255)):
+        save(tmp_path / name, np.full((6, 8), level))
+    assert numbers(whole(inputs=tmp_path, targets=tmp_path)) == [0, 1]
+
+
+def test_one_tiny_picture_does_not_shrink_all_patches_unasked(tmp_path):
+    for name, shape in (("a.png", (20, 30)), ("b.png", (9, 9)), ("spacer.gif", (1, 1))):
+        save(tmp_path / name, np.zeros(shape))
+    with pytest.raises(ArgumentError, match=r"spacer\.gif is only 1 by 1 pixels, and all examples would be cut"):
+        data_of(inputs=tmp_path, targets=tmp_path)
+    assert next(draws(data_of(inputs=tmp_path, targets=tmp_path, patch=1), 1)).inputs["image"].shape[2:] == (1, 1)
 
 
 def test_pictures_of_many_sizes_give_patches_that_line_up_across_scales(tmp_path):
@@ -130,6 +168,7 @@ def spoilt(value):
         ({"masks": {"kind": np.ones(24)}}, 'output "kind" has a mask but no target'),
         ({"targets": {"kind": np.arange(24)}}, "has the labels 0 to 23, and there are 3 channels"),
         ({"validation": 24}, "validation takes 24 of the 24 examples"),
+        ({"batch": 10**12, "degrade": NOISE}, r"a batch of 1,000,000,000,000 examples needs .* GiB.*lower `batch`"),
         ({"patch": 7}, "is 6 by 8 pixels, less than 7 by 7; lower `patch`"),
     ],
 )
@@ -144,7 +183,7 @@ def test_arrays_that_do_not_fit(settings, message):
         ("missing", "missing: cannot be read: No such file"),
         ("empty", "empty: there is no picture here"),
         ("more", r"more/b\.png has no partner among the target"),
-        ("twice", "have the same name, so they cannot be paired"),
+        ("twice", r"twice/a\.jpg has no partner among the target"),
         ("broken", r"a\.png: not a picture"),
         ("text", "text: cannot be read: it is not a picture, a .npy or .npz file, or IDX"),
         ("short", "short: cannot be read: cannot reshape"),

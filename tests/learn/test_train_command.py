@@ -30,6 +30,11 @@ def test_two_folders_give_weights_that_run(tmp_path, monkeypatch):
     succeed("run", "spec.yaml", "noisy/0.png", "-o", "out", "--weights", "tiny.safetensors", "--backend", "cpu")
 
 
+def test_a_run_that_never_improves_says_so():
+    words = ["--target", "clean.npy", "--degrade", "noise=0.3", "--updates", 3, "--rate", 1000, "--backend", "cpu"]
+    assert "warning: no update did better than the starting weights" in call("train", "spec.yaml", *words).err
+
+
 def test_flags_the_section_and_python_agree(tmp_path):
     (tmp_path / "spec.yaml").write_text(TEXT + "train: {targets: clean.npy, rate: 0.05, batch: 3}")
     flags = ["--degrade", "noise=3e-1", "--batch", 8, "--with", "freeze=[top, coarse]", "--updates", 12]
