@@ -60,6 +60,8 @@ def export(
     network, chosen = options.read_network(spec, settings), options.choose_weights(spec, weights)
     if kind is Format.onnx:
         path = out or Path("build", f"{network.name}.onnx")
+        if path.suffix.lower() != ".onnx":
+            raise ArgumentError(f"{path}: the model is an .onnx file; end the name in that")
         _export_model(network, chosen, path, steps)
         print(f"Wrote {path}.")
         return

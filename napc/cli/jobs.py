@@ -1,18 +1,16 @@
 """Which pictures `napc run` reads together, and where their results go. No result lands on another file
-of the same call."""
+of the same call, or on a picture from elsewhere."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-
+from napc.images import is_original, is_picture
 from napc_runtime import ArgumentError
 from napc_runtime.arguments import unknown
 
@@ -37,7 +35,7 @@ def plan_jobs(
         is_file = False
     elif len(groups) > 1 or any(os.path.isdir(path) for paths in named.values() for path in paths):  # noqa: PTH112
         is_file = False
-        if place.suffix.lower() in _suffixes():
+        if is_picture(place):
             raise ArgumentError(f"{out} names one file, but these inputs need a folder; pass -o DIR")
     else:
         is_file = bool(place.suffix)
@@ -62,6 +60,8 @@ def plan_jobs(
     for path, identity in _existing(path for job in jobs for path in job.results.values()):
         if identity in read:
             raise ArgumentError(f"{path} is an input, and a result would overwrite it; pass another -o")
+        if path.is_file() and is_original(path):
+            raise ArgumentError(f"{path} is a picture that napc did not write; move it away, or pass another -o")
     return jobs
 
 
@@ -89,11 +89,6 @@ def _by_input(words: Sequence[str], inputs: Sequence[str]) -> dict[str, list[Pat
     return named
 
 
-@cache
-def _suffixes() -> set[str]:
-    return {".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
-
-
 def _expand(paths: Iterable[Path]) -> list[Path]:
     """Each folder gives way to the pictures that lie directly in it."""
     files = []
@@ -106,7 +101,7 @@ def _expand(paths: Iterable[Path]) -> list[Path]:
         except OSError as error:
             raise ArgumentError(f"{path}: cannot be read: {error.strerror}") from None
         visible = [entry for entry in entries if not entry.name.startswith(".")]
-        if not (pictures := [e for e in visible if e.suffix.lower() in _suffixes() and not e.is_dir()]):
+        if not (pictures := [e for e in visible if is_picture(e) and not e.is_dir()]):
             raise ArgumentError(f"{path}: no picture lies directly in this folder")
         files += pictures
     return list(dict.fromkeys(files))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -98,6 +99,8 @@ def _process(net: Net, compute: Compute, job: Job) -> None:
     for (name, frame), path in job.results.items():
         frames = results[name].reshape(-1, *results[name].shape[-3:])
         write_picture(path, frames[frame], net.outputs[name]["range"])
+        if math.isnan(frames[frame].min()):
+            print(f"warning: {path}: the result holds NaNs, which a picture shows as black", file=sys.stderr)
 
 
 def read_input(net: Net, name: str, path: Path) -> Any:

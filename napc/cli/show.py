@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -67,7 +68,8 @@ def show(
     from napc.show.recording import probed
 
     network = options.read_network(spec, settings)
-    if out is None or not (pictures or Path(out).suffix):  # in a folder, a picture would lend its name
+    if out is None or not (pictures or os.path.splitext(out)[1]):  # noqa: PTH122 (Path's drops the slash of v1.2/)
+        # In a folder, a picture would lend its name.
         out = str(Path(out or "build", f"{network.name}.png"))
     wanted = _views(views, bool(pictures), weights is not None, Path(out).suffix.lower() == ".gif")
     features = _features(network, only)

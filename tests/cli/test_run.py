@@ -138,6 +138,28 @@ def test_a_name_that_the_terminal_cannot_show(monkeypatch):
     assert terminal.buffer.getvalue() == b"out/\\xe9.png\n" and Path("out/é.png").exists()
 
 
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "gif", "webp"])
+def test_a_result_replaces_an_earlier_result_but_no_original(suffix):
+    write_noise("a.bmp")
+    write_noise(f"a.{suffix}", seed=1)
+    before = contents(".")
+    assert f"a.{suffix} is a picture that napc did not write" in refusal(*ADD, "a.bmp", "-o", f"a.{suffix}")
+    assert "napc did not write" in refusal("show", "adder.yaml", "-o", f"a.{suffix}")
+    assert contents(".") == before
+    Path(f"out.{suffix}").touch()  # as a script's temporary file is
+    for _ in range(2):
+        succeed(*ADD, "a.bmp", "-o", f"out.{suffix}")
+
+
+def test_nans_and_a_phones_pictures_do_not_pass_in_silence():
+    write_noise("in/a.png")
+    np.save("in/b.npy", np.full((2, 2), np.nan))
+    Path("in/c.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    status, out, err = call(*ADD, "in", "-o", "out")
+    assert status == 2 and out.startswith("2 of 3 pictures done")
+    assert "out/b.png: the result holds NaNs" in err and "c.HEIC: not a picture in a known format" in err
+
+
 def test_namesakes_do_not_overwrite_each_other():
     names = {"x/a.png": "a.png", "x/a.tif": "a.tif", "y/A.png": "A.png.2", "y/a.png.bmp": "a.png.3", "y/b.png": "b"}
     images = {stem: write_noise(name, seed=n) for n, (name, stem) in enumerate(names.items())}

@@ -10,7 +10,7 @@ import pytest
 
 import napc
 from cases import NAMES, load_case, relative_error
-from commands import LEARNED, LEARNER, succeed, write_spec
+from commands import LEARNED, LEARNER, refusal, succeed, write_spec
 from napc import reference
 from napc.bench import BenchmarkError
 from napc.bench.peers import PEERS, choose
@@ -199,6 +199,8 @@ def test_the_command_embeds_weights_and_steps(tmp_path):
     net = napc.compile(spec, backend="cpu", weights={LEARNED: np.pad([[0.5]], 1)[None, None]})
     net.save(weights)
     succeed("export", spec, "--format", "onnx", "--weights", weights, "--steps", 6, "-o", model)
+    for own in (spec, weights):
+        assert "is an .onnx file" in refusal("export", spec, "--format", "onnx", "--weights", weights, "-o", own)
     image = np.arange(6.0).reshape(1, 1, 2, 3)
     assert_close(runner(onnx.load(model))({"image": image}), {"total": 3 * image})
 
