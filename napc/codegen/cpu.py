@@ -215,16 +215,16 @@ class _CpuModule(Module):
                 with w.loop("i", 0, work.tile.size, unroll=True) as i:
                     w.line(f"call->partials[{first + i}] += lane_sum({sums}[{i}]);")
 
-    def share(self, w: Writer, operation: Operation, times: str, begin: Int, end: Int) -> None:
+    def share(self, w: Writer, operation: Operation, times: str, count: Int) -> None:
         """Calls an operation on this member's part of its rows of tiles."""
         thread = "thread, " if isinstance(operation, Correlation) else ""
-        rows = ", ".join(f"share({begin.bare()}, {end.bare()}, {m}, members)" for m in (MEMBER, MEMBER + 1))
+        rows = ", ".join(f"share({count.bare()}, {m}, members)" for m in (MEMBER, MEMBER + 1))
         w.line(f"{self.names[operation]}(call, {thread}team, example, {times}, {rows});")
 
     def run(self, w: Writer, update: Update) -> None:
         with w.when(update.active):
             tiles = Int(1) if update.order else ceil_div(update.grid.rows, self.tiles[update].rows)
-            self.share(w, update, "t", Int(0), tiles)
+            self.share(w, update, "t", tiles)
             _meet(w)
 
     def forward(self, w: Writer, first: Int, last: Int) -> None:
@@ -239,10 +239,10 @@ class _CpuModule(Module):
             for correlation, work in self.works.items():
                 if correlation not in self.deferred:
                     with w.when(correlation.active):
-                        self.share(w, correlation, "t", Int(0), work.rows)
+                        self.share(w, correlation, "t", work.rows)
             _meet(w)
         for correlation in self.deferred:
-            self.share(w, correlation, f"{first}, {last}", Int(0), self.works[correlation].rows)
+            self.share(w, correlation, f"{first}, {last}", self.works[correlation].rows)
         _meet(w)
 
     def sweep(self, w: Writer, first: Int, last: Int) -> None:
@@ -257,16 +257,22 @@ class _CpuModule(Module):
         ):
             time = w.let("time", front - schedule.period * (t - lead))
             for update, delay in schedule.delay.items():
-                rows = self.tiles[update].rows
                 with w.when(update.active), w.block():
-                    count, height = ceil_div(update.grid.rows, rows), rows * (update.grid.scale or 1)
-                    begin, end = (
-                        w.let(hint, minimum(maximum(time - delay + ahead, 0) // height, count))
-                        for hint, ahead in (("begin", 0), ("end", band))
-                    )
-                    with w.when(begin < end):
-                        self.share(w, update, "t", begin, end)
-                        _meet(w)
+                    self.advance(w, update, time - delay, band)
+
+    def advance(self, w: Writer, update: Update, time: Int, band: Int) -> None:
+        """Runs the tiles that end within a band of pixel rows. A member owns the same rows at every step, a part
+        of each multiple of the band, so that they stay in its caches; the band overlaps two such multiples."""
+        rows = self.tiles[update].rows
+        count, height = ceil_div(update.grid.rows, rows), rows * (update.grid.scale or 1)
+        top, bottom = (w.let(hint, maximum(time + ahead, 0)) for hint, ahead in (("top", 0), ("bottom", band)))
+        with w.when(top // height < minimum(bottom // height, count)):
+            with w.loop("multiple", top // band, top // band + 2) as multiple:
+                start, stop = (multiple * band + band * m // MEMBERS for m in (MEMBER, MEMBER + 1))
+                begin = w.let("begin", maximum(start, top) // height)
+                end = w.let("end", minimum(minimum(stop, bottom) // height, count))
+                w.line(f"if ({(begin < end).bare()}) {self.names[update]}(call, team, example, t, {begin}, {end});")
+            _meet(w)
 
 
 def _meet(w: Writer) -> None:
