@@ -127,19 +127,38 @@ class Contraction:
             weight = w.constant("const real", "w", target.held(weight)) if tile.cells > 1 else weight
             w.line(f"{self.sum(k, *cell)} += {weight} * {value};")
 
+        linked = {tap: [cell for cell in self.cells if self.is_linked(window, cell, tap)] for tap in taps}
+        links = [(tap, cell) for tap, cells in linked.items() for cell in cells]
         if window.span is not None:
             for k in self.channels(window):
-                for tap, cell in product(taps, self.cells):
+                for tap, cell in links:
                     add(k, cell, tap, source(k, cell, tap))
         elif not tile.unroll and tile.channels < tile.cells:  # the weights stay, and the sources pass by
-            for tap, cell, lane in product(taps, self.cells, range(tile.channels)):
+            for (tap, cell), lane in product(links, range(tile.channels)):
                 add(lane, cell, tap, source(0, cell, tap))
         else:
-            for tap in taps:
-                values = [source(0, cell, tap) for cell in self.cells]
-                for k in self.channels(window):
-                    for cell, value in zip(self.cells, values, strict=True):
+            for tap, cells in linked.items():
+                values = [source(0, cell, tap) for cell in cells]
+                for k in self.channels(window) if cells else ():
+                    for cell, value in zip(cells, values, strict=True):
                         add(k, cell, tap, value)
+
+    def is_linked(self, window: Window, cell: Pair, tap: tuple[Int, Int]) -> bool:
+        """False where the tap is known to be padding: in the adjoint of a stride, some phases have fewer taps."""
+        array = window.weights.array
+        if not window.weights.learned or array.shape[:2] == (1, 1):
+            return True
+        at = self.cell(0, *cell)
+        phases = window.axes[0].phase(at.row), window.axes[1].phase(at.column)
+        known = [
+            phases[0].value,
+            phases[1].value if self.target.step == 1 else None,
+            None,
+            None,
+            *(t.value for t in tap),
+        ]
+        part = tuple(slice(None) if i is None or side == 1 else i for i, side in zip(known, array.shape, strict=True))
+        return bool((array[part] >= 0).any())
 
     def is_literal(self, window: Window) -> bool:
         array = window.weights.array
