@@ -78,7 +78,7 @@ class Atom:
 Terms = tuple[tuple[Atom, int], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed; a frozen class takes three times as long to make
 class Int:
     constant: int
     terms: Terms = ()
@@ -102,7 +102,7 @@ class Int:
 
     def __add__(self, other: Index) -> Int:
         if isinstance(other, int):
-            return Int(self.constant + other, self.terms)
+            return Int(self.constant + other, self.terms) if other else self
         if not self.terms or not other.terms:
             return Int(self.constant + other.constant, self.terms or other.terms)
         return Int(self.constant + other.constant, _sum(self.terms, other.terms))
@@ -119,7 +119,7 @@ class Int:
         if isinstance(other, int):
             if other == 1:
                 return self
-            return Int(self.constant * other, _scaled(self.terms, other))
+            return Int(self.constant * other, _scaled(self.terms, other) if other and self.terms else ())
         if not self.terms or not other.terms:
             return self * other.constant if self.terms else other * self.constant
         return self * other.constant + _product(self.terms, other.terms) + Int(0, other.terms) * self.constant
@@ -146,6 +146,8 @@ class Int:
         divisor = index(other).value
         if divisor is None:
             return _atom("mod", self, index(other))
+        if divisor == 1:
+            return Int(0)
         rest = self._split(divisor)[1]
         return _atom("mod", rest, Int(divisor)) if rest.terms else rest
 
@@ -223,11 +225,10 @@ class Int:
                 yield from argument.atoms()
 
     def text(self, language: Language) -> str:
-        parts = [(f, a.text(language) if abs(f) == 1 else f"{abs(f)} * {a.text(language)}") for a, f in self.terms]
-        if self.constant or not parts:
-            parts.append((self.constant, str(abs(self.constant))))
-        text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)
-        return text[2:] if text[0] == "+" else "-" + text[2:]
+        if not self.terms:
+            return str(self.constant)
+        text = _text(self.terms, language)
+        return f"{text} {'-' if self.constant < 0 else '+'} {abs(self.constant)}" if self.constant else text
 
     def bare(self, language: Language = "c") -> str:
         """The text without parentheses around the whole."""
@@ -249,6 +250,13 @@ def index(value: Index) -> Int:
 def _ordered(terms: Iterable[tuple[Atom, int]]) -> Terms:
     """Equal sums get one form."""
     return tuple(sorted(((a, f) for a, f in terms if f), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].key)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _text(terms: Terms, language: Language) -> str:
+    parts = [(f, a.text(language) if abs(f) == 1 else f"{abs(f)} * {a.text(language)}") for a, f in terms]
+    text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)
+    return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
 @lru_cache(maxsize=1 << 14)
