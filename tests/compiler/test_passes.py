@@ -55,6 +55,13 @@ def test_a_derivative_comes_from_the_stored_activity_where_it_can():
     assert "base.state sum 1" in values(after("differentiate", swish, entry="gradient"))
 
 
+def test_biases_that_share_an_error_share_its_sum():
+    projections = {name: p | {"bias": "learn"} for name, p in STATE["projections"].items()}
+    program = after("merge", STATE | {"bias": "learn", "projections": projections}, entry="gradient")
+    (biases,) = (c.title for c in program.correlations if "bias" in c.title)
+    assert set(biases.split(", ")) == {"base.state.bias", "base.state.input.bias", "base.state.lateral.bias"}
+
+
 def test_pointwise_features_are_not_stored():
     program = after("merge", STATE, feature("twice", "2 * x", p="state"), feature("out", "tanh", p="twice"))
     assert [tensor.name for tensor in program.tensors] == ["base.image", "base.state", "base.state still part 1"]

@@ -155,19 +155,19 @@ void napc_main(const Call *call, idx thread) {
     for (idx example = team; example < batch; example += teams) {
         for (idx t = 0; t < steps + 1; ++t) {
             if (moving ? (1 <= t && t <= steps) : (t == 1)) {
-                update0_base_image(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                update0_base_image(call, team, example, t, share(height, member, members), share(height, member + 1, members));
                 meet(call->barriers, team, members);
             }
             if (t == 0) {
-                update1_initial_base_state(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                update1_initial_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
                 meet(call->barriers, team, members);
             }
             if (1 <= t && t <= steps) {
-                update2_base_state(call, team, example, t, share(0, (height + 3) / 4, member, members), share(0, (height + 3) / 4, member + 1, members));
+                update2_base_state(call, team, example, t, share((height + 3) / 4, member, members), share((height + 3) / 4, member + 1, members));
                 meet(call->barriers, team, members);
             }
             if (1 <= t && t <= steps && first_output <= t) {
-                update3_output_out(call, team, example, t, share(0, height, member, members), share(0, height, member + 1, members));
+                update3_output_out(call, team, example, t, share(height, member, members), share(height, member + 1, members));
                 meet(call->barriers, team, members);
             }
         }
