@@ -1,11 +1,12 @@
 """Picture files to arrays `[channel, row, column]`, and back."""
 
 import re
+import shutil
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from napc_runtime.errors import ArgumentError
 
 Planes = NDArray[np.float32]
 
+_FAULTS = (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError)  # of a file
 _LUMA = (299, 587, 114)  # Rec. 601, in thousandths: whole numbers keep grey pixels exact
 _SIGNATURE = "napc"  # by which a result is told from an original
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -46,7 +48,7 @@ def is_original(path: Path) -> bool:
             return image.info.get("comment") != _SIGNATURE.encode() and image.getexif().get(Tag.Software) != _SIGNATURE
     except UnidentifiedImageError:
         return False
-    except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError):
+    except _FAULTS:
         return path.is_file()
 
 
@@ -64,7 +66,7 @@ def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
         samples, white = (_read_array(path), 1) if path.suffix.lower() == ".npy" else _read_image(path)
     except UnidentifiedImageError:
         raise ArgumentError(f"{path}: not a picture in a known format, such as PNG, JPEG or TIFF") from None
-    except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
+    except _FAULTS as error:
         raise ArgumentError(f"{path}: cannot be read: {_reason(error)}") from None
     has_shades = white != 1
     if (len(samples), channels) == (3, 1):
@@ -83,6 +85,22 @@ def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
     planes = np.empty(samples.shape, np.float32)
     np.divide(samples, white, out=planes)
     return planes, has_shades
+
+
+def read_labels(path: Path, classes: int) -> NDArray[Any] | None:
+    """The `[H, W]` numbers of a file that stores one below `classes` for each pixel; for any other, None."""
+    with suppress(*_FAULTS), path.open("rb") as file:  # `read_picture` says what is wrong
+        if path.suffix.lower() == ".npy":
+            numbers = np.lib.format.read_array(file, allow_pickle=False)
+        else:
+            with Image.open(file) as image:
+                # A palette gives its colours wherever they fit the channels.
+                if image.mode not in ("L", "I;16") and (image.mode != "P" or classes <= 3):
+                    return None
+                numbers = _planes(image)[0]
+        if numbers.dtype.kind in "iub" and numbers.ndim == 2 and 0 <= numbers.min() <= numbers.max() < classes:
+            return numbers.astype(np.uint8 if classes <= 256 else np.int32)
+    return None
 
 
 def _read_array(path: Path) -> NDArray[Any]:
@@ -189,6 +207,8 @@ def _replacing(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".napc-", dir=path.parent) as scratch:
             file = Path(scratch, f"picture{path.suffix.lower()}")
             yield file
+            if path.is_file():
+                shutil.copymode(path, file)
             file.replace(path)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"{path}: cannot be written: {_reason(error)}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -126,7 +127,7 @@ def _inherited(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
     def rooted(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: rooted(item) for key, item in value.items()}
-        return str(folder / Path(value).expanduser()) if isinstance(value, str) else value
+        return str(folder / os.path.expanduser(value)) if isinstance(value, str) else value  # noqa: PTH111
 
     is_file = bool(Path(section.get("weights", "")).suffix)  # and not a shipped name
     paths = [*ROLES, "validation", *["weights"] * is_file]
@@ -134,8 +135,10 @@ def _inherited(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
+    trained = by_name(written.get("targets"), network.outputs)
+
     def data(section: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        targets = by_name(section.get("targets"), network.outputs)
+        targets = by_name(section.get("targets"), trained or network.outputs)
         masks = by_name(section.get("masks"), targets or network.outputs)
         return {"inputs": by_name(section.get("inputs"), network.inputs), "targets": targets, "masks": masks}
 
@@ -182,6 +185,9 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
             yield key, f'an unsupervised rule has no use for "{key}"; remove it, or remove `rule`'
     if isinstance(recipe.validation, Mapping):
         yield from unknown("validation", "key", written["validation"], ROLES)
+        for name in network.outputs if (trained := recipe.data["targets"]) else ():
+            if name in recipe.validation["targets"] and name not in trained:
+                yield "validation", f'output "{name}" has a target for validation but none for training; remove it'
     elif recipe.validation and recipe.validation > 1 and recipe.validation % 1:
         yield "validation", f"{recipe.validation} is neither a share below 1 nor a whole number of examples"
     for role in ROLES:

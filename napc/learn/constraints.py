@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from math import prod
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def load_start(net: Net, recipe: Recipe) -> None:
         if recipe.take:
             raise ArgumentError("`take` picks parameters from weights, and there are none; pass --weights FILE")
         return
-    given = isinstance(recipe.weights, Mapping)
+    given = not isinstance(recipe.weights, str | PathLike)
     stored = recipe.weights if given else read_parameters(find_weights(recipe.weights))
     for name in matching(recipe.take, net.parameters):
         if name not in stored:

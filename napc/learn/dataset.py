@@ -96,11 +96,12 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
     copied = tuple(name for name in net.inputs if name not in data["inputs"])
     for name in () if degraded else copied:
         _check_copy(net, recipe, name, next(iter(data["targets"])))
+    # Under a cross-entropy, targets are probabilities however the output is drawn.
+    probability = {"range": (0, 1), "is_probability": True}
+    targets = {name: e if recipe.loss[name] == "squared" else e | probability for name, e in net.outputs.items()}
+    described = {"inputs": net.inputs, "targets": targets, "masks": net.outputs}
     columns = {
-        role: {
-            name: read_column(source, role[:-1], name, (net.inputs if role == "inputs" else net.outputs)[name])
-            for name, source in data[role].items()
-        }
+        role: {name: read_column(source, role[:-1], name, described[role][name]) for name, source in data[role].items()}
         for role in ROLES
     }
     listed = [column for named in columns.values() for column in named.values()]
@@ -111,6 +112,12 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
     scales = [entry["scale"] for entry in net.inputs.values() if entry["scale"]]
     unit = lcm(*scales, *(column.scale or 1 for column in spatial))
     patch = _patch(net, recipe.patch, sizes, unit, min(scales, default=1))
+    if patch and recipe.patch is None and net.bundle.manifest["tied"] and len(spatial) < len(listed):
+        number = int((sizes != patch).any(axis=1).argmax())
+        raise ArgumentError(
+            f"{spatial[0].example(number)} is {_words(sizes[number])} pixels, but the network takes {_words(patch)}, "
+            "and a global target or input is about the whole picture; resize it, or set `patch` to train on crops"
+        )
     if patch and recipe.patch is None and (_MOST_SHRINKING * np.array(patch) < _usual(net, sizes)).any():
         number = int((sizes / _usual(net, sizes)).min(axis=1).argmin())
         raise ArgumentError(

@@ -42,10 +42,11 @@ class Files:
         return False
 
     def write_best(self, state: State, net: Net) -> None:
-        """The weights, and the log that led to them."""
         best = state.history[state.best]
         notes = {key: repr(getattr(best, key)) for key in ("update", "validation_loss", "metric")}
         write_weights(self.weights, net.parameters.split(to_host(state.best_parameters)), {"network": net.name} | notes)
+
+    def write_log(self, state: State) -> None:
         with _replacing(self.log) as partial, partial.open("w", newline="") as file:
             rows = (["" if math.isnan(value) else value for value in record] for record in state.history)
             csv.writer(file).writerows([Record._fields, *rows])

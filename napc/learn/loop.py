@@ -65,6 +65,7 @@ class Loop:
     display: Display
     state: State
     rule: Unsupervised | None  # in place of the objective's gradient
+    written: int | None = None  # the record whose weights, or better ones, are in the weights file
 
     def run(self) -> Result:
         state, recipe = self.state, self.recipe
@@ -72,15 +73,19 @@ class Loop:
         saved_at, every = -math.inf, self._validate_every()
         good, seen = copy(state), self.data.validation
         with _held_signals() as signals, np.errstate(all="ignore"):  # a NaN is reported below, with its cause
+            course = repr((recipe.rate, recipe.clip, recipe.updates, recipe.minutes))
             if state.history:
-                self._check_resumed()
+                self._resume(course)
             else:
                 self._record()
+            state.course = course
             while True:
                 seconds = state.seconds if started is None else time.monotonic() - started
                 state.seconds, interrupted = self.ranks.largest(seconds, len(signals))
                 stop = "interrupted" if interrupted else self._limit_reached()
                 if stop or (draw := self.data.draw(state.span, self._scheduled())) is None:
+                    if not interrupted:
+                        self._record_last()
                     self._save()
                     return self._finish(stop or "data", seen)
                 loss, gradient = self._gradient(draw.batch)
@@ -99,6 +104,14 @@ class Loop:
                 if state.update % every == 0:
                     self._record()
 
+    def _resume(self, course: str) -> None:
+        """An interrupted run's last weights may be its best. They stay in their file until there is a new best; if
+        the run will not repeat what the interrupted one would have done, they also enter its history."""
+        self._check_resumed()
+        self.written = self.state.best
+        if course != self.state.course:
+            self._record_last()
+
     def _check_resumed(self) -> None:
         """Later validations are compared with the stored best, so they have to measure the same thing."""
         if not self.data.validation:
@@ -106,7 +119,7 @@ class Loop:
         state = self.state
         stored, first = (state.history[n].validation_loss for n in (state.best, 0))
         found = self.objective.scores(self.data.validation, state.best_parameters).loss
-        if abs(found - stored) > _SAME_LOSS * (stored + _SAME_LOSS * first):
+        if abs(found - stored) > _SAME_LOSS * (abs(stored) + _SAME_LOSS * abs(first)):
             raise ArgumentError(
                 f"cannot resume: the best weights had a validation loss of {stored:.4g} and now have {found:.4g}, so "
                 "the spec, its constants or the data have changed; restore them, or start a new run with --weights"
@@ -180,19 +193,26 @@ class Loop:
             state.best, state.best_parameters = len(state.history) - 1, state.parameters
         self.display.recorded(state)
 
+    def _record_last(self) -> None:
+        if self.state.history[-1].update < self.state.update:
+            self._record()
+
     def _save(self) -> None:
         if self.files:
             write_checkpoint(self.files.checkpoint, self.state, self.net, self.recipe)
-            self.files.write_best(self.state, self.net)
+            if self.written != self.state.best:
+                self.files.write_best(self.state, self.net)
+                self.written = self.state.best
+            self.files.write_log(self.state)
 
     def _finish(self, stop: Stop, batches: list[Batch]) -> Result:
-        """The last validation stays out of the checkpoint: a run that had not stopped here would not have made it."""
+        """An interruption's validation stays out of the checkpoint: a run that went on would not have made it."""
         state = self.state
-        if state.history[-1].update < state.update:
-            self._record()
+        self._record_last()
         self.net.parameters.vector[:] = to_host(state.best_parameters)
         if self.files:
             self.files.write_best(state, self.net)
+            self.files.write_log(state)
         if not self.data.validation:
             batches = self.ranks.from_first(batches)
         scored = batches and not self.rule

@@ -9,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.images import is_picture, read_planes
+from napc.images import is_picture, read_labels, read_planes
 from napc_runtime import ArgumentError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -39,13 +39,15 @@ class Column:
 
 def read_column(source: Any, role: str, name: str, described: Mapping[str, Any]) -> Column:
     """`role` is input, target or mask, and `described` the network's entry for that input or output."""
-    what = f'{role} "{name}"'
+    what, files = f'{role} "{name}"', None
     drawn = tuple(described["range"]) if role == "target" else (0, 1)
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
         what += f" in {path}"
-        if (files := _picture_files(path)) is not None:
-            channels = 1 if role == "mask" else described["channels"]
+        channels = 1 if role == "mask" else described["channels"]
+        if (files := _picture_files(path)) is None:
+            source = _read_array(path, name)
+        elif role == "input" or not described["scale"] or not (source := _label_maps(files.values(), channels)):
             pictures, shaded = zip(*(read_planes(file, channels) for file in files.values()), strict=True)
             if drawn != (0, 1) and len(set(shaded)) > 1:
                 raise ArgumentError(
@@ -54,7 +56,6 @@ def read_column(source: Any, role: str, name: str, described: Mapping[str, Any])
                 )
             column = Column(what, pictures, described["scale"], 1, files, drawn if shaded[0] else (0, 1))
             return _checked(column, role, described)
-        source = _read_array(path, name)
     try:
         # Examples in a list may differ in size.
         is_list = isinstance(source, list | tuple) and len({np.shape(item) for item in source}) > 1
@@ -63,7 +64,7 @@ def read_column(source: Any, role: str, name: str, described: Mapping[str, Any])
         raise ArgumentError(f"{what} is not an array of numbers in the computer's main memory: {error}") from None
     arrays, white = _scaled([_with_all_axes(array, what, role, described) for array in arrays], what)
     examples = [array[0] for array in arrays] if is_list else arrays[0]
-    column = Column(what, examples, described["scale"], white, range=drawn if white != 1 else (0, 1))
+    column = Column(what, examples, described["scale"], white, files, (0, 1) if arrays[0].dtype.kind == "f" else drawn)
     return _checked(column, role, described)
 
 
@@ -96,6 +97,16 @@ def _picture_files(path: str) -> dict[str, Path] | None:
     if not files:
         raise ArgumentError(f"{path}: there is no picture here; name a folder of PNG, JPEG, TIFF or .npy files")
     return {key: files[key] for key in sorted(files, key=_counting)}
+
+
+def _label_maps(files: Iterable[Path], channels: int) -> list[NDArray[Any]]:
+    """Empty unless all hold class numbers (for one channel, 0 and 1), which as shades would be all but black."""
+    maps = []
+    for file in files:
+        if (labels := read_labels(file, max(channels, 2))) is None:
+            return []
+        maps.append(labels)
+    return maps if any(labels.any() for labels in maps) else []
 
 
 def _counting(name: str) -> tuple[list[int | str], str]:
@@ -169,4 +180,7 @@ def _checked(column: Column, role: str, described: Mapping[str, Any]) -> Column:
                 number = start + int(good.reshape(len(part), -1).all(axis=1).argmin())
                 fault = "a NaN, an infinity or a negative weight" if role == "mask" else "a NaN or an infinity"
                 raise ArgumentError(f"{column.example(number)} holds {fault}; repair it or leave it out")
+            if described.get("is_probability") and not 0 <= part.min() <= part.max() <= 1:
+                found = f"the values {part.min():g} to {part.max():g}"
+                raise ArgumentError(f"{column.what} has {found}, and a cross-entropy needs 0 to 1; scale them")
     return column

@@ -53,6 +53,7 @@ class State:
     loss_sum: float = 0  # since the last record
     history: tuple[Record, ...] = ()
     best: int = 0  # in the history
+    course: str = ""  # the settings that a resumed run may change, and then goes another way
 
     def converted(self, convert: Callable[[Any], Any]) -> State:
         """With its vectors on another device."""

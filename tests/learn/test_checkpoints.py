@@ -2,7 +2,9 @@
 
 import csv
 import signal
+import sys
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +132,22 @@ def test_earlier_files_are_replaced_only_when_asked(out):
     assert "cannot write" in refusal(out=out / "inside.safetensors")
     assert out.read_bytes() == before
     assert (train(out=out, seed=1, overwrite=True).net.parameters.vector == stored(out)).all()
+
+
+def test_resuming_never_loses_the_weights_that_a_stop_kept(out, monkeypatch):
+    settings = {"out": out, "validate_every": 50, "resume": True}
+    for stop in (train, partial(interrupted, monkeypatch, 7)):
+        kept = stop(**settings)
+        assert kept.best.update > 0
+        assert train(**settings, updates=20, rate=1000).best.update == kept.best.update
+        assert (stored(out) == kept.net.parameters.vector).all()
+        for path in out.parent.iterdir():
+            path.unlink()
+    kept = interrupted(monkeypatch, 7, **settings)
+    monkeypatch.setattr(Loop, "_move", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        train(**settings)
+    assert (stored(out) == kept.net.parameters.vector).all()
 
 
 def test_resuming_with_other_data_or_another_network_is_refused(out):

@@ -7,9 +7,10 @@ import pytest
 from PIL import Image
 from training import NOISE, SPEC, data_of, draws, pictures
 
-from napc import ArgumentError
+from napc import ArgumentError, SpecError
 from napc.learn.batch import join
 from napc.learn.ranks import Ranks
+from plans import one_layer
 
 
 def numbered(count):
@@ -78,6 +79,43 @@ def test_a_target_of_floats_keeps_its_values_in_any_range(tmp_path):
     save(tmp_path / "c.png", np.eye(6, 8))
     with pytest.raises(ArgumentError, match=r"mixes pictures, whose black and white become \[-1.*with floats"):
         data_of(spec, inputs=tmp_path, targets=tmp_path)
+
+
+def test_pictures_of_class_numbers_are_labels(tmp_path):
+    cells, images = np.arange(24).reshape(2, 3, 4) % 3, pictures(2)
+    save(tmp_path / "classes/a.png", cells[0])
+    np.save(tmp_path / "classes/b.npy", cells[1])
+    for number, image in enumerate(images):
+        save(tmp_path / f"binary/{number}.png", image[0])
+    assert (whole(inputs=images, targets={"half": tmp_path / "classes"}).targets["half"].argmax(1) == cells).all()
+    assert (whole(inputs=images, targets=tmp_path / "binary").targets["clean"] == images).all()
+
+
+def test_only_the_squared_loss_follows_the_range():
+    spec, images = deepcopy(SPEC), pictures(1)
+    spec["layers"][0]["features"][1]["range"] = [-1, 1]
+    for loss, expected in (("squared", 2 * images - 1), ("cross_entropy", images)):
+        (batch,) = draws(data_of(spec, inputs=images, targets=images > 0, loss=loss), 1)
+        assert (batch.targets["clean"] == expected).all()
+
+
+def test_validation_targets_are_for_the_trained_output():
+    images, labels = pictures(), np.arange(24) % 3
+    assert list(
+        data_of(inputs=images, targets={"kind": labels}, validation=(images, labels)).validation[0].targets
+    ) == ["kind"]
+    with pytest.raises(SpecError, match='"clean" has a target for validation but none for training'):
+        data_of(inputs=images, targets={"kind": labels}, validation=(images, {"clean": images}))
+
+
+def test_a_classifier_of_one_size_is_not_trained_on_crops_unasked():
+    settings = {"inputs": np.zeros((4, 32, 32)), "targets": {"code": np.arange(4)}}
+    spec = one_layer(height=16, width=16, outputs={"code": "top.code"})
+    code = {"name": "code", "count": 4, "projections": {"p": {"from": "below.image"}}}
+    spec["layers"].append({"name": "top", "scale": "global", "features": [code]})
+    with pytest.raises(ArgumentError, match="is 32 by 32 pixels, but the network takes 16 by 16"):
+        data_of(spec, **settings)
+    assert next(draws(data_of(spec, **settings, patch=16), 1)).inputs["image"].shape[2:] == (16, 16)
 
 
 def test_numbered_pictures_pair_with_an_arrays_rows(tmp_path):
@@ -167,6 +205,10 @@ def spoilt(value):
         ({"masks": spoilt(-1)}, 'example 17 of mask "clean" holds a NaN, an infinity or a negative weight'),
         ({"masks": {"kind": np.ones(24)}}, 'output "kind" has a mask but no target'),
         ({"targets": {"kind": np.arange(24)}}, "has the labels 0 to 23, and there are 3 channels"),
+        (
+            {"targets": 2 * pictures(), "loss": "cross_entropy"},
+            "has the values 0 to 2, and a cross-entropy needs 0 to 1",
+        ),
         ({"validation": 24}, "validation takes 24 of the 24 examples"),
         ({"batch": 10**12, "degrade": NOISE}, r"a batch of 1,000,000,000,000 examples needs .* GiB.*lower `batch`"),
         ({"patch": 7}, "is 6 by 8 pixels, less than 7 by 7; lower `patch`"),
