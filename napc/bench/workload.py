@@ -29,6 +29,8 @@ class Workload:
             raise BenchmarkError("a workload's batch, size and steps must each be at least 1")
 
     def settled(self, network: Network) -> tuple[Pair, int]:
+        if self.size not in (None, network.size) and not any(f.scale for f in network.inputs.values()):
+            raise BenchmarkError(f"{network.name} has no input that could bring another size; leave out --size")
         return self.size or network.size, self.steps or network.steps
 
     def describe(self, name: str) -> str:

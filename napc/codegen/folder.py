@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import io
 import json
+import os
 import shutil
 import tempfile
 import zipfile
@@ -37,7 +38,7 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None) -> W
         generated = _generated_files(folder)
         if Path.cwd().is_relative_to(place):
             raise ArgumentError(f"{folder} is in use as the current folder; write the bundle to another")
-        earlier = folder / WEIGHTS if (folder / WEIGHTS).exists() else None
+        earlier = folder / WEIGHTS if os.path.lexists(folder / WEIGHTS) else None
         if weights:
             check_weights(bundle, weights)
         elif earlier:
@@ -48,11 +49,11 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None) -> W
         manifest, files = _contents(bundle, trained=bool(weights or earlier))
 
         aside = None
-        if weights and earlier and filecmp.cmp(weights, earlier, shallow=False):
+        if weights and earlier and earlier.exists() and filecmp.cmp(weights, earlier, shallow=False):
             weights = None
         elif weights and earlier:
             names = (earlier.with_suffix(f".old{n}.safetensors") for n in count(1))
-            aside = next(name for name in names if not name.exists())
+            aside = next(name for name in names if not os.path.lexists(name))
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".napc-", dir=place.parent) as scratch:
             new = Path(scratch, "new")
@@ -61,7 +62,8 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None) -> W
             if aside:
                 (new / WEIGHTS).rename(new / aside.name)
             if weights:
-                files[WEIGHTS] = weights.read_bytes()
+                new.mkdir(exist_ok=True)
+                shutil.copy(weights, new / WEIGHTS)  # as private as the original
             for name, content in files.items():
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(content)
@@ -121,7 +123,14 @@ def _copy_except(source: Path, copy: Path, left: Collection[str]) -> None:
     def ignored(parent: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(parent, name).relative_to(source).as_posix() in left]
 
-    shutil.copytree(source, copy, symlinks=True, ignore=ignored)
+    def keep(file: str, to: str) -> None:
+        """As the same file, since a program may have it open."""
+        try:
+            os.link(file, to)
+        except OSError:  # some file systems have no links
+            shutil.copy2(file, to)
+
+    shutil.copytree(source, copy, symlinks=True, ignore=ignored, copy_function=keep)
 
 
 def _swap(new: Path, place: Path, old: Path) -> None:

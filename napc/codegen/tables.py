@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.ir.index import Index, Int
+from napc.ir.index import Index, Int, index
 from napc.ir.window import Weights
 
 _ALIGN = 16  # floats; the widest vector
@@ -23,7 +23,9 @@ class Packed:
     strides: tuple[int, ...]  # 0 along an axis that broadcasts
 
     def at(self, *indices: Index) -> Int:
-        return sum((i * stride for i, stride in zip(indices, self.strides, strict=True) if stride), Int(self.offset))
+        return sum(
+            (index(i) * stride for i, stride in zip(indices, self.strides, strict=True) if stride), Int(self.offset)
+        )
 
 
 class Tables:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +17,6 @@ from napc.codegen.choices import choices
 from napc.codegen.layout_file import LayoutSource, load_layout
 from napc.export.plans import PlanPrinter, initialiser
 from napc.ir.index import variable
-from napc.ir.pipeline import ENTRIES
 from napc.spec import Network, initial_parameters
 from napc_runtime.arguments import MOST_STEPS, MOST_THREADS, Sizes
 from napc_runtime.errors import ArgumentError
@@ -42,7 +42,7 @@ def export_c(
     """Writes a library whose symbols start with napc_NAME, and returns its files, the header first.
 
     `weights` are embedded; without them, the starting values that `seed` gives. `without` names the entry
-    points to leave out: "gradient", "step". Only the files of an earlier export of this name are replaced.
+    points to leave out: "gradient", "step". Only unedited files of an earlier export of this name are replaced.
     """
     name = network.name if name is None else name
     if not re.fullmatch(r"\w+", name, re.ASCII):
@@ -138,23 +138,31 @@ def _render(printer: PlanPrinter, suffix: str, context: Mapping[str, Any]) -> It
 def _replace(folder: Path, texts: Mapping[str, str], mark: str) -> list[Path]:
     """Stale plans go, since `cc *.c` would pick them up. Files that stay the same keep their dates for make."""
 
+    def sealed(name: str, text: bytes) -> bytes:
+        """With a checksum after the mark, which an edited or renamed file no longer fits."""
+        return text.replace(mark.encode(), b"%s Checksum %08x." % (mark.encode(), zlib.crc32(name.encode() + text)), 1)
+
     def is_generated(path: Path) -> bool:
         with path.open("rb") as file:
-            return mark.encode() in file.readline(len(mark) + 8)
+            if mark.encode() not in file.readline(len(mark) + 8):
+                return False
+        text = path.read_bytes().replace(b"\r\n", b"\n")
+        return text == sealed(path.name, re.sub(rb" Checksum \w{8}\.", b"", text, count=1))
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         earlier = {path.name for path in folder.iterdir() if path.is_file() and is_generated(path)}
         if foreign := [name for name in texts if name not in earlier and (folder / name).exists()]:
             raise ArgumentError(
-                f"{folder / foreign[0]} is not from an earlier export of this name; name another folder"
+                f"{folder / foreign[0]} is edited, or not from an earlier export of this name; "
+                "move it away, or name another folder"
             )
         for name, text in texts.items():
-            if name not in earlier or (folder / name).read_bytes() != text.encode():
-                (folder / name).write_bytes(text.encode())
+            content = sealed(name, text.encode())
+            if name not in earlier or (folder / name).read_bytes() != content:
+                (folder / name).write_bytes(content)
         for name in earlier - texts.keys():
-            if name.startswith(tuple(f"{entry}_" for entry in ENTRIES)) and name.endswith((".c", ".cu")):
-                (folder / name).unlink()
+            (folder / name).unlink()
     except OSError as error:
         raise ArgumentError(f"cannot write the export {folder}: {error.strerror}") from None
     return [folder / name for name in texts]

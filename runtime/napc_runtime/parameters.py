@@ -35,7 +35,15 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
             self._places[entry["name"]] = slice(start, size), tuple(entry["shape"])
         self._memory = bytearray(4 * size)
         self._seen = self._initial = bytes(self._memory)
-        self.vector = np.frombuffer(self._memory, np.float32)
+        self._vector = np.frombuffer(self._memory, np.float32)
+
+    @property
+    def vector(self) -> NDArray[np.float32]:
+        return self._vector
+
+    @vector.setter
+    def vector(self, value: Any) -> None:
+        self._vector[...] = _checked("the parameters' vector", self._vector.shape, value)
 
     def start_from(self, values: Mapping[str, Any]) -> None:
         self.load(values)
@@ -64,18 +72,7 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
         return self.vector[part].reshape(shape)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self[name][...] = self._checked(name, value)
-
-    def _checked(self, name: str, value: Any) -> NDArray[Any]:
-        shape = self[name].shape
-        if hasattr(value, "__cuda_array_interface__"):
-            value = value.cpu() if hasattr(value, "cpu") else value.get()  # PyTorch's, or CuPy's
-        array = np.asarray(value)
-        if array.shape != shape:
-            raise ArgumentError(f'parameter "{name}" has shape {list(shape)}, but got {list(array.shape)}')
-        if array.dtype.kind not in "fiu":
-            raise ArgumentError(f'parameter "{name}" holds real numbers, but got {array.dtype}')
-        return array
+        self[name][...] = _checked(f'parameter "{name}"', self[name].shape, value)
 
     def __delitem__(self, name: str) -> None:
         raise ArgumentError("the spec decides which parameters there are; assign to one instead")
@@ -105,11 +102,22 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
         try:
             if faults:
                 raise ArgumentError(f"they {' and '.join(faults)}")
-            checked = {name: self._checked(name, values[name]) for name in self}
+            checked = {name: _checked(f'parameter "{name}"', self[name].shape, values[name]) for name in self}
         except ArgumentError as error:
             raise BundleError(f"{where} are for another network: {error}") from None
         self.update(checked)
         self._initial = b""
+
+
+def _checked(what: str, shape: tuple[int, ...], value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # PyTorch's
+        value = value.detach().cpu().float()
+    array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+    if array.shape != shape:
+        raise ArgumentError(f"{what} has shape {list(shape)}, but got {list(array.shape)}")
+    if array.dtype.kind not in "fiu":
+        raise ArgumentError(f"{what} holds real numbers, but got {array.dtype}")
+    return array
 
 
 class _UnknownParameterError(ArgumentError, KeyError):
@@ -159,6 +167,8 @@ def write_file(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
+                if path.is_file():
+                    partial.chmod(path.stat().st_mode)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())

@@ -194,6 +194,15 @@ def test_no_copy_of_a_parameter_goes_stale(backend):
         assert relative_error(run(net, image), run(exact, image)) < 1e-5 < relative_error(before, run(exact, image))
 
 
+def test_assigning_the_vector_changes_the_network():
+    net, other, image = napc.compile(SPEC, "cpu"), napc.compile(SPEC, "cpu", seed=1), random(1, 1, 5, 6)
+    assert (run(net, image) != run(other, image)).any()
+    net.parameters.vector = other.parameters.vector.astype(float)
+    assert (run(net, image) == run(other, image)).all()
+    with pytest.raises(napc.ArgumentError, match=r"the parameters' vector has shape \[\d+\], but got \[1\]"):
+        net.parameters.vector = [0]
+
+
 def test_parameters_are_checked(net):
     with pytest.raises(napc.ArgumentError, match=r'"base.state.bias" has shape \[2\], but got \[3\]'):
         net.parameters["base.state.bias"] = np.zeros(3)

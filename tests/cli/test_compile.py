@@ -70,6 +70,24 @@ def test_compiling_again_drops_stale_sources_and_keeps_the_users_files():
     assert own.items() <= after.items() and manifest()["trained"]
 
 
+def test_an_open_file_stays_the_same_file_and_private_weights_stay_private():
+    Path("first").chmod(0o600)
+    napc.compile("learner.yaml", "reference").save("first")
+    succeed("compile", "learner.yaml", "--weights", "first")
+    with (BUNDLE / "job.log").open("w") as log:
+        succeed("compile", "learner.yaml")
+        log.write("later")
+    assert (BUNDLE / "job.log").read_text() == "later" and WEIGHTS.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_link_to_weights_that_are_gone():
+    succeed("compile", "learner.yaml")
+    WEIGHTS.symlink_to("../gone")
+    assert "move that file away, or pass --weights" in refusal("compile", "learner.yaml")
+    succeed("compile", "learner.yaml", "--weights", "second")
+    assert WEIGHTS.read_bytes() == Path("second").read_bytes() and not Path("build/gone").exists()
+
+
 def test_new_weights_set_the_old_ones_aside():
     for name in ("first", "first", "second", WEIGHTS, "first"):
         out = succeed("compile", "learner.yaml", "--weights", name)

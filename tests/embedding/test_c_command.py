@@ -1,9 +1,11 @@
 """`napc export` writes its folder, and nothing of the user's is lost."""
 
 import pytest
-from motion import SPEC, compiled
+from motion import SPEC, WARNINGS, compiled
 
+from commands import ADDER, succeed, write_spec
 from napc.cli import main
+from napc_runtime import toolchain
 
 
 def export(*words):
@@ -33,10 +35,28 @@ def test_exporting_again_drops_stale_plans_and_keeps_the_user_s_files(tmp_path):
     assert plan.stat().st_mtime_ns == written
 
 
+def test_edits_and_copies_survive_exporting_again(tmp_path, capsys):
+    words = "-o", tmp_path, "--no-gradient", "--no-step"
+    assert export(*words) == 0
+    copy, cmake = tmp_path / "run_mine.c", tmp_path / "CMakeLists.txt"
+    copy.write_bytes(min(tmp_path.glob("run_*")).read_bytes())
+    cmake.write_bytes(cmake.read_bytes().replace(b"\n", b"\r\n"))  # as a checkout may
+    assert export(*words) == 0 and copy.exists()
+    cmake.write_text(edited := cmake.read_text() + "add_executable(app app.c)\n")
+    assert export(*words) == 2 and cmake.read_text() == edited
+    assert "CMakeLists.txt is edited" in capsys.readouterr().err
+
+
+def test_a_network_without_parameters_builds_without_warnings(tmp_path):
+    spec = write_spec(tmp_path / "adder.yaml", ADDER)
+    succeed("export", spec, "-o", tmp_path, "--no-gradient", "--no-step")
+    assert toolchain.run(["gcc", "-O2", *WARNINGS, "-c", f"{tmp_path}/napc_adder.c", f"-o{tmp_path}/a.o"]) == ""
+
+
 def test_a_file_of_the_user_s_is_not_overwritten(tmp_path, capsys):
     (tmp_path / "CMakeLists.txt").write_text("project(mine)\n")
     assert export("-o", tmp_path, "--no-gradient") == 2
-    assert "CMakeLists.txt is not from an earlier export of this name; name another" in capsys.readouterr().err
+    assert "CMakeLists.txt is edited, or not from an earlier export of this name" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["project(mine)\n"]
 
 
@@ -51,6 +71,6 @@ def test_a_file_of_the_user_s_is_not_overwritten(tmp_path, capsys):
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(tmp_path, capsys, words, message):
-    assert export("-o", tmp_path / "out", *words) == 2
+    assert export("-o", tmp_path / "out.onnx", *words) == 2
     assert message in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out.onnx").exists()

@@ -237,6 +237,21 @@ def test_bad_inputs(module, change, message):
         module(change(random_inputs(2)))
 
 
+def test_a_modules_tensors_serve_as_weights(net, module):
+    for weights in (module.state_dict(keep_vars=True), Module(net).bfloat16().state_dict()):
+        vector = napc.compile(SPEC, backend="cpu", weights=weights, seed=5).parameters.vector
+        assert relative_error(vector, net.parameters.vector) < 2**-8
+
+
+def test_a_parametrization_is_followed(net):
+    module, zeroed, inputs = Module(net), Module(net), random_inputs(2)
+    path, _, name = next(key for key, _ in module.named_parameters() if key.endswith(".weights")).rpartition(".")
+    torch.nn.utils.parametrize.register_parametrization(module.get_submodule(path), name, torch.nn.Threshold(99, 0))
+    zeroed.get_parameter(f"{path}.{name}").data.zero_()
+    assert torch.equal(module(inputs)["fine"], zeroed(inputs)["fine"])
+    assert not torch.equal(module(inputs)["fine"], Module(net)(inputs)["fine"])
+
+
 def test_what_cannot_be_wrapped():
     with pytest.raises(napc.ArgumentError, match=r"takes what napc\.compile or napc_runtime\.load returns"):
         Module("reconstruction")
