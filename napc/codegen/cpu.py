@@ -29,7 +29,7 @@ BEGIN, END, MEMBER, EXAMPLE = variable("begin"), variable("end"), variable("memb
 
 _BARRIER_COST = 1500  # vector operations in the time that a team takes to meet, its waiting included
 _THREAD_COST = 40_000  # and in the time that it takes to start the other threads
-_BLOCK = 256  # vectors of cells that a correlation goes over again and again, from the cache
+_BLOCK = 128  # vectors of cells that a correlation goes over again and again, from the cache
 _FEW_CELLS = 32  # below which a weight gradient is summed over all steps at once
 _SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
 _SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover
@@ -39,7 +39,8 @@ _SWEEP_BAND = 32  # rows of pixels by which it advances, for each of the first f
 def machine(kind: str, lanes: int, scale: int = 1) -> Machine:
     registers = 32 if lanes == 16 else 16
     if kind == "examples":
-        return Machine(registers, 16, tuple((y, x) for y in (1, 2) for x in range(1, 15)))
+        # A group's sources seldom fit the nearest cache, as the weights do.
+        return Machine(registers, 16, tuple((y, x) for y in (1, 2) for x in range(1, 15)), load=2)
     # A load from another column straddles two cache lines. A sweep's tiles are low, since each adds to its lag.
     heights = [y for y in (1, 2, 4) if y == 1 or y * scale <= _SWEEP_TILE] if kind == "sweep" else range(1, 9)
     return Machine(registers, 16, tuple((y, 1) for y in heights), step=lanes, load=2)
