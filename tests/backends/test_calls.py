@@ -11,7 +11,7 @@ import pytest
 
 import napc
 from cases import relative_error
-from napc.codegen.layout import Layout
+from napc.codegen.layout import Layout, TargetLayout
 from napc_runtime import devices, gpu, launch, toolchain
 from plans import BACKENDS, CPU_PLANS, NO_GPU, SIM_PLANS, compile_plan, one_layer
 
@@ -65,6 +65,15 @@ def test_more_than_two_billion_stored_values():
     images = np.zeros((2**13 + 2, 1, 512, 512), np.float32)
     images[-1, 0, 0, 0] = 7
     assert run(napc.compile(spec, "cpu"), images)[-2:].ravel().tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_that_share_a_sweep_give_one_threads_result(threads):
+    inputs = {"image": random(1, 1, 333, 410)}
+    alone = compile_plan("contrast_norm", "cpu", "columns", threads=1).run(inputs)["result"]
+    layout = Layout(cpu=TargetLayout("sweep", threads=threads))
+    shared = napc.compile("contrast_norm", "cpu", layout=layout, threads=threads).run(inputs)["result"]
+    assert relative_error(shared, alone) < 1e-5
 
 
 def test_a_call_past_the_memory_is_refused_before_allocating(net):
