@@ -1,15 +1,13 @@
 """Picture files to arrays `[channel, row, column]`, and back."""
 
 import re
-import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +15,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from napc_runtime.errors import ArgumentError
+from napc_runtime.files import replacing
 
 Planes = NDArray[np.float32]
 
@@ -43,13 +42,15 @@ def is_picture(path: Path) -> bool:
 
 def is_original(path: Path) -> bool:
     """Whether this is a picture that napc did not write, as far as its format can tell."""
+    if not path.is_file():
+        return False
     try:
         with path.open("rb") as file, Image.open(file, formats=("PNG", "JPEG", "TIFF", "GIF", "WEBP")) as image:
             return image.info.get("comment") != _SIGNATURE.encode() and image.getexif().get(Tag.Software) != _SIGNATURE
     except UnidentifiedImageError:
         return False
     except _FAULTS:
-        return path.is_file()
+        return True
 
 
 def read_picture(path: str | PathLike[str], channels: int) -> Planes:
@@ -181,35 +182,28 @@ def write_picture(path: str | PathLike[str], array: ArrayLike, range: tuple[floa
     kind = Image.registered_extensions().get(suffix, "")
     if suffix != ".npy" and kind not in Image.SAVE:
         raise ArgumentError(f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif or .npy')
-    with _replacing(path) as file:
+    with _writing(path) as file:
         if suffix == ".npy":
             np.save(file, planes)
         else:
             exif = Image.Exif()
             exif[Tag.Software] = _SIGNATURE
-            _draw(planes, *range).save(file, exif=exif, **_SAVE_OPTIONS.get(kind, {}))
+            _draw(planes, *range).save(file, kind, exif=exif, **_SAVE_OPTIONS.get(kind, {}))
 
 
 def write_animation(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
     """Write RGB frames `[H, W, 3]`, whole or not at all, as a GIF that loops and rests on the last."""
     first, *rest = map(Image.fromarray, frames)
-    with _replacing(path) as file:
+    with _writing(path) as file:
         durations = [400] * len(rest) + [2000]
-        first.save(file, save_all=True, append_images=rest, duration=durations, loop=0, **_SAVE_OPTIONS["GIF"])
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0, **_SAVE_OPTIONS["GIF"])
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
+def _writing(path: Path) -> Iterator[BinaryIO]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A temporary folder, as a temporary file would keep its owner-only permissions.
-        with tempfile.TemporaryDirectory(prefix=".napc-", dir=path.parent) as scratch:
-            file = Path(scratch, f"picture{path.suffix.lower()}")
+        with replacing(path) as file:
             yield file
-            if path.is_file():
-                shutil.copymode(path, file)
-            file.replace(path)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"{path}: cannot be written: {_reason(error)}") from None
 

@@ -60,7 +60,7 @@ def plan_jobs(
     for path, identity in _existing(path for job in jobs for path in job.results.values()):
         if identity in read:
             raise ArgumentError(f"{path} is an input, and a result would overwrite it; pass another -o")
-        if path.is_file() and is_original(path):
+        if is_original(path):
             raise ArgumentError(f"{path} is a picture that napc did not write; move it away, or pass another -o")
     return jobs
 

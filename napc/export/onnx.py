@@ -20,7 +20,8 @@ from napc.export.onnx_nodes import OPSET, OnnxNodes, Tensor
 from napc.spec.algebra import Expr
 from napc.spec.network import Network, Pair, Source
 from napc_runtime.arguments import MOST_STEPS, unknown, whole_number
-from napc_runtime.parameters import Parameters, write_file
+from napc_runtime.files import write_file
+from napc_runtime.parameters import Parameters
 
 
 def export_onnx(

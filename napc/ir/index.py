@@ -78,7 +78,7 @@ class Atom:
 Terms = tuple[tuple[Atom, int], ...]
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed; a frozen class takes three times as long to make
+@dataclass(slots=True, unsafe_hash=True)  # never changed; a frozen class is slower to make
 class Int:
     constant: int
     terms: Terms = ()

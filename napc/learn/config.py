@@ -185,8 +185,9 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
             yield key, f'an unsupervised rule has no use for "{key}"; remove it, or remove `rule`'
     if isinstance(recipe.validation, Mapping):
         yield from unknown("validation", "key", written["validation"], ROLES)
-        for name in network.outputs if (trained := recipe.data["targets"]) else ():
-            if name in recipe.validation["targets"] and name not in trained:
+        trained = recipe.data["targets"] or network.outputs  # `batches` may bring any
+        for name in recipe.validation["targets"]:
+            if name in network.outputs and name not in trained:
                 yield "validation", f'output "{name}" has a target for validation but none for training; remove it'
     elif recipe.validation and recipe.validation > 1 and recipe.validation % 1:
         yield "validation", f"{recipe.validation} is neither a share below 1 nor a whole number of examples"

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import csv
+import io
 import math
-import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from napc.learn.ranks import to_host
 from napc.learn.state import Record, State
 from napc_runtime import ArgumentError, Net
+from napc_runtime.files import write_file
 from napc_runtime.parameters import write_weights
 
 
@@ -30,12 +30,14 @@ class Files:
 
     def claim(self, resume: bool, overwrite: bool) -> bool:
         """Whether there is a checkpoint to go on from. Finds a closed folder now, and not after hours."""
-        with _writing(self.weights):
+        try:
             self.weights.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.weights.parent).close()
             if resume and self.checkpoint.exists():
                 return True
             taken = [path for path in (self.weights, self.checkpoint, self.log, self.plot) if path.exists()]
+        except OSError as error:
+            raise ArgumentError(f"cannot write {self.weights}: {error.strerror}") from None
         if taken and not overwrite:
             go_on = "--resume to go on with that run, " * (self.checkpoint in taken)
             raise ArgumentError(f"{taken[0]} exists; pass {go_on}--overwrite to replace it, or another name with -o")
@@ -47,13 +49,13 @@ class Files:
         write_weights(self.weights, net.parameters.split(to_host(state.best_parameters)), {"network": net.name} | notes)
 
     def write_log(self, state: State) -> None:
-        with _replacing(self.log) as partial, partial.open("w", newline="") as file:
-            rows = (["" if math.isnan(value) else value for value in record] for record in state.history)
-            csv.writer(file).writerows([Record._fields, *rows])
+        rows = (["" if math.isnan(value) else value for value in record] for record in state.history)
+        csv.writer(text := io.StringIO()).writerows([Record._fields, *rows])
+        write_file(self.log, text.getvalue().encode())
 
     def write_plot(self, state: State, step_losses: NDArray[Any], steps: int) -> None:
-        with _replacing(self.plot) as partial:
-            _plot(state.history, state.history[state.best], step_losses, steps).savefig(partial, format="png")
+        _plot(state.history, state.history[state.best], step_losses, steps).savefig(png := io.BytesIO(), format="png")
+        write_file(self.plot, png.getvalue())
 
 
 def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], steps: int) -> Any:
@@ -80,23 +82,3 @@ def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], st
         axes.grid(which="both", alpha=0.2)
         axes.legend()
     return figure
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with _writing(path):
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from napc_runtime.arguments import unknown
 from napc_runtime.errors import ArgumentError, BundleError
+from napc_runtime.files import write_file
 
 FORMAT = 1
 WeightsSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -157,23 +158,3 @@ def write_weights(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: Mapp
     from safetensors.numpy import save
 
     write_file(path, save(dict(arrays), {**metadata, "napc_weights": str(FORMAT)}))
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """Writes, then renames, so that an earlier file stays whole if this fails."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                if path.is_file():
-                    partial.chmod(path.stat().st_mode)
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
