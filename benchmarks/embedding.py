@@ -22,7 +22,7 @@ from benchmarks.exported import Exported, Sizes, build, spans
 from benchmarks.workloads import TEN, Case
 from napc.bench.timing import check, median_seconds
 from napc.bench.workload import pose
-from napc.codegen.folder import write_bundle
+from napc.bundle.folder import write_bundle
 from napc.export.c import export_c
 from napc.spec import load_network
 from napc_runtime import pool, toolchain

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from benchmarks import pages
 from benchmarks.workloads import TEN, Case
-from napc.codegen.layout_file import load_layout
-from napc.codegen.nvrtc import compile_cuda, disassemble
+from napc.bundle.layout_file import load_layout
 from napc.spec import load_network
 from napc.tuning.cards import CARDS
 from napc.tuning.explain import kernels_of, plan_call
+from napc.tuning.nvrtc import compile_cuda, disassemble
 
 ARCH = "sm_90"
 

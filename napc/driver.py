@@ -2,8 +2,8 @@
 
 spec -> Network                      napc.spec
      -> Program, forward and back    napc.ir.pipeline
-     -> plans, each with its guard   napc.codegen.choices, then cpu or cuda
-     -> bundle                       napc.codegen.bundle
+     -> plans, each with its guard   napc.bundle.choices, then cpu or cuda
+     -> bundle                       napc.bundle.manifest
      -> Net                          napc_runtime
 """
 
@@ -14,8 +14,8 @@ from numbers import Integral
 from os import PathLike
 from typing import Any
 
-from napc.codegen.bundle import make_bundle
-from napc.codegen.layout_file import LayoutSource, load_layout
+from napc.bundle.layout_file import LayoutSource, load_layout
+from napc.bundle.manifest import make_bundle
 from napc.spec import Network, find_weights, initial_parameters, load_network
 from napc_runtime import ArgumentError, Net
 from napc_runtime.parameters import WeightsSource

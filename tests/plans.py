@@ -5,7 +5,7 @@ import os
 import pytest
 
 import napc
-from napc.codegen.layout import Layout, TargetLayout
+from napc.schedule.layout import Layout, TargetLayout
 from napc_runtime.devices import open_device
 
 # Set to cuda-sim, this rehearses the GPU tests on a machine without one.

@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from commands import call
-from napc.codegen.layout_file import load_layout
+from napc.bundle.layout_file import load_layout
 from napc.spec import load_network
 
 ROOT = Path(__file__).parents[1]

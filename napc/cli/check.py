@@ -23,7 +23,7 @@ def check(spec: options.Spec, settings: options.Constants = None) -> None:
 
 
 def _check_layout(network: Network) -> None:
-    from napc.codegen.layout_file import load_layout
+    from napc.bundle.layout_file import load_layout
 
     load_layout(network, None)
 

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from napc.bundle.folder import check_weights, write_bundle
+from napc.bundle.layout_file import load_layout
+from napc.bundle.manifest import make_bundle
 from napc.cli import options
 from napc.cli.options import counted
-from napc.codegen.bundle import make_bundle
-from napc.codegen.folder import check_weights, write_bundle
-from napc.codegen.layout_file import load_layout
 from napc.spec import Network, find_weights, initial_parameters, shipped_weights
 from napc_runtime import BundleError
 from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, source_file

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 import typer
 
 from napc.bench.workload import Workload
+from napc.bundle.dry_run import DryRun
+from napc.bundle.layout_file import load_layout
 from napc.cli import options
 from napc.cli.options import counted
 from napc.codegen.cuda import WARP
-from napc.codegen.dry_run import DryRun
-from napc.codegen.layout_file import load_layout
 from napc.codegen.loops import gather_sums
 from napc.ir.program import Update
 from napc.tuning.cards import CARDS, Card, card_of

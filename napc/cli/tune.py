@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from napc.bench.workload import Workload
+from napc.bundle.layout_file import TARGETS, load_layout
 from napc.cli import options
 from napc.cli.options import counted
-from napc.codegen.layout_file import TARGETS, load_layout
 from napc.spec import find_spec
 from napc.tuning.layout_text import layout_text
 from napc.tuning.machine import describe_machine

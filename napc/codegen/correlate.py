@@ -15,7 +15,7 @@ from napc.codegen.pointwise import Pointwise, unwrap
 from napc.codegen.target import Cell, Tap, Target
 from napc.codegen.tiles import WeightTile
 from napc.ir.index import TRUE, Int, ceil_div
-from napc.ir.program import Correlation
+from napc.ir.program import WeightGradient
 from napc.ir.window import Axis, Weights, Window
 from napc.spec.algebra import Expr
 
@@ -43,7 +43,7 @@ class Work:
     Cells of one phase share their weights, so an item covers one phase, and rows and columns count its cells.
     """
 
-    correlation: Correlation
+    correlation: WeightGradient
     tile: WeightTile
 
     @property
@@ -75,7 +75,7 @@ class Work:
     @cached_property
     def parameters(self) -> list[NDArray[Any]]:
         """For the weights and each twin, [items, sums in a tile]: the parameter that each sum belongs to, or -1."""
-        return [self._arrange(weights) for weights in (self.correlation.window.weights, *self.correlation.twins)]
+        return [self._arrange(weights) for weights in (self.correlation.window.weights, *self.correlation.aliases)]
 
     def _arrange(self, weights: Weights) -> NDArray[Any]:
         window, tile = self.correlation.window, self.tile

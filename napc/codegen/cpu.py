@@ -10,7 +10,6 @@ from napc.codegen.contraction import Place
 from napc.codegen.correlate import Position, Work, build_correlation
 from napc.codegen.cpu_target import TEAM, ColumnLanes, CpuTarget, ExampleLanes, Memory, OneLane, lay_out
 from napc.codegen.history import History, drive, segment_length
-from napc.codegen.layout import ChannelOrder, Layout
 from napc.codegen.loops import build_update
 from napc.codegen.module import Module, products
 from napc.codegen.ordered import build_ordered
@@ -20,8 +19,9 @@ from napc.codegen.target import BATCH
 from napc.codegen.tiles import Machine, choose_weight_tile
 from napc.codegen.writer import Writer
 from napc.ir.index import Int, ceil_div, maximum, minimum, select, variable
-from napc.ir.program import STEPS, Array, Correlation, Operation, Program, T, Update
+from napc.ir.program import STEPS, Array, Operation, Program, T, Update, WeightGradient
 from napc.ir.window import Grid, Window
+from napc.schedule.layout import ChannelOrder, Layout
 from napc.spec.network import Network
 
 THREADS, TEAMS, MEMBERS = variable("threads"), variable("teams"), variable("members")
@@ -67,7 +67,7 @@ class _CpuModule(Module):
         self.tiles = {
             update: self.tile(update, machine(kind, lanes, update.grid.scale or 1)) for update in program.updates
         }
-        self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.correlations}
+        self.works = {c: Work(c, choose_weight_tile(c, self.machine)) for c in program.weight_gradients}
         self.deferred = [c for c, work in self.works.items() if self.vectors(work, self.usual(work.rows)) < _FEW_CELLS]
         heights = {update: tile.rows for update, tile in self.tiles.items()}
         self.schedule = in_sweep(program.forward, heights) if kind == "sweep" else in_order(program.forward)
@@ -139,7 +139,7 @@ class _CpuModule(Module):
                 tile = self.tiles.get(operation) if isinstance(operation, Update) else None
                 rows, columns = (tile.rows, tile.columns) if tile else (1, 1)
                 down, across = (max(a.stride, 1) for a in read.axes) if isinstance(read, Window) else (1, 1)
-                if isinstance(operation, Correlation):
+                if isinstance(operation, WeightGradient):
                     across = max(across, operation.window.axes[1].ratio)
                 past = rows * down * storage.strides[1] + (columns + 1) * across * self.step * storage.strides[2]
                 slack = maximum(slack, past) if (past - slack).value is not None else slack + past
@@ -178,7 +178,7 @@ class _CpuModule(Module):
             build_ordered(target, update, self.scratch(update, TEAM, TEAMS))
             target.fill_frame(update.tensors[0], Int(0), update.grid.rows)
 
-    def correlation(self, correlation: Correlation, offset: int) -> None:
+    def correlation(self, correlation: WeightGradient, offset: int) -> None:
         work, deferred = self.works[correlation], correlation in self.deferred
         times = ("first_step", "last_step") if deferred else ("t",)
         layout = f"Registers {work.tile}, over {'all steps of a segment' if deferred else 'one step'}"
@@ -218,7 +218,7 @@ class _CpuModule(Module):
 
     def share(self, w: Writer, operation: Operation, times: str, count: Int) -> None:
         """Calls an operation on this member's part of its rows of tiles."""
-        thread = "thread, " if isinstance(operation, Correlation) else ""
+        thread = "thread, " if isinstance(operation, WeightGradient) else ""
         rows = ", ".join(f"share({count.bare()}, {m}, members)" for m in (MEMBER, MEMBER + 1))
         w.line(f"{self.names[operation]}(call, {thread}team, example, {times}, {rows});")
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from napc.codegen.history import History
-from napc.codegen.layout import ChannelOrder
 from napc.codegen.tables import Tables
 from napc.codegen.target import BATCH, Cell, Strides, Tap, Target, View, border_name, strides_of
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Index, Int, round_up, variable
 from napc.ir.program import Array, Program
 from napc.ir.window import Grid, Tensor, Window
+from napc.schedule.layout import ChannelOrder
 from napc.spec.network import Pair
 
 TEAM = variable("team")

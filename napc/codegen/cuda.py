@@ -12,7 +12,6 @@ from napc.codegen.contraction import Place
 from napc.codegen.correlate import Position, Work, build_correlation
 from napc.codegen.cuda_target import EXAMPLES, THREAD, CudaTarget, Memory, Patch, size_of, stage_shape
 from napc.codegen.history import History, drive, memory_limit, segment_length
-from napc.codegen.layout import Layout
 from napc.codegen.loops import build_update, summed_windows
 from napc.codegen.module import Module
 from napc.codegen.ordered import build_ordered
@@ -22,8 +21,9 @@ from napc.codegen.target import BATCH
 from napc.codegen.tiles import Machine, Tile, choose_weight_tile
 from napc.codegen.writer import Writer
 from napc.ir.index import TRUE, Int, ceil_div, maximum, minimum, round_up, select, variable
-from napc.ir.program import STEPS, Array, Correlation, Operation, Program, T, Update
+from napc.ir.program import STEPS, Array, Operation, Program, T, Update, WeightGradient
 from napc.ir.window import Tensor, Window
+from napc.schedule.layout import Layout
 from napc.spec.network import Network
 
 WARP = 32
@@ -85,7 +85,7 @@ class _CudaModule(Module):
         self.passes = [_Pass("forward", in_waves(program.forward, True), True)]
         self.passes += [_Pass("backward", in_waves(program.backward, False), False)] * bool(program.backward)
         depth = {tensor: steps for each in self.passes for tensor, steps in each.schedule.depth.items()}
-        history = History(program, depth, program.correlations)
+        history = History(program, depth, program.weight_gradients)
         self.resident: dict[str, dict[Tensor, int]] = {each.name: {} for each in self.passes}
         self.shared = max(self.place(each, history) for each in self.passes) if self.is_resident else 0
         local = {t for offsets in self.resident.values() for t in offsets if not history.outlives_its_pass(t)}
@@ -135,7 +135,7 @@ class _CudaModule(Module):
         for each in self.passes:
             for update in each.schedule.delay:
                 self.update(update, each)
-        for correlation in program.correlations:
+        for correlation in program.weight_gradients:
             self.correlation(correlation)
         self.allocate()
 
@@ -262,7 +262,7 @@ class _CudaModule(Module):
         )
         return EXAMPLE if self.is_resident else example, Place(k, y * tile.rows, x * tile.columns, part, counts), None
 
-    def correlation(self, correlation: Correlation) -> None:
+    def correlation(self, correlation: WeightGradient) -> None:
         """A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does."""
         probe = Work(correlation, choose_weight_tile(correlation, _MACHINE, taps=False))
         rows, columns = self.usual(probe.rows), self.usual(probe.columns)
@@ -326,8 +326,8 @@ class _CudaModule(Module):
         return Launch(name, blocks, Int(threads), shared)
 
     def correlate(self) -> None:
-        if self.program.correlations:
-            work = [(correlation, Int(0), TRUE) for correlation in self.program.correlations]
+        if self.program.weight_gradients:
+            work = [(correlation, Int(0), TRUE) for correlation in self.program.weight_gradients]
             self.steps.add(self.kernel("correlate", "The gradients of the weights:", work, _SUM_THREADS))
 
     def waves(self, each: _Pass, turn: Int, first: Int, last: Int) -> Iterator[list[tuple[Update, Int, Int]]]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from math import gcd
 
 from napc.codegen.history import History
-from napc.codegen.layout import ChannelOrder
 from napc.codegen.tables import Tables
 from napc.codegen.target import Cell, Tap, Target, View, strides_of
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Index, Int, variable
 from napc.ir.program import Array
 from napc.ir.window import Grid, Tensor, Window
+from napc.schedule.layout import ChannelOrder
 from napc.spec.network import Pair
 
 FIRST_EXAMPLE, EXAMPLES = variable("first_example"), variable("examples")  # of this pass over the batch

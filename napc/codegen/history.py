@@ -10,22 +10,22 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from napc.codegen.layout import Layout
 from napc.ir.index import Index, Int, ceil_div, isqrt, minimum, select, variable
-from napc.ir.program import STEPS, Correlation, Program
+from napc.ir.program import STEPS, Program, WeightGradient
 from napc.ir.window import Tensor
+from napc.schedule.layout import Layout
 
 SEGMENT = variable("segment")  # steps in a segment
 MEMORY = variable("memory")  # bytes that the device can spare
 
 
 class History:
-    def __init__(self, program: Program, depth: Mapping[Tensor, int], deferred: Collection[Correlation]) -> None:
-        """`deferred` correlations run once for each segment, after its steps, and so need all of its errors."""
+    def __init__(self, program: Program, depth: Mapping[Tensor, int], deferred: Collection[WeightGradient]) -> None:
+        """`deferred` weight_gradients run once for each segment, after its steps, and so need all of its errors."""
         self.depth, self.varies = depth, program.varies
         forward = {tensor for update in program.forward for tensor in update.tensors}
         self.started = {tensor for update in program.forward if update.is_start for tensor in update.tensors}
-        self.activities = forward & {t for op in program.backward + program.correlations for t, _ in op.reads}
+        self.activities = forward & {t for op in program.backward + program.weight_gradients for t, _ in op.reads}
         self.errors = {tensor for correlation in deferred for tensor, _ in correlation.reads} - forward
         self.checkpoints = self.started | self.activities if program.backward else set()
 

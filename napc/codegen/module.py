@@ -11,7 +11,6 @@ from typing import Any
 
 import jinja2
 
-from napc.codegen.layout import Layout, TargetLayout
 from napc.codegen.loops import gather_sums, summed_windows
 from napc.codegen.plan import BARRIERS, Part, Plan, Steps
 from napc.codegen.tables import Tables
@@ -20,6 +19,7 @@ from napc.codegen.writer import Writer, identifier
 from napc.ir.index import Int
 from napc.ir.program import Operation, Program, Update
 from napc.ir.window import Grid
+from napc.schedule.layout import Layout, TargetLayout
 from napc.spec.algebra import walk
 from napc.spec.network import Network, Pair
 

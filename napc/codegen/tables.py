@@ -35,7 +35,7 @@ class Tables:
         self._gather: list[NDArray[Any]] = []
         self._packed: dict[object, Packed] = {}
         self._sums: list[NDArray[Any]] = []
-        self.partials = 0  # how many partial sums the correlations leave
+        self.partials = 0  # how many partial sums the weight_gradients leave
 
     def pack(self, weights: Weights, registers: int, phases: range | None = None, abreast: int = 1) -> Packed:
         """Arranges weights for tiles of `registers` with `abreast` channels in each. With `phases`, those column

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from napc.codegen.layout import ChannelOrder
 from napc.codegen.tables import Tables
 from napc.codegen.writer import Writer
 from napc.ir.index import Index, Int, index, maximum, variable
 from napc.ir.program import STEPS, Array
 from napc.ir.window import Axis, Grid, Tensor, Window
+from napc.schedule.layout import ChannelOrder
 from napc.spec.network import Border
 
 BATCH = variable("batch")

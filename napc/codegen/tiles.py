@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil, gcd, inf, prod
 
-from napc.ir.program import Correlation
+from napc.ir.program import WeightGradient
 from napc.ir.window import Axis, Window
 from napc.spec.network import Pair
 
@@ -175,7 +175,7 @@ class WeightTile:
         return f"{self.channels} x {self.depth} x {self.taps[0]} x {self.taps[1]} weights"
 
 
-def choose_weight_tile(correlation: Correlation, machine: Machine, rows: int = 1, taps: bool = True) -> WeightTile:
+def choose_weight_tile(correlation: WeightGradient, machine: Machine, rows: int = 1, taps: bool = True) -> WeightTile:
     """The tile with the fewest loads for each product. Without `taps`, neighbouring workers take them."""
     window = correlation.window
 

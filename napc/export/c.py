@@ -12,9 +12,9 @@ from typing import Any, Literal
 import jinja2
 import numpy as np
 
-from napc.codegen.bundle import make_bundle
-from napc.codegen.choices import choices
-from napc.codegen.layout_file import LayoutSource, load_layout
+from napc.bundle.choices import choices
+from napc.bundle.layout_file import LayoutSource, load_layout
+from napc.bundle.manifest import make_bundle
 from napc.export.plans import PlanPrinter, initialiser
 from napc.ir.index import variable
 from napc.spec import Network, initial_parameters

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.codegen.choices import Choice
+from napc.bundle.choices import Choice
 from napc.codegen.plan import Branch, Launch, Let, Loop, Plan, Step
 from napc.codegen.writer import Writer, literal
 from napc.ir.index import Int, variable

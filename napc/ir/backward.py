@@ -17,12 +17,12 @@ from napc.ir.program import (
     PULLBACK,
     STEPS,
     Array,
-    Correlation,
     Fold,
     Program,
     StepWeight,
     T,
     Update,
+    WeightGradient,
     summands,
     total,
     when,
@@ -42,7 +42,7 @@ def differentiate(program: Program) -> Program:
 class _Backward:
     def __init__(self, forward: Program) -> None:
         self.forward = forward
-        self.correlations: list[Correlation] = []
+        self.weight_gradients: list[WeightGradient] = []
         self.varies: dict[Tensor, Int] = {}
         # For each tensor, the windows that read it: the reader, and the tensor that holds the window's error.
         self.flows: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
@@ -59,17 +59,17 @@ class _Backward:
                 stores = {place: substitute(value, {_GRADIENT: gradient}) for place, value in stores.items()}
                 backward += [*folds, replace(update, stores=stores, active=active)]
         forward = tuple(update for update, _ in derived)
-        return Program(forward, self.forward.parameters, tuple(backward), tuple(self.correlations), self.varies)
+        return Program(forward, self.forward.parameters, tuple(backward), tuple(self.weight_gradients), self.varies)
 
     def seed(self, export: Update) -> list[Update]:
         """The error of one output, gamma_t (output - target), and its share of the loss (equation 6.14)."""
         ((output, value),) = export.stores.items()
         assert isinstance(output, Array) and isinstance(value, Window) and value.source is not None
         given = replace(output, role="target")
-        active, moving = export.active & (given.frames >= 1), given.frames >= 2
+        active, is_sequence = export.active & (given.frames >= 1), given.frames >= 2
         target = Tensor(f"target of {output.name}", output.grid, output.channels)
         error = Tensor(f"error of {output.name}", output.grid, output.channels)
-        self.varies[target] = moving
+        self.varies[target] = is_sequence
         gamma = StepWeight()
         difference = when(PULLBACK, load(target)) + when(~PULLBACK, gamma * (value - load(target)))
         seed = replace(export, stores={error: call("if_equal", gamma, 0, 0, difference)}, active=active)
@@ -77,8 +77,8 @@ class _Backward:
 
         loss = Weights(np.full((1, 1, output.channels, 1, 1, 1), self.forward.parameters), True, "loss")
         share = call("if_equal", gamma, 0, 0, load(error) * (load(error) * (call("div", 0.5, gamma))))
-        self.correlations.append(Correlation(output.grid, Window(None, loss), share, active & ~PULLBACK))
-        return [replace(export, stores={target: given}, active=active & (moving | T.equals(STEPS))), seed]
+        self.weight_gradients.append(WeightGradient(output.grid, Window(None, loss), share, active & ~PULLBACK))
+        return [replace(export, stores={target: given}, active=active & (is_sequence | T.equals(STEPS))), seed]
 
     def derive(self, update: Update) -> tuple[Update, dict[Tensor | Array, Expr]]:
         """The forward update, now also saving the sums that its derivative needs; and what its backward
@@ -101,7 +101,7 @@ class _Backward:
                 if window.source is not None:
                     self.flows[window.source].append((update, window, error))
                 if window.weights.learned:
-                    self.correlations.append(Correlation(update.grid, window, load(error), update.active))
+                    self.weight_gradients.append(WeightGradient(update.grid, window, load(error), update.active))
 
         known = recoverable(root, load(tensor)) if isinstance(root, Call) and not update.is_start else {}
         saved = dict(update.stores)
@@ -129,19 +129,19 @@ class _Backward:
                 flows.append((Int(1) if read == update.active else read, window, error))
                 if isinstance(tensor.border, str) and error.border != "wrap":
                     reach = np.maximum(reach, window.reach(reader.grid))
-        # With a frame, all windows that can go there do, which leaves the fold a small loop of its own.
-        framed = [f for f in flows if reach.any() and f[2].border != "wrap" and all(a.stride for a in f[1].axes)]
+        # With a halo, all windows that can go there do, which leaves the fold a small loop of its own.
+        folded = [f for f in flows if reach.any() and f[2].border != "wrap" and all(a.stride for a in f[1].axes)]
         direct = [
-            when(read, adjoint(window, error)) for read, window, error in flows if (read, window, error) not in framed
+            when(read, adjoint(window, error)) for read, window, error in flows if (read, window, error) not in folded
         ]
-        if not framed:
+        if not folded:
             return [], total(direct)
 
         margin = int(reach[0, 0]), int(reach[1, 0])
         grid = update.grid
         grid = replace(grid, rows=grid.rows + int(reach[0].sum()), columns=grid.columns + int(reach[1].sum()))
-        wide = Tensor(f"{'initial ' * update.is_start}{tensor.name} gradient with frame", grid, tensor.channels)
-        value = total(when(read, adjoint(window, error, margin)) for read, window, error in framed)
+        wide = Tensor(f"{'initial ' * update.is_start}{tensor.name} gradient with halo", grid, tensor.channels)
+        value = total(when(read, adjoint(window, error, margin)) for read, window, error in folded)
         first = Update(grid, tensor.channels, {wide: value}, active, update.is_start)
         return [first], total(direct) + Fold(wide, tensor.border, margin)
 

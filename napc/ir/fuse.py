@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from napc.ir.program import Array, Correlation, Fold, Program, Update
+from napc.ir.program import Array, Fold, Program, Update, WeightGradient
 from napc.ir.prune import drop_unread
 from napc.ir.window import Grid, Weights, Window, load
 from napc.spec.algebra import Call, Expr, substitute, walk
@@ -47,17 +47,19 @@ def _is_cheap(value: Expr) -> bool:
 
 def merge(program: Program, allowed: Allowed) -> Program:
     """Afterwards updates of one shape are one, where the later reads the earlier only at its own cell, or
-    both read the same tensor. So are correlations that sum the same products, as a feature's biases do."""
+    both read the same tensor. So are weight gradients that sum the same products, as a feature's biases do."""
     forward, backward = _merge(program.forward, allowed), _merge(program.backward, allowed)
-    return drop_unread(replace(program, forward=forward, backward=backward, correlations=_twin(program.correlations)))
+    return drop_unread(
+        replace(program, forward=forward, backward=backward, weight_gradients=_alias(program.weight_gradients))
+    )
 
 
-def _twin(correlations: tuple[Correlation, ...]) -> tuple[Correlation, ...]:
+def _alias(weight_gradients: tuple[WeightGradient, ...]) -> tuple[WeightGradient, ...]:
     alike = defaultdict(list)
-    for c in correlations:
+    for c in weight_gradients:
         blank = Weights(np.zeros(c.window.weights.array.shape, bool), learned=True)
         alike[c.grid, c.error, c.active, replace(c.window, weights=blank)].append(c)
-    return tuple(replace(first, twins=tuple(c.window.weights for c in rest)) for first, *rest in alike.values())
+    return tuple(replace(first, aliases=tuple(c.window.weights for c in rest)) for first, *rest in alike.values())
 
 
 def _merge(updates: tuple[Update, ...], allowed: Allowed) -> tuple[Update, ...]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from napc.ir.index import Int, select
-from napc.ir.program import MOVING, Program, T, Update, shared_nodes, summands, total
+from napc.ir.program import HAS_SEQUENCE_INPUT, Program, T, Update, shared_nodes, summands, total
 from napc.ir.window import Grid, Tensor, Window, load
 from napc.spec.algebra import Call, Const, Expr, walk
 
@@ -14,23 +14,23 @@ _WORTH_A_LOAD = 4  # products for each value, below which computing it again is 
 
 
 def hoist(program: Program) -> Program:
-    """Afterwards whatever is the same at every step, given still inputs, is in updates of its own. They run
+    """Afterwards whatever is the same at every step, given constant inputs, is in updates of its own. They run
     at step 1 alone unless the call brings a sequence, so one program serves both kinds of call."""
     hoisting = _Hoisting()
     for update in program.forward:
         hoisting.add(update)
-    varies = {**program.varies, **dict.fromkeys(hoisting.still, MOVING)}
+    varies = {**program.varies, **dict.fromkeys(hoisting.time_invariant, HAS_SEQUENCE_INPUT)}
     return replace(program, forward=tuple(hoisting.updates), varies=varies)
 
 
 class _Hoisting:
     def __init__(self) -> None:
         self.updates: list[Update] = []
-        self.still: set[Tensor] = set()
+        self.time_invariant: set[Tensor] = set()
         self.parts: dict[tuple[Expr, Grid, Int], Tensor] = {}
 
     def add(self, update: Update) -> None:
-        changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.still}
+        changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.time_invariant}
         if update.is_start or not update.tensors:
             self.updates.append(update)
         elif not changing:
@@ -39,8 +39,8 @@ class _Hoisting:
             self.updates.append(self.split(update, changing))
 
     def add_once(self, update: Update) -> None:
-        self.still.update(update.tensors)
-        self.updates.append(replace(update, active=select(MOVING, update.active, T.equals(1))))
+        self.time_invariant.update(update.tensors)
+        self.updates.append(replace(update, active=select(HAS_SEQUENCE_INPUT, update.active, T.equals(1))))
 
     def split(self, update: Update, changing: set[Expr]) -> Update:
         for node in walk(*update.roots):
@@ -55,8 +55,8 @@ class _Hoisting:
             terms = summands(node, shared)
             if len(terms) == 1:
                 return node.with_operands(*map(visit, node.operands))
-            still = total(term for term in terms if term not in changing)
-            return total(visit(term) for term in terms if term in changing) + self.extract(still, update)
+            invariant = total(term for term in terms if term not in changing)
+            return total(visit(term) for term in terms if term in changing) + self.extract(invariant, update)
 
         return update.map(visit)
 
@@ -69,7 +69,7 @@ class _Hoisting:
                 return value.with_operands(*(self.extract(operand, user) for operand in value.operands))
         key = value, user.grid, user.active
         if key not in self.parts:
-            name = f"{user.tensors[0].name} still part {len(self.parts) + 1}"
+            name = f"{user.tensors[0].name} invariant part {len(self.parts) + 1}"
             self.parts[key] = Tensor(name, user.grid, user.channels)
             self.add_once(Update(user.grid, user.channels, {self.parts[key]: value}, user.active))
         return load(self.parts[key])

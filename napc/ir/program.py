@@ -15,7 +15,7 @@ from napc.spec.network import Border, Pair
 # What a call tells its kernels.
 HEIGHT, WIDTH, STEPS = variable("height"), variable("width"), variable("steps")
 FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
-MOVING = variable("moving")  # some input is a sequence
+HAS_SEQUENCE_INPUT = variable("moving")  # some input is a sequence
 RESUMED = variable("resumed")  # step 0 is the state that an earlier call left
 PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
 T = variable("t")  # the step; 0 holds the initial activities
@@ -43,7 +43,7 @@ class Array(Expr):
 
     @property
     def accumulates(self) -> bool:
-        """Whether a store adds: every step contributes to the gradient of a still input."""
+        """Whether a store adds: every step contributes to the gradient of an input that is no sequence."""
         return self.role == "input_gradient"
 
     def __str__(self) -> str:
@@ -94,8 +94,8 @@ def when(condition: Int, value: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Fold(Expr):
-    """The adjoint of a border. `source` covers this grid and a frame, of which `margin` rows and columns lie
-    in front; a cell gets its own value and those of the frame's cells that copy it."""
+    """The adjoint of a border. `source` covers this grid and a halo, of which `margin` rows and columns lie
+    in front; a cell gets its own value and those of the halo's cells that copy it."""
 
     source: Tensor
     border: Border
@@ -178,7 +178,7 @@ class Update:
 
 
 @dataclass(frozen=True, eq=False)
-class Correlation:
+class WeightGradient:
     """The gradient of the learned weights of `window`: to each, it adds `error` times the source value that
     the weight multiplies, over all examples, active steps and cells."""
 
@@ -186,7 +186,7 @@ class Correlation:
     window: Window
     error: Expr  # reads only its own cell
     active: Int
-    twins: tuple[Weights, ...] = ()  # other weights that have the same gradient
+    aliases: tuple[Weights, ...] = ()  # other weights that have the same gradient
 
     @property
     def channels(self) -> int:
@@ -202,25 +202,25 @@ class Correlation:
 
     @property
     def title(self) -> str:
-        return ", ".join(weights.name for weights in (self.window.weights, *self.twins))
+        return ", ".join(weights.name for weights in (self.window.weights, *self.aliases))
 
     def __str__(self) -> str:
         return f"correlate if {self.active.bare()}:\n    {self.error} with {self.window}" + "".join(
-            f", and for {weights.name}" for weights in self.twins
+            f", and for {weights.name}" for weights in self.aliases
         )
 
 
-Operation = Update | Correlation
+Operation = Update | WeightGradient
 
 
 @dataclass(frozen=True)
 class Program:
-    """`forward` runs for t = 0..T, then `backward` and `correlations` for t = T..0, each list in order."""
+    """`forward` runs for t = 0..T, then `backward` and `weight_gradients` for t = T..0, each list in order."""
 
     forward: tuple[Update, ...]
-    parameters: int  # how many there are; a correlation that points just past them sums the loss
+    parameters: int  # how many there are; a weight gradient that points just past them sums the loss
     backward: tuple[Update, ...] = ()
-    correlations: tuple[Correlation, ...] = ()
+    weight_gradients: tuple[WeightGradient, ...] = ()
     # Tensors that differ from step to step only under a condition, and are otherwise computed once.
     varies: Mapping[Tensor, Int] = field(default_factory=dict)
 
@@ -230,7 +230,7 @@ class Program:
 
     @property
     def operations(self) -> tuple[Operation, ...]:
-        return self.forward + self.backward + self.correlations
+        return self.forward + self.backward + self.weight_gradients
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -253,7 +253,7 @@ class Program:
     def __str__(self) -> str:
         sections = [
             ("for t = 0..steps", self.forward),
-            ("for t = steps..0", self.backward + self.correlations),
+            ("for t = steps..0", self.backward + self.weight_gradients),
         ]
         return "\n".join(
             f"{head}:\n" + "\n".join("  " + line for op in body for line in str(op).splitlines())

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from napc.codegen.layout_file import LayoutSource
+from napc.bundle.layout_file import LayoutSource
 from napc.driver import Document, compile
 from napc.learn.batch import Transform
 from napc.learn.config import Recipe, read_recipe

@@ -8,12 +8,12 @@ from dataclasses import replace
 from math import ceil, isqrt, prod
 from typing import Any, NamedTuple
 
-from napc.codegen.dry_run import DryRun
-from napc.codegen.layout import LayerLayout, TargetLayout
-from napc.codegen.layout_limits import is_staged
+from napc.bundle.dry_run import DryRun
+from napc.bundle.layout_limits import is_staged
 from napc.codegen.loops import gather_sums
 from napc.codegen.tiles import Tile
 from napc.ir.program import Update
+from napc.schedule.layout import LayerLayout, TargetLayout
 from napc.tuning.costs import costs
 
 _PLANS = {"cpu": ("examples", "columns", "sweep"), "cuda": ("tiled", "resident")}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil
 
+from napc.bundle.layout_limits import BLOCK_REGISTERS
 from napc.codegen.cuda import WARP
-from napc.codegen.layout_limits import BLOCK_REGISTERS
 from napc_runtime.errors import ArgumentError
 
 _REGISTER_UNIT, _SHARED_UNIT = 256, 128  # a warp's registers and a block's bytes are handed out in these

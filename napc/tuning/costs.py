@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil, prod
 
-from napc.codegen.dry_run import DryRun
+from napc.bundle.dry_run import DryRun
 from napc.ir.index import Int
-from napc.ir.program import Array, Correlation, Fold, Operation, Update, When
+from napc.ir.program import Array, Fold, Operation, Update, WeightGradient, When
 from napc.ir.window import Tensor, Window
 from napc.spec.algebra import Call, Expr, walk
 from napc_runtime.launch import evaluate
@@ -64,7 +64,7 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
         if isinstance(node, Call):
             flops += operation.channels
         elif isinstance(node, Window):
-            flops += _window_flops(run, node) or operation.channels * isinstance(operation, Correlation)
+            flops += _window_flops(run, node) or operation.channels * isinstance(operation, WeightGradient)
             if node.source is not None:
                 read = range(*node.span) if node.span else range(node.depth)
                 channels.setdefault((node.source, node.lag), set()).update(node.first + c for c in read)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from napc.bench.workload import Workload
-from napc.codegen.choices import fusing
-from napc.codegen.dry_run import DryRun, dry_run
-from napc.codegen.layout import Layout
-from napc.codegen.nvrtc import Resources, compile_cuda
+from napc.bundle.choices import fusing
+from napc.bundle.dry_run import DryRun, dry_run
 from napc.codegen.plan import Part
 from napc.ir.pipeline import Entry, passes
 from napc.ir.program import Program
+from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc.tuning.costs import Cost, costs
+from napc.tuning.nvrtc import Resources, compile_cuda
 from napc_runtime.arguments import MOST_STEPS, Sizes, whole_number
 from napc_runtime.errors import ArgumentError, BackendError
 

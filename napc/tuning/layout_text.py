@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from napc.codegen.layout import Layout
-from napc.codegen.layout_file import as_written
+from napc.bundle.layout_file import as_written
+from napc.schedule.layout import Layout
 
 _PLANS = {
     "examples": "a vector's lanes hold examples",

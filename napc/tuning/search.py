@@ -11,9 +11,9 @@ import napc
 from napc.bench.harness import napc_contender
 from napc.bench.timing import BenchmarkError, Contender, check, event_clock, wall_clock
 from napc.bench.workload import Workload, pose
-from napc.codegen.dry_run import DryRun
-from napc.codegen.layout import Layout, TargetLayout
-from napc.codegen.layout_file import load_layout
+from napc.bundle.dry_run import DryRun
+from napc.bundle.layout_file import load_layout
+from napc.schedule.layout import Layout, TargetLayout
 from napc.spec import Network, SpecError, initial_parameters
 from napc.tuning.candidates import Candidate, candidates
 from napc.tuning.explain import plan_call

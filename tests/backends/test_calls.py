@@ -11,7 +11,7 @@ import pytest
 
 import napc
 from cases import relative_error
-from napc.codegen.layout import Layout, TargetLayout
+from napc.schedule.layout import Layout, TargetLayout
 from napc_runtime import devices, gpu, launch, toolchain
 from plans import BACKENDS, CPU_PLANS, NO_GPU, SIM_PLANS, compile_plan, one_layer
 

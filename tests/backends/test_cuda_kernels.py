@@ -12,8 +12,8 @@ import napc
 from benchmarks import kernels
 from benchmarks.workloads import TEN
 from cases import load_case, relative_error
-from napc.codegen import nvrtc
 from napc.spec import load_network
+from napc.tuning import nvrtc
 from napc_runtime import simulator
 from plans import compile_plan
 

@@ -5,8 +5,8 @@ import pytest
 
 import napc
 from cases import relative_error
-from napc.codegen.choices import choices
-from napc.codegen.layout import Layout
+from napc.bundle.choices import choices
+from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc_runtime import devices
 from plans import compile_plan

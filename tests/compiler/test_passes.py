@@ -46,7 +46,7 @@ STATE = feature("state", "sigmoid", input={"from": "image", "window": 3}, latera
 def test_what_depends_on_the_input_alone_is_hoisted():
     program = after("hoist", STATE)
     assert "base.image" not in values(program)["base.state"]
-    assert [t.name for t in program.tensors if t in program.varies] == ["base.image", "base.state still part 1"]
+    assert [t.name for t in program.tensors if t in program.varies] == ["base.image", "base.state invariant part 1"]
 
 
 def test_a_derivative_comes_from_the_stored_activity_where_it_can():
@@ -58,13 +58,13 @@ def test_a_derivative_comes_from_the_stored_activity_where_it_can():
 def test_biases_that_share_an_error_share_its_sum():
     projections = {name: p | {"bias": "learn"} for name, p in STATE["projections"].items()}
     program = after("merge", STATE | {"bias": "learn", "projections": projections}, entry="gradient")
-    (biases,) = (c.title for c in program.correlations if "bias" in c.title)
+    (biases,) = (c.title for c in program.weight_gradients if "bias" in c.title)
     assert set(biases.split(", ")) == {"base.state.bias", "base.state.input.bias", "base.state.lateral.bias"}
 
 
 def test_pointwise_features_are_not_stored():
     program = after("merge", STATE, feature("twice", "2 * x", p="state"), feature("out", "tanh", p="twice"))
-    assert [tensor.name for tensor in program.tensors] == ["base.image", "base.state", "base.state still part 1"]
+    assert [tensor.name for tensor in program.tensors] == ["base.image", "base.state", "base.state invariant part 1"]
 
 
 def test_a_pyramid_takes_two_waves_a_step_and_two_steps_of_each_layer():

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from napc.codegen.choices import choices
-from napc.codegen.layout import Layout
+from napc.bundle.choices import choices
+from napc.schedule.layout import Layout
 from napc.spec import load_network
 from plans import one_layer
 

@@ -8,7 +8,7 @@ import pytest
 from motion import EXAMPLES, PRINTED, USUAL, assert_close, compiled, noise, stacked
 
 import napc
-from napc.codegen.folder import write_bundle
+from napc.bundle.folder import write_bundle
 
 # Makes these imports fail, and then runs the script.
 WITHOUT_COMPILER = """

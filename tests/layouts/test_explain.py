@@ -8,8 +8,8 @@ from pyramids import pyramid
 import napc
 from commands import call, refusal, succeed, write_spec
 from napc.bench.workload import Workload
-from napc.codegen.layout import Layout
-from napc.codegen.layout_file import load_layout
+from napc.bundle.layout_file import load_layout
+from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning.cards import CARDS
 from napc.tuning.costs import Cost, costs

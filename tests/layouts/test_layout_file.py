@@ -7,9 +7,9 @@ from pyramids import pyramid
 
 import napc
 from commands import ADDER, refusal, write_spec
-from napc.codegen.choices import choices
-from napc.codegen.layout import LayerLayout, Layout, TargetLayout
-from napc.codegen.layout_file import as_written, load_layout
+from napc.bundle.choices import choices
+from napc.bundle.layout_file import as_written, load_layout
+from napc.schedule.layout import LayerLayout, Layout, TargetLayout
 from napc.spec import load_network
 from napc.tuning.layout_text import layout_text
 

@@ -9,7 +9,7 @@ import pytest
 import napc
 from cases import relative_error
 from napc import reference
-from napc.codegen.layout_file import load_layout
+from napc.bundle.layout_file import load_layout
 from napc.spec import load_network
 from plans import GPU, needs_gpu
 from random_specs import random_case, random_spec

@@ -8,8 +8,8 @@ from pyramids import pyramid
 
 from commands import ADDER, call, refusal, succeed, write_spec
 from napc.bench.workload import Workload
-from napc.codegen.layout import Layout, TargetLayout
-from napc.codegen.layout_file import load_layout
+from napc.bundle.layout_file import load_layout
+from napc.schedule.layout import Layout, TargetLayout
 from napc.spec import load_network
 from napc.tuning import search
 from napc.tuning.candidates import Candidate, candidates

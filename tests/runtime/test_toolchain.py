@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from napc.codegen.nvrtc import compile_cuda, disassemble
+from napc.tuning.nvrtc import compile_cuda, disassemble
 from napc_runtime import toolchain
 from napc_runtime.errors import BackendError
 

@@ -10,9 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from napc.bundle.layout_limits import MOST_THREADS, Keys, faults
 from napc.codegen.cuda import WARP
-from napc.codegen.layout import LayerLayout, Layout, TargetLayout
-from napc.codegen.layout_limits import MOST_THREADS, Keys, faults
+from napc.schedule.layout import LayerLayout, Layout, TargetLayout
 from napc.spec.errors import Place, Report, quoted, suggest
 from napc.spec.network import Network
 

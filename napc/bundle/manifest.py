@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from napc.codegen.choices import choices
-from napc.codegen.layout import Layout
+from napc.bundle.choices import choices
 from napc.ir.lower import carried
+from napc.schedule.layout import Layout
 from napc.spec.network import Feature, Network
 from napc_runtime.bundle import FORMAT, Bundle, Code
 

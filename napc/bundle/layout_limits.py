@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from math import ceil, log, prod
 
-from napc.codegen.choices import MOST_SHARED, choices, fusing
+from napc.bundle.choices import MOST_SHARED, choices, fusing
+from napc.bundle.dry_run import dry_run
 from napc.codegen.cuda import WARP
 from napc.codegen.cuda_target import stage_shape
-from napc.codegen.dry_run import dry_run
-from napc.codegen.layout import LayerLayout, Layout, TargetLayout
 from napc.codegen.loops import gather_sums, summed_windows
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry, build_program
 from napc.ir.program import Update
+from napc.schedule.layout import LayerLayout, Layout, TargetLayout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 

@@ -9,13 +9,13 @@ from math import lcm
 
 from napc.codegen.cpu import build_cpu
 from napc.codegen.cuda import DEVICE_THREADS, build_cuda
-from napc.codegen.layout import Layout, TargetLayout
 from napc.codegen.plan import Plan
 from napc.codegen.target import BATCH
 from napc.ir.index import TRUE, Int, ceil_div, round_up, select, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import ENTRIES, Entry, build_program
 from napc.ir.program import HEIGHT, WIDTH, Program
+from napc.schedule.layout import Layout, TargetLayout
 from napc.spec.network import Feature, Network
 
 LANES, THREADS, PROCESSORS = variable("lanes"), variable("threads"), variable("processors")

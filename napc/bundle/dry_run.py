@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from napc.codegen.bundle import make_bundle
-from napc.codegen.choices import Choice, choices
-from napc.codegen.layout import Layout
+from napc.bundle.choices import Choice, choices
+from napc.bundle.manifest import make_bundle
 from napc.codegen.plan import Plan
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry
+from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 from napc_runtime.bundle import Code

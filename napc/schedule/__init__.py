@@ -1,0 +1,1 @@
+"""Every decision about how a program runs, as data that prints."""
