@@ -204,7 +204,7 @@ def _writing(path: Path) -> Iterator[BinaryIO]:
     try:
         with replacing(path) as file:
             yield file
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise ArgumentError(f"{path}: cannot be written: {_reason(error)}") from None
 
 

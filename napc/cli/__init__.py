@@ -1,7 +1,6 @@
 """The command line. The command NAME is the function NAME in NAME.py, imported only when it is called."""
 
 import gc
-import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 import napc
+from napc.cli.terminal import one_line, plain_output
 
 # Each with its line in `napc --help`.
 COMMANDS: dict[str, str] = {
@@ -32,17 +32,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. The exit status is 0, 2 after bad input, or 130 after Ctrl-C."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     gc.set_threshold(100_000)  # at the default, collecting among the imports takes a tenth of a short command
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
-    try:
-        _application(next((word for word in words if not word.startswith("-")), None))(words, "napc")
-    except SystemExit as done:  # Typer always ends this way
-        return int(done.code or 0)
-    except KeyboardInterrupt:
-        return 130
-    except (napc.SpecError, napc.NapcError) as error:
-        print(error, file=sys.stderr)
-        return BAD_INPUT
+    with plain_output():
+        try:
+            _application(next((word for word in words if not word.startswith("-")), None))(words, "napc")
+        except SystemExit as done:  # Typer always ends this way
+            return int(done.code or 0)
+        except KeyboardInterrupt:
+            return 130
+        except (napc.SpecError, napc.BackendError) as error:  # these may take several lines
+            print(error, file=sys.stderr)
+            return BAD_INPUT
+        except napc.NapcError as error:
+            print(one_line(error), file=sys.stderr)
+            return BAD_INPUT
     return 0
 
 

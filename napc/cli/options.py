@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -51,6 +51,9 @@ Threads = Annotated[  # = None
 Seed = Annotated[  # = 0
     int, typer.Option("--seed", metavar="N", min=0, help="Seeds whatever is drawn at random.")
 ]
+Overwrite = Annotated[  # = False
+    bool, typer.Option("--overwrite", help="Replace files that napc did not write, or that have been edited.")
+]
 
 
 def parse_constants(settings: list[str] | None) -> dict[str, float]:
@@ -85,7 +88,7 @@ def read_network(spec: str, settings: list[str] | None) -> Network:
     """The checked network, with its warnings printed."""
     network = load_network(spec, parse_constants(settings))
     for warning in network.warnings:
-        print(warning, file=sys.stderr)
+        warnings.warn(warning, stacklevel=1)
     return network
 
 
@@ -108,4 +111,4 @@ def summarise(network: Network) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

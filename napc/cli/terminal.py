@@ -1,0 +1,57 @@
+"""What a command prints reaches the terminal as text, whatever the names of the user's files hold."""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
+
+# Control characters, and those that break a line or reorder it; the tab and the line feed apart.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def one_line(message: object) -> str:
+    """For a message that holds a file's name, in which even a line feed is part of the name."""
+    return _escaped(str(message)).replace("\n", r"\n")
+
+
+@contextmanager
+def plain_output() -> Iterator[None]:
+    """Control characters are printed as escapes, and each warning once, in one line."""
+    shown: set[str] = set()
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        line = one_line(message)
+        if line not in shown:
+            shown.add(line)
+            # A spec's warnings begin with their place.
+            print(line if "warning: " in line else f"warning: {line}", file=sys.stderr)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
+    out, err = (cast(TextIO, _Escaping(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err), warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        warnings.simplefilter("always", UserWarning, append=True)
+        yield
+
+
+class _Escaping:
+    def __init__(self, stream: TextIO | None) -> None:
+        # Rich writes to the stream of this name, so its colours and progress bars pass.
+        self.rich_proxied_file = stream or io.StringIO()
+
+    def write(self, text: str) -> int:
+        self.rich_proxied_file.write(_escaped(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.rich_proxied_file, name)
+
+
+def _escaped(text: str) -> str:
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
