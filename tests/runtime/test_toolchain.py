@@ -6,6 +6,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -44,6 +47,79 @@ def test_builds_into_a_folder_with_spaces_and_accents(cache):
     library.f.restype = ctypes.c_double
     assert library.f(ctypes.c_double(8)) == 2
     assert [file.suffix for file in cache.glob("*/*")] == [".so"]
+
+
+def test_several_sources_make_one_library(cache):
+    caller = "int value(void); static int own(void) { return 10; } int sum(void) { return own() + value(); }"
+    assert toolchain.build([caller, SOURCE], flags=["-DVALUE=3"]).sum() == 13
+    assert toolchain.build([caller, SOURCE.replace("1", "2")]).sum() == 12
+    assert [file.suffix for file in cache.glob("*/*")] == [".so", ".so"]
+    with pytest.raises(BackendError, match=r"source1\.c:1:.*misspelt"):
+        toolchain.build([SOURCE, "int f(void) { return misspelt; }"])
+
+
+def test_a_strict_standard_gives_a_result_or_a_message(monkeypatch):
+    source = '#include <string.h>\nint first(void) { return *(char *)strdup("a"); }'
+    monkeypatch.setenv("CC", "cc -std=c99")
+    assert toolchain.build(source).first() == ord("a")
+    monkeypatch.setenv("NAPC_CFLAGS", "-std=c99")
+    with pytest.raises(BackendError, match="strdup"):
+        toolchain.build(source)
+
+
+def test_only_a_slow_build_is_shown(monkeypatch):
+    events, shown = [], threading.Event()
+
+    @contextmanager
+    def display():
+        events.append("shown")
+        shown.set()
+        yield
+        events.append("hidden")
+
+    with toolchain.showing_slow_builds(display):
+        monkeypatch.setattr(toolchain, "_SLOW_SECONDS", 1000)
+        toolchain.cached(["quick"], ".txt", lambda path: path.touch())
+        assert events == []
+        monkeypatch.setattr(toolchain, "_SLOW_SECONDS", 0)
+        toolchain.cached(["slow"], ".txt", lambda path: shown.wait(60) and path.touch())
+    assert events == ["shown", "hidden"]
+
+
+def backdate(path, days):
+    then = time.time() - days * 86400
+    os.utime(path, (then, then))
+
+
+def test_the_least_recently_used_results_go_first(cache, monkeypatch):
+    def entry(name):
+        return toolchain.cached([name], ".bin", lambda path: path.write_bytes(bytes(400_000)))
+
+    files = {name: entry(name) for name in ("reused", "oldest", "old")}
+    for days, file in zip((5, 4, 3), files.values(), strict=True):
+        backdate(file.parent, days)
+    users = [cache / "notes.bin", files["oldest"].with_name("notes.bin")]
+    for file in users:
+        file.write_bytes(bytes(2_000_000))
+    backdate(files["oldest"].parent, 4)
+    monkeypatch.setenv("NAPC_CACHE_MB", "1")
+    entry("reused")
+    entry("new")
+    assert [name for name, file in files.items() if file.exists()] == ["reused", "old"]
+    assert all(file.exists() for file in users)
+    monkeypatch.setenv("NAPC_CACHE_MB", "1 GB")
+    with pytest.raises(BackendError, match='NAPC_CACHE_MB is "1 GB"; set it to a whole number of megabytes'):
+        entry("new")
+
+
+def test_what_a_killed_build_left_is_cleared_and_a_running_one_is_not(cache):
+    folder = toolchain.cached(["a"], ".txt", lambda path: path.touch()).parent
+    for name, days in (("tmpkilled.partial", 2), ("tmprunning.partial", 0)):
+        (folder / name).mkdir()
+        (folder / name / "source.c").touch()
+        backdate(folder / name, days)
+    toolchain.cached(["b"], ".txt", lambda path: path.touch())
+    assert [path.name for path in cache.glob("*/*.partial")] == ["tmprunning.partial"]
 
 
 def test_a_warm_start_needs_no_subprocess():
@@ -117,6 +193,25 @@ def home(tmp_path, monkeypatch):
 def test_the_default_cache_is_private_and_at_home(home):
     assert toolchain.cache_directory().is_relative_to(home)
     assert toolchain.cache_directory().stat().st_mode & 0o777 == 0o700
+
+
+def test_a_user_without_a_home(home, monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
+    assert toolchain.cache_directory() == home.parent / f"napc-{os.getuid()}"
+    monkeypatch.setenv("NAPC_CACHE_DIR", "~/cache")
+    with pytest.raises(BackendError, match="NAPC_CACHE_DIR is ~/cache, and there is no such home"):
+        toolchain.cache_directory()
+
+
+def test_the_advice_names_the_open_folder_above_the_cache_and_works(tmp_path, monkeypatch):
+    (volume := tmp_path / "volume").mkdir()
+    volume.chmod(0o777)
+    monkeypatch.setenv("NAPC_CACHE_DIR", str(volume / "mine"))
+    with pytest.raises(BackendError, match=r"run chmod \+t \S*/volume, or set"):
+        toolchain.cache_directory()
+    volume.chmod(0o1777)
+    assert toolchain.cache_directory() == volume / "mine"
 
 
 def test_a_home_that_cannot_be_written(home):
