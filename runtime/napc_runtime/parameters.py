@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+import stat
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from napc_runtime.errors import ArgumentError, BundleError
 from napc_runtime.files import write_file
 
 FORMAT = 1
+_FLOAT_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 WeightsSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -91,34 +94,62 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
         """Takes all parameters from a weights file or a mapping, or none if it does not fit."""
         if not isinstance(source, Mapping | str | os.PathLike):
             raise ArgumentError(f"weights are a file, or arrays by name such as net.parameters; got {source!r}")
-        values = source if isinstance(source, Mapping) else read_parameters(Path(source))
         where = "the weights" if isinstance(source, Mapping) else f"the weights in {source}"
-        odd = {
-            "lack": [n for n in self if n not in values],
-            "have the unknown": [n for n in values if n not in self],
-        }
-        faults = [
-            f"{fault} {', '.join(names[:3])}{', ...' * (len(names) > 3)}" for fault, names in odd.items() if names
-        ]
         try:
-            if faults:
-                raise ArgumentError(f"they {' and '.join(faults)}")
-            checked = {name: _checked(f'parameter "{name}"', self[name].shape, values[name]) for name in self}
+            if isinstance(source, Mapping):
+                self._check_names(source)
+            else:
+                with _opened(Path(source)) as file:  # its header, so that a large stranger is never read
+                    _refuse_checkpoint(Path(source), file.metadata() or {})
+                    names = file.keys()
+                self._check_names(names)
+                source = read_parameters(Path(source))
+            checked = {name: _checked(f'parameter "{name}"', self[name].shape, source[name]) for name in self}
         except ArgumentError as error:
             raise BundleError(f"{where} are for another network: {error}") from None
         self.update(checked)
         self._initial = b""
 
+    def _check_names(self, given: Collection[Any]) -> None:
+        faults = []
+        if missing := [name for name in self._places if name not in given]:
+            faults.append(f"lack {_first_few(missing)}")
+        if extra := [str(name) for name in given if name not in self._places]:
+            faults.append(f"have the unknown {_first_few(extra)}")
+        if faults:
+            raise ArgumentError(f"they {' and '.join(faults)}")
 
-def _checked(what: str, shape: tuple[int, ...], value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):  # PyTorch's
-        value = value.detach().cpu().float()
-    array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
+
+
+def _checked(what: str, shape: tuple[int, ...], value: Any) -> NDArray[np.float32]:
+    try:
+        array = _on_host(value)
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} is not an array of numbers: {error}") from None
     if array.shape != shape:
         raise ArgumentError(f"{what} has shape {list(shape)}, but got {list(array.shape)}")
-    if array.dtype.kind not in "fiu":
+    if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":  # JAX's, which NumPy takes for raw bytes
         raise ArgumentError(f"{what} holds real numbers, but got {array.dtype}")
-    return array
+    try:
+        with np.errstate(over="raise", invalid="ignore"):
+            return array.astype(np.float32, copy=False)
+    except FloatingPointError:
+        raise ArgumentError(f"{what} holds float32, but got a number that is too large for it") from None
+
+
+def _on_host(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # PyTorch's
+        value = value.detach().cpu().float()
+    elif hasattr(value, "get") and hasattr(value, "__cuda_array_interface__"):  # CuPy's, which refuse np.asarray
+        value = value.get()
+    elif not hasattr(value, "__array__") and hasattr(value, "__cuda_array_interface__"):  # JAX's copy themselves
+        import cupy
+
+        value = cupy.asarray(value).get()
+    return np.asarray(value)
 
 
 class _UnknownParameterError(ArgumentError, KeyError):
@@ -127,31 +158,55 @@ class _UnknownParameterError(ArgumentError, KeyError):
 
 def read_parameters(path: Path) -> dict[str, NDArray[Any]]:
     arrays, metadata = read_weights(path)
+    _refuse_checkpoint(path, metadata)
+    return arrays
+
+
+def _refuse_checkpoint(path: Path, metadata: Mapping[str, str]) -> None:
     if "napc_checkpoint" in metadata:
         raise BundleError(f"{path} is a checkpoint, for --resume; pass the weights file that lies beside it")
-    return arrays
 
 
 def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     """The arrays and the metadata of a safetensors file. One from another program counts as the first format."""
+    from safetensors import deserialize
+
+    with _opened(path) as file:
+        # As bytes, because NumPy has no bfloat16.
+        arrays = {name: _floats(name, **tensor) for name, tensor in deserialize(path.read_bytes())}
+        return dict(sorted(arrays.items())), file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """The file, with its header checked. A fault in reading it is a BundleError."""
     from safetensors import SafetensorError, safe_open
 
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise ValueError("it is not a regular file")
         with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if (found := int(metadata.get("napc_weights", 1))) > FORMAT:
+            if (found := int((file.metadata() or {}).get("napc_weights", 1))) > FORMAT:
                 raise BundleError(
                     f"{path} has weights format {found}, and this napc reads up to {FORMAT}; upgrade napc"
                 )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        for name, array in arrays.items():
-            if array.dtype.kind != "f":
-                raise ValueError(f'"{name}" is {array.dtype}, whose scale is unknown; store it as floats')
-        return arrays, metadata
+            yield file
     except BundleError:
         raise
-    except (OSError, SafetensorError, TypeError, ValueError) as error:
-        raise BundleError(f"cannot read the weights in {path}: {error}") from None
+    except SafetensorError as error:
+        raise BundleError(f"cannot read the weights in {path}: not a whole safetensors file ({error})") from None
+    except MemoryError:
+        raise BundleError(f"cannot read the weights in {path}: they do not fit in memory") from None
+    except (OSError, ValueError) as error:
+        raise BundleError(f"cannot read the weights in {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _floats(name: str, dtype: str, shape: Sequence[int], data: bytes) -> NDArray[Any]:
+    if dtype == "BF16":  # the upper half of a float32
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+    if dtype not in _FLOAT_TYPES:
+        raise ValueError(f'"{name}" is {dtype}, whose scale is unknown; store it as floats of 16, 32 or 64 bits')
+    return np.frombuffer(data, _FLOAT_TYPES[dtype]).reshape(shape)
 
 
 def write_weights(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> None:
