@@ -9,6 +9,7 @@ spec -> Network                      napc.spec
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
@@ -16,8 +17,8 @@ from typing import Any
 
 from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
-from napc.spec import Network, find_weights, initial_parameters, load_network
-from napc_runtime import ArgumentError, Net
+from napc.spec import Network, find_weights, initial_parameters, load_network, shipped_weights
+from napc_runtime import ArgumentError, BundleError, Net
 from napc_runtime.parameters import WeightsSource
 
 Document = str | PathLike[str] | Mapping[str, Any]
@@ -34,18 +35,38 @@ def compile(
 ) -> Net:
     """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
 
-    `weights` is a file, the name of shipped weights or a mapping; without it, learned parameters start at
-    random, from `seed`. Kernels are generated and built when a call first needs them. `layout` is a file or a
-    mapping that overrides the spec's own. A fault in the spec or the layout raises `SpecError`.
+    `weights` is a file, the name of shipped weights or a mapping. Without it, a shipped spec takes the weights that
+    come with it, if any do. Otherwise, and with `weights="untrained"`, learned parameters start at random, from `seed`.
+    Kernels are generated and built when a call first needs them. `layout` is a file or a mapping that overrides the
+    spec's own. A fault in the spec or the layout raises `SpecError`, and a likely one gives a `UserWarning`.
     """
     if not isinstance(seed, Integral) or seed < 0:
         raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
-    network = spec if isinstance(spec, Network) else load_network(spec, constants)
+    network = network_of(spec, constants)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
+    shipped = shipped_weights(spec) if weights is None and isinstance(spec, str | PathLike) else None
     if isinstance(weights, str):
-        weights = find_weights(weights)
+        weights = None if weights == "untrained" else find_weights(weights)
+    net: Net
     if backend == "reference":
         from napc.reference_net import ReferenceNet
 
-        return ReferenceNet(network, bundle, weights)
-    return Net(bundle, backend, weights, threads)
+        net = ReferenceNet(network, bundle, weights)
+    else:
+        net = Net(bundle, backend, weights, threads)
+    if shipped is not None:
+        try:
+            net.parameters.load(shipped)
+        except BundleError as error:  # `constants` have changed the shapes
+            raise BundleError(f'{error}; pass weights of your own, or weights="untrained"') from None
+    return net
+
+
+def network_of(spec: Document | Network, constants: Mapping[str, float] | None) -> Network:
+    """For `compile` and `train`, whose caller gets the spec's warnings. Whoever loaded a `Network` has shown them."""
+    if isinstance(spec, Network):
+        return spec
+    network = load_network(spec, constants)
+    for warning in network.warnings:
+        warnings.warn(warning.replace(": warning: ", ": ", 1), stacklevel=3)
+    return network

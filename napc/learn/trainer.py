@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from napc.bundle.layout_file import LayoutSource
-from napc.driver import Document, compile
+from napc.driver import Document, compile, network_of
 from napc.learn.batch import Transform
 from napc.learn.config import Recipe, read_recipe
 from napc.learn.constraints import Constraints, load_start
@@ -34,7 +34,7 @@ from napc.learn.progress import displayed
 from napc.learn.ranks import joined
 from napc.learn.rules import Unsupervised
 from napc.learn.state import State, read_checkpoint
-from napc.spec import Network, load_network
+from napc.spec import Network
 from napc_runtime import ArgumentError, Net
 from napc_runtime.pool import usable_cores
 
@@ -64,7 +64,7 @@ def train(
     of (inputs, targets) or (inputs, targets, masks). `out` names the weights file; without it nothing is written.
     """
     with joined() as ranks:
-        network = spec if isinstance(spec, Network) else load_network(spec, constants)
+        network = network_of(spec, constants)
         if not network.parameters:
             raise ArgumentError(f"{network.name} has nothing to learn; write `learn` for some weights or biases")
         if backend == "reference":
