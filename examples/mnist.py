@@ -15,7 +15,7 @@ import platformdirs
 from numpy.typing import NDArray
 
 from napc import ArgumentError
-from napc.learn.sources import read_idx
+from napc.learn.data.sources import read_idx
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # SHA-256 of the content, so that it does not matter how a mirror's copy is compressed.

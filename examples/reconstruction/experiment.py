@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from benchmarks.pages import table
 from examples import command, mnist
-from napc.learn.degrade import degrade
+from napc.learn.data.degrade import degrade
 from napc.learn.loop import Result
 
 Images = NDArray[np.float32]  # [N, 1, H, W], or [N, T, 1, H, W]

@@ -20,8 +20,8 @@ from benchmarks import pages
 from examples import command, mnist
 from examples.rejection import reject_curve
 from examples.sparse_features.digits import SIDE, normalised
-from napc.learn.hebbian import Hebbian
-from napc.learn.rules import showing
+from napc.learn.rules.hebbian import Hebbian
+from napc.learn.rules.unsupervised import showing
 from napc.spec import load_network
 
 Array = NDArray[np.float32]

@@ -21,7 +21,7 @@ from benchmarks import pages
 from examples import command
 from examples.sparse_profiles import coil
 from examples.sparse_profiles.coil import Views
-from napc.learn.profiles import Profiles
+from napc.learn.rules.profiles import Profiles
 from napc.spec import load_network
 
 Rates = NDArray[np.float64]  # [seed, without and with clutter, count of views]

@@ -15,16 +15,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.learn.batch import Batch
 from napc.learn.config import Recipe
-from napc.learn.constraints import Constraints
-from napc.learn.feed import Data, Draw
+from napc.learn.data.batch import Batch
+from napc.learn.data.feed import Data, Draw
 from napc.learn.files import Files
-from napc.learn.objective import Objective
-from napc.learn.optimizers import OPTIMIZERS, rate_at
+from napc.learn.optimization.constraints import Constraints
+from napc.learn.optimization.objective import Objective
+from napc.learn.optimization.optimizers import OPTIMIZERS, rate_at
 from napc.learn.progress import Display
 from napc.learn.ranks import Ranks, to_host
-from napc.learn.rules import Unsupervised
+from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import Record, State, write_checkpoint
 from napc_runtime import ArgumentError, BackendError, NapcError, Net
 

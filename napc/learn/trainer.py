@@ -1,10 +1,10 @@
 """`napc.train`, which puts the parts together:
 
 spec and settings -> Recipe             config
-files and arrays  -> batches            sources, dataset, degrade, feed
-batch             -> gradient           objective, with losses and prior, summed over ranks
-batch             -> a move             rules, in place of that where there are no targets
-gradient          -> parameters         loop, with optimizers and constraints
+files and arrays  -> batches            data/
+batch             -> gradient           optimization/, summed over ranks
+batch             -> a move             rules/, in place of that where there are no targets
+gradient          -> parameters         loop, with optimization/
 all that          -> files and a bar    state, files, progress
 """
 
@@ -22,17 +22,17 @@ import numpy as np
 
 from napc.bundle.layout_file import LayoutSource
 from napc.driver import Document, compile, network_of
-from napc.learn.batch import Transform
 from napc.learn.config import Recipe, read_recipe
-from napc.learn.constraints import Constraints, load_start
-from napc.learn.feed import open_data
+from napc.learn.data.batch import Transform
+from napc.learn.data.feed import open_data
 from napc.learn.files import Files
 from napc.learn.loop import Loop, Result
-from napc.learn.objective import Objective
-from napc.learn.optimizers import OPTIMIZERS
+from napc.learn.optimization.constraints import Constraints, load_start
+from napc.learn.optimization.objective import Objective
+from napc.learn.optimization.optimizers import OPTIMIZERS
 from napc.learn.progress import displayed
 from napc.learn.ranks import joined
-from napc.learn.rules import Unsupervised
+from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import State, read_checkpoint
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net

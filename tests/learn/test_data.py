@@ -8,7 +8,7 @@ from PIL import Image
 from training import NOISE, SPEC, data_of, draws, pictures
 
 from napc import ArgumentError, SpecError
-from napc.learn.batch import join
+from napc.learn.data.batch import join
 from napc.learn.ranks import Ranks
 from plans import one_layer
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from napc import ArgumentError
-from napc.learn.degrade import degrade
+from napc.learn.data.degrade import degrade
 
 SQUARE = {"occlude": {"size": 8, "value": 0.125, "positions": 12}}
 

@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 from sklearn.decomposition import NMF
 
 import napc
-from napc.learn.nmf import factorise, project, sparseness
+from napc.learn.rules.nmf import factorise, project, sparseness
 
 RNG = np.random.default_rng(0)
 DATA = RNG.random((20, 9)) ** 4 @ RNG.random((9, 150)) ** 4 + 0.01 * RNG.random((20, 150))

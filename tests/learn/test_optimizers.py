@@ -3,7 +3,7 @@ import pytest
 from training import NETWORK
 
 from napc.learn.config import read_recipe
-from napc.learn.optimizers import OPTIMIZERS, rate_at
+from napc.learn.optimization.optimizers import OPTIMIZERS, rate_at
 
 
 def moves(gradients, **settings):

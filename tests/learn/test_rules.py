@@ -7,8 +7,8 @@ from training import QUIETLY
 
 import napc
 from napc.learn.config import read_recipe
-from napc.learn.hebbian import Hebbian
 from napc.learn.loop import TrainingError
+from napc.learn.rules.hebbian import Hebbian
 from napc.spec import SpecError, load_network
 
 TEXT = """\

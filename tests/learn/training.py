@@ -6,7 +6,7 @@ import yaml
 
 import napc
 from napc.learn.config import read_recipe
-from napc.learn.feed import open_data
+from napc.learn.data.feed import open_data
 from napc.learn.ranks import Ranks
 from napc.spec import load_network
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from napc.learn.batch import Batch
 from napc.learn.config import ROLES, Recipe
-from napc.learn.sources import Column, read_column
+from napc.learn.data.batch import Batch
+from napc.learn.data.sources import Column, read_column
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError, Net
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.learn import prior
-from napc.learn.batch import Batch
 from napc.learn.config import Recipe
-from napc.learn.losses import LOSSES, misclassified
+from napc.learn.data.batch import Batch
+from napc.learn.optimization import prior
+from napc.learn.optimization.losses import LOSSES, misclassified
 from napc.learn.ranks import Ranks, to_host
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from napc.learn.nmf import factorise, project
-from napc.learn.stimuli import Arrays, Stimuli, learned_projection
+from napc.learn.rules.nmf import factorise, project
+from napc.learn.rules.stimuli import Arrays, Stimuli, learned_projection
 from napc.spec.network import Feature, Network
 from napc_runtime import ArgumentError
 

@@ -13,12 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.learn.batch import Batch
 from napc.learn.config import Recipe, matching
-from napc.learn.hebbian import Hebbian
-from napc.learn.profiles import Profiles
+from napc.learn.data.batch import Batch
 from napc.learn.ranks import to_host
-from napc.learn.stimuli import Arrays
+from napc.learn.rules.hebbian import Hebbian
+from napc.learn.rules.profiles import Profiles
+from napc.learn.rules.stimuli import Arrays
 from napc.spec import Network
 from napc.spec.network import Feature, Source
 from napc_runtime import ArgumentError, Net

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from napc.learn.stimuli import Arrays, Stimuli, learned_projection
+from napc.learn.rules.stimuli import Arrays, Stimuli, learned_projection
 from napc.spec import Network
 from napc.spec.network import Feature, Projection
 from napc_runtime import ArgumentError

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from napc.learn.batch import Batch, Transform, join
 from napc.learn.config import Recipe, by_name
-from napc.learn.dataset import Dataset, Numbers, read_dataset
-from napc.learn.degrade import degrade
+from napc.learn.data.batch import Batch, Transform, join
+from napc.learn.data.dataset import Dataset, Numbers, read_dataset
+from napc.learn.data.degrade import degrade
 from napc.learn.ranks import Ranks, to_host
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import arrays_of, full_shape
