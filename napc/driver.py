@@ -43,7 +43,7 @@ def compile(
     if not isinstance(seed, Integral) or seed < 0:
         raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
     network = network_of(spec, constants)
-    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
+    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
     shipped = shipped_weights(spec) if weights is None and isinstance(spec, str | PathLike) else None
     if isinstance(weights, str):
         weights = None if weights == "untrained" else find_weights(weights)

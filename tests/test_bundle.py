@@ -92,7 +92,7 @@ def remove(path):
         ("manifest.json", truncate, "manifest.json is damaged .*compile the spec again"),
         ("manifest.json", lambda path: path.write_text("[]"), "manifest.json is damaged"),
         ("manifest.json", replace(b'"steps": 2', b'"steps": 3'), "manifest.json is damaged: its checksum"),
-        ("manifest.json", replace(b'"format": 1', b'"format": 2'), "has bundle format 2, .* up to 1; upgrade napc"),
+        ("manifest.json", replace(b'"format": 2', b'"format": 3'), "has bundle format 3, .* up to 2; upgrade napc"),
         ("cpu/*.c", truncate, r"\.c is damaged: its checksum does not match"),
         ("cuda/*.cu", remove, r"not a whole bundle: .*\.cu: No such file"),
         ("tables.npz", truncate, "tables.npz is damaged"),

@@ -152,7 +152,7 @@ class _Chooser:
             yield self.choice("cuda", entry, "resident", usual, TRUE if wanted else better)
         if entry == "run":
             yield self.choice("cuda", entry, "latency", usual, BATCH * self.values(usual.size) <= 32 * DEVICE_THREADS)
-        if entry != "step" and not self.network.tied:
+        if not self.network.tied:
             yield self.choice("cuda", entry, "tiled", usual, TRUE)
         for sizes in self.general(entry):
             yield self.choice("cuda", entry, "tiled", sizes, self.values(sizes.size) < 2**31)

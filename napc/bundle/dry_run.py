@@ -16,7 +16,8 @@ from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 from napc_runtime.bundle import Code
-from napc_runtime.launch import Launch, choose, departures, evaluate, expand
+from napc_runtime.calls import call_variables
+from napc_runtime.launch import Launch, choose, evaluate, expand, layout_warnings
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class DryRun:
     @property
     def departures(self) -> list[str]:
         """What the runtime would warn of."""
-        return list(departures(self.manifest, self.choice.target, self.choice.name, sum(self.buffers.values())))
+        plan = {"name": self.choice.name, "target": self.choice.target, "kind": self.choice.kind}
+        return list(layout_warnings(self.manifest, plan, sum(self.buffers.values())))
 
     def launches(self) -> Iterator[Launch]:
         return expand(self.plan.manifest()["steps"], dict(self.variables))
@@ -50,10 +52,8 @@ def dry_run(
     offered = {choice.name: choice for choice in choices(network, layout) if choice.target == target}
     build = cache(lambda name: offered[name].build())
     bundle = make_bundle(network, layout, {})._replace(code=lambda _, name: Code(build(name).manifest(), "", {}))
-    variables = {**sizes._asdict(), **facts, "first_output": sizes.steps, "moving": 0, "resumed": 0, "pullback": 0}
-    for n in range(len(network.inputs)):
-        variables |= {f"input{n}_frames": 1, f"input_gradient{n}_frames": 1}
-    for n in range(len(network.outputs)):
-        variables |= {f"output{n}_frames": 1, f"target{n}_frames": int(entry == "gradient")}
-    name, _, known = choose(bundle, target, entry, variables)
+    frames = {f"input{n}": 1 for n in range(len(network.inputs))}
+    frames |= {f"{'target' if entry == 'gradient' else 'output'}{n}": 1 for n in range(len(network.outputs))}
+    plan, _, known = choose(bundle, target, entry, {**call_variables(bundle.manifest, sizes, frames), **facts})
+    name = plan["name"]
     return DryRun(offered[name], build(name), known, bundle.manifest)

@@ -9,14 +9,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from napc.bundle.choices import choices
-from napc.ir.lower import carried
+from napc.ir.lower import carried, optional_inputs
 from napc.schedule.layout import Layout
 from napc.spec.network import Feature, Network
 from napc_runtime.bundle import FORMAT, Bundle, Code
 
 
-def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[Any]]) -> Bundle:
-    """A plan is generated when it is first asked for. `start` holds the untrained parameters."""
+def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[Any]], seed: int = 0) -> Bundle:
+    """A plan is generated when it is first asked for. `start` holds the untrained parameters, and `seed` is
+    that of the first call that draws random numbers."""
     offered = {(choice.target, choice.name): choice for choice in choices(network, layout)}
 
     @cache
@@ -27,6 +28,7 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
     def array(feature: Feature, channels: int | None = None) -> dict[str, Any]:
         return {"channels": channels or feature.count, "scale": feature.scale, "range": list(feature.range)}
 
+    optional = optional_inputs(network)
     # Lists, because the kernels number these, and tools that write JSON may sort mappings.
     manifest = {
         "format": FORMAT,
@@ -34,7 +36,11 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
         "size": list(network.size),
         "tied": network.tied,
         "steps": network.steps,
-        "inputs": [{"name": name, **array(feature)} for name, feature in network.inputs.items()],
+        "seed": int(seed),
+        "inputs": [
+            {"name": name, **array(feature), "optional": name in optional, "random": None}
+            for name, feature in network.inputs.items()
+        ],
         "outputs": [
             {"name": name, **array(network.features[source.feature], source.stop - source.start)}
             for name, source in network.outputs.items()
@@ -44,7 +50,7 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
         # What the layout asks for and a call may be unable to have; the runtime then warns.
         "asked": {"resident": layout.cuda.plan == "resident", "memory": layout.memory},
         "plans": [
-            {"name": c.name, "target": c.target, "entry": c.entry, "guard": c.guard.bare("python")}
+            {"name": c.name, "target": c.target, "entry": c.entry, "kind": c.kind, "guard": c.guard.bare("python")}
             for c in offered.values()
         ],
     }

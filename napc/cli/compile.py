@@ -38,7 +38,7 @@ def compile(
     """
     network = options.read_network(spec, settings)
     folder = out or Path("build", network.name)
-    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed))
+    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
     manifest, set_aside = write_bundle(bundle, folder, chosen)
 

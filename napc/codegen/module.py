@@ -23,7 +23,7 @@ from napc.schedule.layout import Layout, TargetLayout
 from napc.spec.algebra import walk
 from napc.spec.network import Network, Pair
 
-_CALL_INTEGERS = ("batch", "height", "width", "steps", "first_output", "moving", "resumed", "pullback")
+_CALL_INTEGERS = ("batch", "height", "width", "steps", "first_output", "has_sequence_input", "return_state", "pullback")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from napc_runtime.parameters import FORMAT, Parameters, WeightsSource
 from napc_runtime.toolchain import C_FLAGS
 
 # What the templates set in a request, whether or not a plan reads it.
-_GIVEN = (*Sizes._fields, "first_output", "moving", "resumed", "memory")
+_GIVEN = (*Sizes._fields, "first_output", "has_sequence_input", "return_state", "memory")
 _FACTS = {"cpu": ("threads", "lanes"), "cuda": ("processors", "shared_limit")}
 
 
@@ -63,6 +63,7 @@ def export_c(
         "p": prefix,
         "P": prefix.upper(),
         "cuda": target == "cuda",
+        "streams": "step" not in without,
         "trained": weights is not None,
         "variables": dict.fromkeys([*_GIVEN, *_FACTS[target], *sorted(printer.variables)]),
         **_network_context(manifest, parameters),
@@ -90,7 +91,7 @@ def _network_context(manifest: Mapping[str, Any], parameters: Parameters) -> dic
         "roles": {
             **dict.fromkeys(("input", "input_gradient"), inputs),
             **dict.fromkeys(("output", "target"), outputs),
-            **dict.fromkeys(("state", "next_state"), states),
+            **dict.fromkeys(("state", "next_state", "state_gradient", "next_state_gradient"), states),
         },
     }
 

@@ -16,7 +16,7 @@ from napc.codegen.writer import Writer, literal
 from napc.ir.index import Int, variable
 
 WIDTHS = (16, 8)  # of vectors; napc-request.h picks one
-_ARRAY = re.compile(r"(input|output|target|input_gradient|state|next_state)(\d+)(_frames)?")
+_ARRAY = re.compile(r"(output|target|(?:input|state|next_state)(?:_gradient)?)(\d+)(_frames)?")
 _NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 _PER_LINE = 16
 

@@ -35,7 +35,7 @@ _GRADIENT = Var("gradient")  # stands for an update's gradient until all its rea
 
 def differentiate(program: Program) -> Program:
     """Takes a pruned forward program with one store to an update. Afterwards it reads targets in place of
-    writing outputs, and computes the loss and the gradients of all parameters and, on request, inputs."""
+    writing outputs, and computes the loss and the gradients of all parameters and, on request, inputs and the state."""
     return _Backward(program).program()
 
 
@@ -46,19 +46,26 @@ class _Backward:
         self.varies: dict[Tensor, Int] = {}
         # For each tensor, the windows that read it: the reader, and the tensor that holds the window's error.
         self.flows: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
+        # For each tensor of the state, what its gradient gains from that of the state that the call returned.
+        self.returned: dict[Tensor, Expr] = {}
         self.learned = _depends_on_parameters(forward)
 
     def program(self) -> Program:
         computed = [update for update in self.forward.forward if update.tensors]
-        backward = [u for output in self.forward.forward if not output.tensors for u in self.seed(output)]
+        exports = [update for update in self.forward.forward if not update.tensors]
+        backward = [u for output in exports if not output.returns_state for u in self.seed(output)]
+        returns = [self.seed_state(update) for update in exports if update.returns_state]
         derived = [self.derive(update) for update in computed]
         for update, (_, stores) in reversed(list(zip(computed, derived, strict=True))):
             if stores:
                 active = update.active if update in self.learned else update.active & PULLBACK
+                first, *others = stores
+                if isinstance(first, Array) and first.optional and not others:
+                    active = update.active & first.is_given
                 folds, gradient = self.gather(update, active)
                 stores = {place: substitute(value, {_GRADIENT: gradient}) for place, value in stores.items()}
-                backward += [*folds, replace(update, stores=stores, active=active)]
-        forward = tuple(update for update, _ in derived)
+                backward += [*folds, *_guard_optional(replace(update, stores=stores, active=active))]
+        forward = (*(update for update, _ in derived), *returns)
         return Program(forward, self.forward.parameters, tuple(backward), tuple(self.weight_gradients), self.varies)
 
     def seed(self, export: Update) -> list[Update]:
@@ -66,7 +73,7 @@ class _Backward:
         ((output, value),) = export.stores.items()
         assert isinstance(output, Array) and isinstance(value, Window) and value.source is not None
         given = replace(output, role="target")
-        active, is_sequence = export.active & (given.frames >= 1), given.frames >= 2
+        active, is_sequence = export.active & given.is_given, given.frames >= 2
         target = Tensor(f"target of {output.name}", output.grid, output.channels)
         error = Tensor(f"error of {output.name}", output.grid, output.channels)
         self.varies[target] = is_sequence
@@ -80,6 +87,13 @@ class _Backward:
         self.weight_gradients.append(WeightGradient(output.grid, Window(None, loss), share, active & ~PULLBACK))
         return [replace(export, stores={target: given}, active=active & (is_sequence | T.equals(STEPS))), seed]
 
+    def seed_state(self, export: Update) -> Update:
+        """A pullback takes the gradient of the returned state, and returns none itself."""
+        ((state, _),), ((tensor, _),) = export.stores.items(), export.reads
+        assert isinstance(state, Array)
+        self.returned[tensor] = when(state.gradient.is_given & T.equals(STEPS), state.gradient)
+        return replace(export, active=export.active & ~PULLBACK)
+
     def derive(self, update: Update) -> tuple[Update, dict[Tensor | Array, Expr]]:
         """The forward update, now also saving the sums that its derivative needs; and what its backward
         update stores, in terms of _GRADIENT: one error for each group of windows that share theirs."""
@@ -90,7 +104,7 @@ class _Backward:
             if isinstance(leaf, Window) and (leaf.source is not None or leaf.weights.learned):
                 groups[gradient].append(leaf)
             elif isinstance(leaf, Array):
-                stores[replace(leaf, role="input_gradient")] = gradient
+                stores[leaf.gradient] = gradient
         for number, (gradient, windows) in enumerate(groups.items()):
             name = f"{'initial ' * update.is_start}{tensor.name} error{f' {number + 1}' * bool(number)}"
             error = Tensor(name, update.grid, update.channels)
@@ -134,6 +148,8 @@ class _Backward:
         direct = [
             when(read, adjoint(window, error)) for read, window, error in flows if (read, window, error) not in folded
         ]
+        if tensor in self.returned and not update.is_start:
+            direct.append(self.returned[tensor])
         if not folded:
             return [], total(direct)
 
@@ -144,6 +160,22 @@ class _Backward:
         value = total(when(read, adjoint(window, error, margin)) for read, window, error in folded)
         first = Update(grid, tensor.channels, {wide: value}, active, update.is_start)
         return [first], total(direct) + Fold(wide, tensor.border, margin)
+
+
+def _guard_optional(update: Update) -> list[Update]:
+    """A store into an array that a call may lack becomes an update of its own, unless it is one already."""
+    if len(update.stores) == 1:
+        return [update]
+    stores: dict[Tensor | Array, Expr] = {}
+    copies = []
+    for place, value in update.stores.items():
+        if isinstance(place, Array) and place.optional:
+            kept = Tensor(f"{'initial ' if update.is_start else ''}{place}", update.grid, update.channels)
+            stores[kept] = value
+            copies.append(replace(update, stores={place: load(kept)}, active=update.active & place.is_given))
+        else:
+            stores[place] = value
+    return [replace(update, stores=stores), *copies]
 
 
 def _wraps(windows: list[Window], error: Tensor) -> bool:

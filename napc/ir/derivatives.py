@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from napc.ir.program import When, when
 from napc.spec.algebra import ONE, ZERO, Call, Const, Expr, call, walk
 
 
@@ -59,6 +60,9 @@ def pull_back(root: Expr, gradient: Expr) -> dict[Expr, Expr]:
         if isinstance(node, Call) and (g := gradients.pop(node, ZERO)) != ZERO:
             for argument, part in zip(node.args, RULES[node.op](g, node, *node.args), strict=True):
                 gradients[argument] = gradients.get(argument, ZERO) + part
+        elif isinstance(node, When):
+            part = when(node.condition, gradients.pop(node, ZERO))
+            gradients[node.value] = gradients.get(node.value, ZERO) + part
     return {leaf: g for leaf, g in gradients.items() if g != ZERO}
 
 

@@ -88,7 +88,7 @@ def _join(earlier: Update, later: Update) -> Update | None:
     if not all(isinstance(read, Window) and read.is_aligned for read in direct):
         return None
     common = {(t, r.lag) for t, r in earlier.reads} & {(t, r.lag) for t, r in later.reads}
-    if not (direct or common or later.is_start):
+    if not (direct or common or later.is_start or (earlier.returns_state and later.returns_state)):
         return None
     values: dict[Expr, Expr] = {load(tensor): earlier.stores[tensor] for tensor in earlier.tensors}
     stores = later.map(partial(substitute, replacements=values)).stores

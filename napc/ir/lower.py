@@ -10,27 +10,35 @@ from math import prod
 import numpy as np
 
 from napc.ir.index import Int, ceil_div
-from napc.ir.program import FIRST_OUTPUT, RESUMED, Array, Count, Program, T, Update, reads, total, when
+from napc.ir.program import FIRST_OUTPUT, RETURN_STATE, STEPS, Array, Count, Program, T, Update, reads, total, when
 from napc.ir.window import SAME, SPREAD, TOTAL, Axis, Grid, Tensor, Weights, Window, load, ones, select_channels
-from napc.spec.algebra import ACROSS_CHANNELS, ONE, Call, Expr, Var, X, call, rewrite, substitute, walk
+from napc.spec.algebra import ACROSS_CHANNELS, ONE, ZERO, Call, Expr, Var, X, call, rewrite, substitute, walk
 from napc.spec.network import Border, Feature, Layer, Network, Projection, Value
 
 Size = tuple[Int, Int]
 _MOST_POOLED = 4  # taps of a maximum that are taken in one update
 
 
-def lower(network: Network, size: Size, resumable: bool = False) -> Program:
+def lower(network: Network, size: Size) -> Program:
     """Afterwards every feature is computed at every step, whether or not an output needs it.
 
-    A `resumable` program also hands out, and can start from, the features in `carried(network)`.
+    Each feature in `carried(network)` starts from the caller's state, where that has it, and is handed back on request.
     """
-    return _Lowering(network, size).program(resumable)
+    return _Lowering(network, size).program()
 
 
 def carried(network: Network) -> list[Feature]:
     """The features that are read a step later: all the state that a network has."""
     delayed = {s.feature for f in network.features.values() for p in f.projections for s in p.sources if s.delayed}
     return [feature for feature in network.features.values() if feature.name in delayed]
+
+
+def optional_inputs(network: Network) -> set[str]:
+    """Those that a call may leave out, by their names as inputs: what only `initial` reads is then zero."""
+    features = network.features.values()
+    sources = [*network.outputs.values(), *(s for f in features for p in f.projections for s in p.sources)]
+    starts = {f.initial for f in features if isinstance(f.initial, str)} - {source.feature for source in sources}
+    return {name for name, feature in network.inputs.items() if feature.name in starts}
 
 
 def parameter_offsets(network: Network) -> dict[str, int]:
@@ -52,10 +60,13 @@ class _Lowering:
         self.tensors = {f.name: Tensor(f.name, grids[f.layer], f.count, f.border) for f in network.features.values()}
         self.updates: list[Update] = []
 
-    def program(self, resumable: bool) -> Program:
-        network = self.network
-        inputs = {f.name: self.array("input", name, n, f) for n, (name, f) in enumerate(network.inputs.items())}
-        states = {f.name: n for n, f in enumerate(carried(network) if resumable else [])}
+    def program(self) -> Program:
+        network, optional = self.network, optional_inputs(self.network)
+        inputs: dict[str, Expr] = {}
+        for number, (name, feature) in enumerate(network.inputs.items()):
+            array = self.array("input", name, number, feature, name in optional)
+            inputs[feature.name] = _given_or(array, ZERO) if array.optional else array
+        states = {f.name: self.array("state", f.name, n, f, True) for n, f in enumerate(carried(network))}
         for feature in [*network.inputs.values(), *(network.features[name] for name in network.order)]:
             tensor = self.tensors[feature.name]
             start: Expr
@@ -66,8 +77,7 @@ class _Lowering:
             else:
                 start = self.coefficient(feature.initial)
             if feature.name in states:
-                state = self.array("state", feature.name, states[feature.name], feature)
-                start = when(RESUMED, state) + when(~RESUMED, start)
+                start = _given_or(states[feature.name], start)
             self.updates.append(Update(tensor.grid, tensor.channels, {tensor: start}, T.equals(0), is_start=True))
             value = inputs[feature.name] if feature.input is not None else self.activity(feature)
             self.store(tensor, value, order=feature.update if any(r.fresh for _, r in reads(value)) else None)
@@ -76,13 +86,12 @@ class _Lowering:
             tensor = self.tensors[source.feature]
             output = Array("output", name, number, tensor.grid, source.stop - source.start)
             self.store(output, select_channels(tensor, source.start, source.stop), T >= FIRST_OUTPUT)
-        for name, number in states.items():
-            state = self.array("next_state", name, number, network.features[name])
-            self.store(state, load(self.tensors[name]), T >= FIRST_OUTPUT)
+        for name, state in states.items():
+            self.store(replace(state, role="next_state"), load(self.tensors[name]), RETURN_STATE & T.equals(STEPS))
         return Program(tuple(self.updates), sum(prod(p.shape) for p in network.parameters.values()))
 
-    def array(self, role: str, name: str, number: int, feature: Feature) -> Array:
-        return Array(role, name, number, self.tensors[feature.name].grid, feature.count)
+    def array(self, role: str, name: str, number: int, feature: Feature, optional: bool) -> Array:
+        return Array(role, name, number, self.tensors[feature.name].grid, feature.count, optional)
 
     def store(self, place: Tensor | Array, value: Expr, active: Int = T >= 1, order: str | None = None) -> None:
         self.updates.append(Update(place.grid, place.channels, {place: value}, active, order=order))
@@ -203,6 +212,10 @@ class _Lowering:
         column = replace(grid, columns=Int(1))
         rows = self.temporary(f"{name}.rows", column, replace(cell, axes=(SPREAD, SAME)), window.channels)
         return replace(rows, axes=(SAME, SPREAD))
+
+
+def _given_or(array: Array, otherwise: Expr) -> Expr:
+    return when(array.is_given, array) + when(~array.is_given, otherwise)
 
 
 def _axis(projection: Projection, dimension: int) -> Axis:

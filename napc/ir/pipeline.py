@@ -15,22 +15,21 @@ from napc.ir.prune import drop_unread, prune
 from napc.ir.simplify import simplify
 from napc.spec.network import Network
 
-# `run` computes outputs; `gradient` the loss and its gradients; `step` one frame of a stream.
-Entry = Literal["run", "gradient", "step"]
-ENTRIES: tuple[Entry, ...] = ("run", "gradient", "step")
+# `run` computes outputs; `gradient` the loss and its gradients. Both can take a state, and return one.
+Entry = Literal["run", "gradient"]
+ENTRIES: tuple[Entry, ...] = ("run", "gradient")
 
 
 def passes(network: Network, entry: Entry, size: Size, fuse: Allowed) -> Iterator[tuple[str, Program]]:
     """The program after each pass. The last is the one to compile."""
-    program = lower(network, size, resumable=entry == "step")
+    program = lower(network, size)
     yield "lower", program
     yield "simplify", (program := simplify(program))
     # Before differentiating, so that what is not computed gets no derivative either.
     yield "prune", (program := prune(program, FIRST_OUTPUT if entry == "run" else Int(1)))
     if entry == "gradient":
         yield "differentiate", (program := drop_unread(differentiate(program)))
-    if entry != "step":
-        yield "hoist", (program := hoist(program))
+    yield "hoist", (program := hoist(program))
     # After hoisting, which leaves features cheap whose windows read only the inputs.
     yield "inline", (program := inline(program, fuse))
     yield "merge", merge(program, fuse)

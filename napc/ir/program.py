@@ -15,8 +15,8 @@ from napc.spec.network import Border, Pair
 # What a call tells its kernels.
 HEIGHT, WIDTH, STEPS = variable("height"), variable("width"), variable("steps")
 FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
-HAS_SEQUENCE_INPUT = variable("moving")  # some input is a sequence
-RESUMED = variable("resumed")  # step 0 is the state that an earlier call left
+HAS_SEQUENCE_INPUT = variable("has_sequence_input")
+RETURN_STATE = variable("return_state")  # the state after the last step is wanted, or has a gradient
 PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
 T = variable("t")  # the step; 0 holds the initial activities
 
@@ -26,11 +26,12 @@ class Array(Expr):
     """The caller's [N, frames, C, H, W] array. Its last frame is the last step, and its first one stands for
     all steps before. As an expression, it is its value at this step, channel and cell."""
 
-    role: str  # input, output, target, input_gradient, state or next_state
+    role: str  # input, output, target, state, next_state; or input_gradient, state_gradient, next_state_gradient
     name: str
     number: int  # among those of its role
     grid: Grid
     channels: int
+    optional: bool = False  # it, and its gradient, may be touched only where it `is_given`
 
     @property
     def symbol(self) -> str:
@@ -40,6 +41,14 @@ class Array(Expr):
     def frames(self) -> Int:
         """0 when the caller left it out."""
         return variable(f"{self.symbol}_frames")
+
+    @property
+    def is_given(self) -> Int:
+        return self.frames >= 1
+
+    @property
+    def gradient(self) -> Array:
+        return replace(self, role=f"{self.role}_gradient")
 
     @property
     def accumulates(self) -> bool:
@@ -162,6 +171,10 @@ class Update:
     @property
     def tensors(self) -> list[Tensor]:
         return [place for place in self.stores if isinstance(place, Tensor)]
+
+    @property
+    def returns_state(self) -> bool:
+        return any(isinstance(place, Array) and place.role == "next_state" for place in self.stores)
 
     @property
     def title(self) -> str:

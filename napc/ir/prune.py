@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from napc.ir.index import Int
-from napc.ir.program import STEPS, Array, Program, T, Update
+from napc.ir.index import FALSE, Int, select
+from napc.ir.program import RETURN_STATE, STEPS, Array, Program, T, Update
 from napc.ir.window import Tensor
 
 
 def prune(program: Program, first_output: Int) -> Program:
     """Afterwards an update is active only at the steps from which it can reach an output in time, the
-    outputs being wanted from step `first_output` on; and nothing is stored that is never read."""
+    outputs being wanted from step `first_output` on; and nothing is stored that is never read.
+
+    In a call that returns its state, whatever reaches that is active at every step.
+    """
     steps = [update for update in program.forward if not update.is_start]
     writer = {tensor: update for update in steps for tensor in update.tensors}
-    outputs = [update for update in steps if not update.tensors]
+    outputs = [update for update in steps if not update.tensors and not update.returns_state]
 
     # The fewest and the most steps that a value takes to an output; on a cycle, the most is unbounded.
     fewest: dict[Update, int] = dict.fromkeys(outputs, 0)
@@ -35,13 +38,22 @@ def prune(program: Program, first_output: Int) -> Program:
                     most[source] = max(high, most.get(source, high))
                     changed = True
 
+    feed_state, pending = set[Update](), [update for update in steps if update.returns_state]
+    while pending:
+        sources = {writer[tensor] for tensor, _ in pending.pop().reads} - feed_state
+        feed_state |= sources
+        pending += sources
+
     def window_of(update: Update) -> Update:
-        active = (T >= 1) & (STEPS - fewest[update] >= T)
+        if update not in fewest:
+            return replace(update, active=(T >= 1) & (T <= STEPS) & RETURN_STATE)
+        always = RETURN_STATE if update in feed_state else FALSE
+        active = (T >= 1) & (STEPS - select(always, 0, fewest[update]) >= T)
         if most[update] < math.inf and first_output.value != 1:
-            active &= first_output - int(most[update]) <= T
+            active &= select(always, 0, first_output) - int(most[update]) <= T
         return replace(update, active=active)
 
-    live = [u if u.is_start else window_of(u) for u in program.forward if u.is_start or u in fewest]
+    live = [u if u.is_start or u.returns_state else window_of(u) for u in program.forward]
     return drop_unread(replace(program, forward=tuple(live)))
 
 

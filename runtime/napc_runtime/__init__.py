@@ -6,11 +6,13 @@ from os import PathLike
 from pathlib import Path
 
 from napc_runtime.bundle import read_bundle
+from napc_runtime.calls import State
 from napc_runtime.errors import ArgumentError, BackendError, BundleError, NapcError
-from napc_runtime.net import Net, Stream
+from napc_runtime.net import Net
 from napc_runtime.parameters import WeightsSource
+from napc_runtime.stream import Stream
 
-__all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "Stream", "load"]
+__all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "State", "Stream", "load"]
 
 
 def load(

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from napc_runtime.errors import ArgumentError
 
+Arrays = Mapping[str, Any]
 Shape = tuple[int, ...]
 Described = Mapping[str, Any]  # the manifest's entry for an input, an output or a state
 
 MOST_STEPS, MOST_THREADS = 10_000_000, 1024
 _FLOAT32 = np.dtype(np.float32)
 _CUDA_DLPACK = (2, 13)  # DLPack's codes for device and managed memory
+_NAMED_AFTER = {"target": "output", "mask": "output", "output gradient": "output", "state gradient": "state"}
 _STEP_WEIGHTS = {"linear": 1, "constant": 0, "quadratic": 2}  # powers of t
 
 
@@ -72,7 +74,7 @@ def arrays_of(given: Any, kind: str, known: Mapping[str, Described], backend: st
     arrays = {}
     for name, value in given.items():
         if name not in known:
-            raise ArgumentError(unknown("input" if kind == "input" else "output", name, known))
+            raise ArgumentError(unknown(_NAMED_AFTER.get(kind, kind), name, known))
         arrays[name] = as_float32(value, f'{kind} "{name}"', backend)
     return arrays
 
@@ -97,17 +99,34 @@ def sizes_of(
     targets: Mapping[str, Shape],
     steps: Any,
     kind: str,
+    state: Mapping[str, Shape] | None = None,
+    state_gradients: Mapping[str, Shape] | None = None,
 ) -> Sizes:
     """The sizes that these shapes imply, once they are found to fit each other. `kind` is what the targets are."""
-    if missing := [entry["name"] for entry in manifest["inputs"] if entry["name"] not in inputs]:
-        raise ArgumentError(f'input "{missing[0]}" is missing')
-    given = [(f'input "{e["name"]}"', e, inputs[e["name"]]) for e in manifest["inputs"]]
-    given += [(f'{kind} "{e["name"]}"', e, targets[e["name"]]) for e in manifest["outputs"] if e["name"] in targets]
-    given = [(what, entry, full_shape(shape, entry, what)) for what, entry, shape in given]
+    for entry in manifest["inputs"]:
+        # A call that brings nothing at all has forgotten something.
+        may_lack = entry["random"] or (entry["optional"] and (inputs or state))
+        if entry["name"] not in inputs and not may_lack:
+            raise ArgumentError(f'input "{entry["name"]}" is missing')
+
+    def listed(role: str, entries: str, shapes: Mapping[str, Shape] | None) -> list[tuple[str, Described, Shape]]:
+        named = [
+            (f'{role} "{e["name"]}"', e, shapes[e["name"]]) for e in manifest[entries] if shapes and e["name"] in shapes
+        ]
+        return [(what, entry, full_shape(shape, entry, what)) for what, entry, shape in named]
+
+    sizing, states = listed("input", "inputs", inputs), listed("state", "states", state)
+    states += listed("state gradient", "states", state_gradients)
+    given = [*sizing, *states, *listed(kind, "outputs", targets)]
+    for what, _, shape in states:
+        if len(shape) == 5:
+            raise ArgumentError(f"{what} has shape {list(shape)}; a state is one step, [N, C, H, W]")
+    if len(sizing) < len(manifest["inputs"]):
+        sizing += states
 
     height, width = manifest["size"]
-    note = f"; the network's global layer ties it to {height} by {width} pixels" * manifest["tied"]
-    spatial = [item for item in given[: len(inputs)] if item[1]["scale"]]
+    note = f"; the network's global layer ties it to {height} by {width} pixels" if manifest["tied"] else ""
+    spatial = [item for item in sizing if item[1]["scale"]]
     if spatial and not manifest["tied"]:
         what, entry, shape = min(spatial, key=lambda item: item[1]["scale"])
         height, width = shape[-2] * entry["scale"], shape[-1] * entry["scale"]
@@ -121,7 +140,7 @@ def sizes_of(
         if len(shape) == 5 and shape[1] != steps:
             raise ArgumentError(f"{what} is a sequence of {shape[1]} frames, but the call has {steps} steps")
         if shape != (expected := sizes.shape(entry, *shape[1:-3])):
-            why = note * (shape[-2:] != expected[-2:])
+            why = note if shape[-2:] != expected[-2:] else ""
             raise ArgumentError(f"{what} has shape {list(shape)}; expected {list(expected)}{why}")
     return sizes
 
@@ -129,6 +148,12 @@ def sizes_of(
 def whole_number(what: str, value: Any, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= most:
         raise ArgumentError(f"{what} must be a whole number from 1 to {most:,}; got {value!r}")
+    return operator.index(value)
+
+
+def seed_of(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= operator.index(value) < 2**64:
+        raise ArgumentError(f"seed must be a whole number from 0 to 2**64 - 1; got {value!r}")
     return operator.index(value)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from napc_runtime.errors import BundleError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, TABLES, WEIGHTS = "manifest.json", "tables.npz", "weights.safetensors"
 
 
@@ -41,6 +41,28 @@ def checksum(content: bytes | Mapping[str, Any]) -> str:
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
+def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of an earlier format with the keys of today's. Its `format` stays, as its kernels do."""
+    if manifest["format"] > 1:
+        return manifest
+    # Format 1 has no state in `run` and `gradient`, and a third entry point for one step of a stream.
+    stateless = "not (return_state or states_given)"
+    streaming = f"return_state and steps == 1 and states_given in (0, {len(manifest['states'])})"
+    renamed = [["moving", "has_sequence_input"], ["resumed", "states_given > 0"]]
+    plans = [
+        {
+            **plan,
+            "entry": "run" if plan["entry"] == "step" else plan["entry"],
+            "kind": plan["name"].split("_")[1],
+            "guard": f"({streaming if plan['entry'] == 'step' else stateless}) and ({plan['guard']})",
+            "derived": renamed + plan["derived"],
+        }
+        for plan in manifest["plans"]
+    ]
+    inputs = [{**entry, "optional": False, "random": None} for entry in manifest["inputs"]]
+    return {**manifest, "seed": 0, "spec": None, "inputs": inputs, "plans": plans}
+
+
 def read_bundle(folder: Path) -> Bundle:
     """Reads it whole, so that the folder may change or go afterwards."""
     fix = "compile the spec again"
@@ -50,6 +72,7 @@ def read_bundle(folder: Path) -> Bundle:
             raise BundleError(f"{folder} has bundle format {found}, and this napc reads up to {FORMAT}; upgrade napc")
         if manifest.pop("checksum") != checksum(manifest):
             raise BundleError(f"{folder / MANIFEST} is damaged: its checksum does not match; {fix}")
+        manifest = migrate(manifest)
         files = {name: (folder / name).read_bytes() for name in manifest["files"]}
     except BundleError:
         raise

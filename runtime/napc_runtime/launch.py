@@ -20,6 +20,7 @@ Launch = tuple[str, int, int, int, dict[str, int]]  # kernel, blocks, threads, s
 Run = Callable[[Any, Mapping[str, Any], Mapping[str, Any]], None]  # parameters, arrays read, arrays written
 
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
+ZEROED = ("input_gradient", "state_gradient")  # results that kernels add to, or may never reach
 MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
 _MOST_OWNED = 16 << 20  # bytes of such copies that one kind of call may keep
 
@@ -33,7 +34,9 @@ def evaluate(expression: str, variables: Mapping[str, int]) -> int:
     return int(eval(_compiled(expression), _FUNCTIONS, variables))
 
 
-def choose(bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]) -> tuple[str, Code, dict[str, int]]:
+def choose(
+    bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]
+) -> tuple[Mapping[str, Any], Code, dict[str, int]]:
     """The first plan whose guard holds and that fits the device, and the variables with those that it derives."""
     for plan in bundle.manifest["plans"]:
         if (plan["target"], plan["entry"]) == (target, entry) and evaluate(plan["guard"], variables):
@@ -42,19 +45,24 @@ def choose(bundle: Bundle, target: str, entry: str, variables: Mapping[str, int]
                 known = dict(variables)
                 for name, expression in code.plan["derived"]:
                     known[name] = evaluate(expression, known)
-                return plan["name"], code, known
+                return plan, code, known
     if all(plan["entry"] != entry for plan in bundle.manifest["plans"]):
         raise ArgumentError("a network with a `scan` or `activity` update has no gradient; use `update: parallel`")
+    if bundle.manifest["format"] == 1 and (variables["return_state"] or variables["states_given"]):
+        raise ArgumentError(
+            "this bundle has format 1, whose kernels carry a state only through a stream, and only a whole one; "
+            "compile the spec again"
+        )
     size = f"{variables['height']} by {variables['width']} pixels"
     raise ArgumentError(f"an image of {size} is too large for this network's {target} kernels; cut it into parts")
 
 
-def departures(manifest: Mapping[str, Any], target: str, plan: str, memory: int) -> Iterator[str]:
+def layout_warnings(manifest: Mapping[str, Any], plan: Mapping[str, Any], memory: int) -> Iterator[str]:
     """Where a call that takes this plan and these bytes of working memory goes without what its layout asks for."""
     asked, (height, width) = manifest["asked"], manifest["size"]
-    if asked["resident"] and target == "cuda" and "resident" not in plan:
+    if asked["resident"] and plan["target"] == "cuda" and plan["kind"] != "resident":
         yield (
-            f"the layout asks for the resident plan, but this call runs {plan}: resident takes images of "
+            f"the layout asks for the resident plan, but this call runs {plan['name']}: resident takes images of "
             f"{height} by {width} pixels, on a card with enough shared memory"
         )
     if asked["memory"] and memory > asked["memory"]:
@@ -118,13 +126,13 @@ class Executor:
     def bind(self, entry: str, variables: Mapping[str, int], results: int) -> tuple[str, Run]:
         """The plan's name and a function that runs it. `results` is how many bytes the caller will allocate."""
         device, memory = self.device, self.device.memory()
-        name, code, known = choose(
+        chosen, code, known = choose(
             self.bundle, device.target, entry, {**variables, **device.facts(), "memory": memory // 2}
         )
-        plan = code.plan
+        name, plan = chosen["name"], code.plan
         sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
-        for departure in departures(self.bundle.manifest, device.target, name, sum(sizes.values())):
-            warnings.warn(departure, stacklevel=6)
+        for warning in layout_warnings(self.bundle.manifest, chosen, sum(sizes.values())):
+            warnings.warn(warning, stacklevel=6)
         if (needed := sum(sizes.values()) + results) > memory:
             call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
             raise ArgumentError(
@@ -171,7 +179,7 @@ class Executor:
             for symbol, array in read.items():
                 owned[symbol][...] = array
             for symbol in written:
-                if symbol.startswith("input_gradient"):
+                if symbol.startswith(ZEROED):
                     owned[symbol].fill(0)
             replay()
             for symbol, array in written.items():

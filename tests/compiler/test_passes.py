@@ -35,7 +35,7 @@ def test_a_rim_of_zeros_is_trimmed():
 def test_an_update_runs_only_at_the_steps_that_reach_an_output():
     late = {"from": "early", "weights": 1, "access": "buffered"}
     program = after("prune", feature("unused", p="image"), feature("early", p="image"), feature("out", p=late))
-    active = {u.title: u.active.bare() for u in program.forward}
+    active = {u.title: u.active.substitute({"return_state": 0}).bare() for u in program.forward}
     assert "base.unused" not in active
     assert active["base.early"] == "1 <= t && t <= steps - 1 && first_output <= t + 1"
 

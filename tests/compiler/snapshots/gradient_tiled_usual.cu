@@ -2,7 +2,7 @@
    Sources from global memory; registers 1 x 1 x 1 sums. */
 INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
     const idx steps = call->steps;
-    const idx moving = call->moving;
+    const idx has_sequence_input = call->has_sequence_input;
     const idx input0_frames = call->input0_frames;
     const idx segment = call->segment;
     const idx first_example = call->first_example;
@@ -11,7 +11,7 @@ INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
     const idx tile_x = item % 64;
     const idx tile_y = (item / 64) % 64;
     const idx example = (item / 64) / 64;
-    const idx slot = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+    const idx slot = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
     cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot) * (4096);
     float *input0 = call->input0 + (wide)(example * input0_frames + first_example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (4096);
     auto *cells = &b0_base_image[64 * tile_y + tile_x];
@@ -21,7 +21,10 @@ INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
 /* Updates initial base.state.
    Sources from global memory; registers 1 x 1 x 1 sums. */
 INLINE void update1_initial_base_state(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx state0_frames = call->state0_frames;
     const idx segment = call->segment;
+    const idx first_example = call->first_example;
     const idx examples = call->examples;
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
@@ -30,14 +33,19 @@ INLINE void update1_initial_base_state(const Call *call, idx t, idx block, idx t
     const idx example = ((item / 64) / 64) / 4;
     const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
     cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
+    real term = 0.0f;
+    if (1 <= state0_frames) {
+        float *state0 = call->state0 + (wide)(example * state0_frames + first_example * state0_frames + most(state0_frames + t - steps - 1, 0)) * (16384);
+        term = state0[4096 * tile_k + 64 * tile_y + tile_x];
+    }
     auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
-    cells[0] = 0.0f;
+    cells[0] = term;
 }
 
 /* Updates base.state.
    Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
 INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
-    const idx moving = call->moving;
+    const idx has_sequence_input = call->has_sequence_input;
     const idx segment = call->segment;
     const idx examples = call->examples;
     const float *weights = call->weights;
@@ -48,7 +56,7 @@ INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
     const idx thread_y = thread / 32;
     const idx slot = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
     cell *b1_base_state_before = call->b1_base_state + (wide)(example + examples * slot) * (16384);
-    const idx slot2 = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+    const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
     cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
     const idx slot3 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
     cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot3) * (16384);
@@ -133,9 +141,29 @@ INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
     }
 }
 
+/* Updates next_state(base.state).
+   Sources from global memory; registers 1 x 1 x 1 sums. */
+INLINE void update3_next_state_base_state(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx next_state0_frames = call->next_state0_frames;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = ((item / 64) / 64) % 4;
+    const idx example = ((item / 64) / 64) / 4;
+    const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
+    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
+    float *next_state0 = call->next_state0 + (wide)(example * next_state0_frames + first_example * next_state0_frames + most(next_state0_frames + t - steps - 1, 0)) * (16384);
+    auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
+    next_state0[4096 * tile_k + 64 * tile_y + tile_x] = __ldg(&cells[0]);
+}
+
 /* Updates target of out.
    Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update3_target_of_out(const Call *call, idx t, idx block, idx thread) {
+INLINE void update4_target_of_out(const Call *call, idx t, idx block, idx thread) {
     const idx steps = call->steps;
     const idx target0_frames = call->target0_frames;
     const idx first_example = call->first_example;
@@ -154,7 +182,7 @@ INLINE void update3_target_of_out(const Call *call, idx t, idx block, idx thread
 
 /* Updates error of out.
    Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update4_error_of_out(const Call *call, idx t, idx block, idx thread) {
+INLINE void update5_error_of_out(const Call *call, idx t, idx block, idx thread) {
     const idx pullback = call->pullback;
     const idx target0_frames = call->target0_frames;
     const idx segment = call->segment;
@@ -190,10 +218,12 @@ INLINE void update4_error_of_out(const Call *call, idx t, idx block, idx thread)
 
 /* Updates base.state error.
    Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
-INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thread) {
+INLINE void update6_base_state_error(const Call *call, idx t, idx block, idx thread) {
     const idx steps = call->steps;
     const idx target0_frames = call->target0_frames;
+    const idx next_state_gradient0_frames = call->next_state_gradient0_frames;
     const idx segment = call->segment;
+    const idx first_example = call->first_example;
     const idx examples = call->examples;
     const float *weights = call->weights;
     const idx block_x = block % 2;
@@ -287,10 +317,118 @@ INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thr
                     auto *cells = &b3_error_of_out[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
                     term = __ldg(&cells[4096 * k + 64 * y]);
                 }
+                real term2 = 0.0f;
+                if (1 <= next_state_gradient0_frames && t == steps) {
+                    float *next_state_gradient0 = call->next_state_gradient0 + (wide)(example * next_state_gradient0_frames + first_example * next_state_gradient0_frames + most(next_state_gradient0_frames + t - steps - 1, 0)) * (16384);
+                    const real value = next_state_gradient0[4096 * k + 2048 * block_y + 512 * thread_y + 64 * y + 32 * block_x + thread_x];
+                    term2 = value;
+                }
                 auto *cells = &b1_base_state[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
                 const real value = __ldg(&cells[4096 * k + 64 * y]);
                 auto *cells2 = &b4_base_state_error[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                cells2[4096 * k + 64 * y] = (sum[k][y] + term) * (value * (1.0f - value));
+                cells2[4096 * k + 64 * y] = ((sum[k][y] + term) + term2) * (value * (1.0f - value));
+            }
+        }
+    }
+}
+
+/* Updates initial state_gradient(base.state).
+   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
+INLINE void update7_initial_state_gradient_base_state(const Call *call, idx t, idx block, idx thread) {
+    const idx steps = call->steps;
+    const idx state0_frames = call->state0_frames;
+    const idx state_gradient0_frames = call->state_gradient0_frames;
+    const idx segment = call->segment;
+    const idx first_example = call->first_example;
+    const idx examples = call->examples;
+    const float *weights = call->weights;
+    const idx block_x = block % 2;
+    const idx block_y = (block / 2) % 2;
+    const idx example = (block / 2) / 2;
+    const idx thread_x = thread % 32;
+    const idx thread_y = thread / 32;
+    const idx slot = (t + 1) % (segment + 2);
+    cell *b4_base_state_error_after = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+    float *state_gradient0 = call->state_gradient0 + (wide)(example * state_gradient0_frames + first_example * state_gradient0_frames + most(state_gradient0_frames + t - steps - 1, 0)) * (16384);
+    real sum[4][8];
+    UNROLL for (idx k = 0; k < 4; ++k) {
+        UNROLL for (idx y = 0; y < 8; ++y) {
+            sum[k][y] = 0.0f;
+        }
+    }
+    /* window(base.state.lateral.weights' * base.state error[t+1], 3x3, offset (-1, -1)) */
+    if (0 <= t && t <= steps - 1) {
+        {
+            for (idx i = thread; i < 4624; i += 128) {
+                const idx x = i % 34;
+                const idx y = (i / 34) % 34;
+                const idx c = (i / 34) / 34;
+                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+                shared[i] = __ldg(&b4_base_state_error_after[4096 * c + 64 * row + column]);
+            }
+            __syncthreads();
+            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                    auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                    const real s = cells[0];
+                    const real s2 = cells[34];
+                    const real s3 = cells[68];
+                    const real s4 = cells[102];
+                    const real s5 = cells[136];
+                    const real s6 = cells[170];
+                    const real s7 = cells[204];
+                    const real s8 = cells[238];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[160], k);
+                        sum[k][0] += w * s;
+                        sum[k][1] += w * s2;
+                        sum[k][2] += w * s3;
+                        sum[k][3] += w * s4;
+                        sum[k][4] += w * s5;
+                        sum[k][5] += w * s6;
+                        sum[k][6] += w * s7;
+                        sum[k][7] += w * s8;
+                    }
+                    const real s9 = cells[272];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[172], k);
+                        sum[k][0] += w * s2;
+                        sum[k][1] += w * s3;
+                        sum[k][2] += w * s4;
+                        sum[k][3] += w * s5;
+                        sum[k][4] += w * s6;
+                        sum[k][5] += w * s7;
+                        sum[k][6] += w * s8;
+                        sum[k][7] += w * s9;
+                    }
+                    const real s10 = cells[306];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        auto *taps = &weights[36 * c + 4 * u];
+                        const real w = one_of_4(&taps[184], k);
+                        sum[k][0] += w * s3;
+                        sum[k][1] += w * s4;
+                        sum[k][2] += w * s5;
+                        sum[k][3] += w * s6;
+                        sum[k][4] += w * s7;
+                        sum[k][5] += w * s8;
+                        sum[k][6] += w * s9;
+                        sum[k][7] += w * s10;
+                    }
+                }
+            }
+        }
+    }
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        UNROLL for (idx k = 0; k < 4; ++k) {
+            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
+                real term = 0.0f;
+                if (1 <= state0_frames) {
+                    term = sum[k][y];
+                }
+                state_gradient0[4096 * k + 2048 * block_y + 512 * thread_y + 64 * y + 32 * block_x + thread_x] = term;
             }
         }
     }
@@ -298,7 +436,7 @@ INLINE void update5_base_state_error(const Call *call, idx t, idx block, idx thr
 
 /* Updates input_gradient(image).
    Sources from global memory; registers 1 x 8 x 1 sums. */
-INLINE void update6_input_gradient_image(const Call *call, idx t, idx block, idx thread) {
+INLINE void update8_input_gradient_image(const Call *call, idx t, idx block, idx thread) {
     const idx steps = call->steps;
     const idx input_gradient0_frames = call->input_gradient0_frames;
     const idx segment = call->segment;
@@ -345,7 +483,7 @@ INLINE void update6_input_gradient_image(const Call *call, idx t, idx block, idx
 
 /* Sums the gradient of loss.
    Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate7_loss(const Call *call, idx block, idx thread) {
+INLINE void correlate9_loss(const Call *call, idx block, idx thread) {
     const idx steps = call->steps;
     const idx pullback = call->pullback;
     const idx target0_frames = call->target0_frames;
@@ -395,9 +533,9 @@ INLINE void correlate7_loss(const Call *call, idx block, idx thread) {
 
 /* Sums the gradient of base.state.input.weights.
    Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate8_base_state_input_weights(const Call *call, idx block, idx thread) {
+INLINE void correlate10_base_state_input_weights(const Call *call, idx block, idx thread) {
     const idx steps = call->steps;
-    const idx moving = call->moving;
+    const idx has_sequence_input = call->has_sequence_input;
     const idx segment = call->segment;
     const idx first_example = call->first_example;
     const idx examples = call->examples;
@@ -417,7 +555,7 @@ INLINE void correlate8_base_state_input_weights(const Call *call, idx block, idx
         if (1 <= t && t <= steps) {
             const idx slot = t % (segment + 2);
             cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
-            const idx slot2 = moving ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+            const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
             cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
             for (idx place = lane; place < 1024; place += 32) {
                 const idx tile_x = place % 64;
@@ -446,7 +584,7 @@ INLINE void correlate8_base_state_input_weights(const Call *call, idx block, idx
 
 /* Sums the gradient of base.state.lateral.weights.
    Registers 4 x 4 x 3 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate9_base_state_lateral_weights(const Call *call, idx block, idx thread) {
+INLINE void correlate11_base_state_lateral_weights(const Call *call, idx block, idx thread) {
     const idx steps = call->steps;
     const idx segment = call->segment;
     const idx first_example = call->first_example;
@@ -502,18 +640,25 @@ INLINE void correlate9_base_state_lateral_weights(const Call *call, idx block, i
 }
 
 /* Wave 0 of each turn of the forward pass:
+     next_state(base.state)
      base.state
      initial base.state
      base.image */
 extern "C" __global__ void __launch_bounds__(128, 4) forward_0(const Call arguments) {
     const Call *call = &arguments;
     const idx steps = call->steps;
-    const idx moving = call->moving;
+    const idx has_sequence_input = call->has_sequence_input;
+    const idx return_state = call->return_state;
+    const idx pullback = call->pullback;
     const idx examples = call->examples;
     const idx first_step = call->first_step;
     const idx last_step = call->last_step;
     const idx turn = call->turn;
     idx block = blockIdx.x;
+    if (2 <= turn && first_step + turn <= last_step + 2 && return_state && first_step + turn == steps + 2 && pullback == 0) {
+        if (block < 128 * examples) return update3_next_state_base_state(call, first_step + turn - 2, block, threadIdx.x);
+        block -= 128 * examples;
+    }
     if (1 <= turn && first_step + turn <= last_step + 1 && 2 <= first_step + turn && first_step + turn <= steps + 1) {
         if (block < 4 * examples) return update2_base_state(call, first_step + turn - 1, block, threadIdx.x);
         block -= 4 * examples;
@@ -522,13 +667,14 @@ extern "C" __global__ void __launch_bounds__(128, 4) forward_0(const Call argume
         if (block < 128 * examples) return update1_initial_base_state(call, first_step + turn - 1, block, threadIdx.x);
         block -= 128 * examples;
     }
-    if (0 <= turn && first_step + turn <= last_step && (moving ? (1 <= first_step + turn && first_step + turn <= steps) : (first_step + turn == 1))) {
+    if (0 <= turn && first_step + turn <= last_step && (has_sequence_input ? (1 <= first_step + turn && first_step + turn <= steps) : (first_step + turn == 1))) {
         if (block < 32 * examples) return update0_base_image(call, first_step + turn, block, threadIdx.x);
     }
 }
 
 /* Wave 0 of each turn of the backward pass:
      input_gradient(image)
+     initial state_gradient(base.state)
      base.state error
      error of out
      target of out */
@@ -537,25 +683,30 @@ extern "C" __global__ void __launch_bounds__(128, 4) backward_0(const Call argum
     const idx steps = call->steps;
     const idx pullback = call->pullback;
     const idx target0_frames = call->target0_frames;
+    const idx state_gradient0_frames = call->state_gradient0_frames;
     const idx examples = call->examples;
     const idx first_step = call->first_step;
     const idx last_step = call->last_step;
     const idx turn = call->turn;
     idx block = blockIdx.x;
     if (first_step + turn <= last_step + 3 && 3 <= turn && turn <= last_step + 2 && last_step <= steps + turn - 3 && pullback) {
-        if (block < 4 * examples) return update6_input_gradient_image(call, last_step - turn + 3, block, threadIdx.x);
+        if (block < 4 * examples) return update8_input_gradient_image(call, last_step - turn + 3, block, threadIdx.x);
+        block -= 4 * examples;
+    }
+    if (first_step + turn <= last_step + 2 && 2 <= turn && last_step == turn - 2 && 1 <= state_gradient0_frames) {
+        if (block < 4 * examples) return update7_initial_state_gradient_base_state(call, last_step - turn + 2, block, threadIdx.x);
         block -= 4 * examples;
     }
     if (first_step + turn <= last_step + 2 && 2 <= turn && turn <= last_step + 1 && last_step <= steps + turn - 2) {
-        if (block < 4 * examples) return update5_base_state_error(call, last_step - turn + 2, block, threadIdx.x);
+        if (block < 4 * examples) return update6_base_state_error(call, last_step - turn + 2, block, threadIdx.x);
         block -= 4 * examples;
     }
     if (first_step + turn <= last_step + 1 && 1 <= turn && turn <= last_step && last_step <= steps + turn - 1 && 1 <= target0_frames) {
-        if (block < 128 * examples) return update4_error_of_out(call, last_step - turn + 1, block, threadIdx.x);
+        if (block < 128 * examples) return update5_error_of_out(call, last_step - turn + 1, block, threadIdx.x);
         block -= 128 * examples;
     }
     if (first_step + turn <= last_step && 0 <= turn && turn <= last_step - 1 && last_step <= steps + turn && 1 <= target0_frames && ((2 <= target0_frames) || (last_step == steps + turn))) {
-        if (block < 128 * examples) return update3_target_of_out(call, last_step - turn, block, threadIdx.x);
+        if (block < 128 * examples) return update4_target_of_out(call, last_step - turn, block, threadIdx.x);
     }
 }
 
@@ -566,11 +717,11 @@ extern "C" __global__ void __launch_bounds__(128, 4) backward_0(const Call argum
 extern "C" __global__ void __launch_bounds__(128, 3) correlate(const Call arguments) {
     const Call *call = &arguments;
     idx block = blockIdx.x;
-    if (block < 66) return correlate7_loss(call, block, threadIdx.x);
+    if (block < 66) return correlate9_loss(call, block, threadIdx.x);
     block -= 66;
-    if (block < 66) return correlate8_base_state_input_weights(call, block, threadIdx.x);
+    if (block < 66) return correlate10_base_state_input_weights(call, block, threadIdx.x);
     block -= 66;
-    if (block < 198) return correlate9_base_state_lateral_weights(call, block, threadIdx.x);
+    if (block < 198) return correlate11_base_state_lateral_weights(call, block, threadIdx.x);
 }
 
 /* Adds up the slices' partial sums, a thread for each parameter. */

@@ -22,6 +22,8 @@ static __attribute__((noinline)) void update0_base_image(const Call *call, idx t
 static __attribute__((noinline)) void update1_initial_base_state(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
     const idx height = call->height;
     const idx width = call->width;
+    const idx steps = call->steps;
+    const idx state0_frames = call->state0_frames;
     const idx slot = 2 * team + (t % 2);
     const idx slot_size = 128 * (width / 16) + 128 * height + 64 * (width / 16) * height + 256;
     cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
@@ -30,8 +32,14 @@ static __attribute__((noinline)) void update1_initial_base_state(const Call *cal
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+                real term = splat(0.0f);
+                if (1 <= state0_frames) {
+                    float *state0 = call->state0 + (wide)(example * state0_frames + most(state0_frames + t - steps - 1, 0)) * (4 * height * width);
+                    const real value = load_some(&state0[16 * tile_x + height * tile_k * width + tile_y * width], width - 16 * tile_x);
+                    term = value;
+                }
                 cell *cells = &b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
-                store(&cells[0], splat(0.0f));
+                store(&cells[0], term);
             }
         }
     }
@@ -142,19 +150,43 @@ static __attribute__((noinline)) void update3_output_out(const Call *call, idx t
     }
 }
 
+/* Updates next_state(base.state).
+   Lanes hold columns; registers 1 x 1 x 1 sums. */
+static __attribute__((noinline)) void update4_next_state_base_state(const Call *call, idx team, idx example, idx t, idx begin, idx end) {
+    const idx height = call->height;
+    const idx width = call->width;
+    const idx steps = call->steps;
+    const idx next_state0_frames = call->next_state0_frames;
+    const idx slot = 2 * team + (t % 2);
+    const idx slot_size = 128 * (width / 16) + 128 * height + 64 * (width / 16) * height + 256;
+    cell *b1_base_state = call->b1_base_state + 64 * (width / 16) + slot * slot_size + 144;
+    const idx channel_stride = 16 * (width / 16) + 32;
+    const idx row_stride = 64 * (width / 16) + 128;
+    float *next_state0 = call->next_state0 + (wide)(example * next_state0_frames + most(next_state0_frames + t - steps - 1, 0)) * (4 * height * width);
+    for (idx tile_y = begin; tile_y < end; ++tile_y) {
+        for (idx tile_k = 0; tile_k < 4; ++tile_k) {
+            for (idx tile_x = 0; tile_x < ((width + 15) / 16); ++tile_x) {
+                cell *cells = &b1_base_state[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                store_some(&next_state0[16 * tile_x + height * tile_k * width + tile_y * width], width - 16 * tile_x, load(&cells[0]));
+            }
+        }
+    }
+}
+
 /* One thread's share of a call. */
 void napc_main(const Call *call, idx thread) {
     const idx batch = call->batch;
     const idx height = call->height;
     const idx steps = call->steps;
     const idx first_output = call->first_output;
-    const idx moving = call->moving;
+    const idx has_sequence_input = call->has_sequence_input;
+    const idx return_state = call->return_state;
     const idx teams = call->teams;
     const idx members = call->members;
     const idx team = (thread / members), member = (thread % members);
     for (idx example = team; example < batch; example += teams) {
         for (idx t = 0; t < steps + 1; ++t) {
-            if (moving ? (1 <= t && t <= steps) : (t == 1)) {
+            if (has_sequence_input ? (1 <= t && t <= steps) : (t == 1)) {
                 update0_base_image(call, team, example, t, share(height, member, members), share(height, member + 1, members));
                 meet(call->barriers, team, members);
             }
@@ -168,6 +200,10 @@ void napc_main(const Call *call, idx thread) {
             }
             if (1 <= t && t <= steps && first_output <= t) {
                 update3_output_out(call, team, example, t, share(height, member, members), share(height, member + 1, members));
+                meet(call->barriers, team, members);
+            }
+            if (return_state && t == steps) {
+                update4_next_state_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
                 meet(call->barriers, team, members);
             }
         }
