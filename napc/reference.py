@@ -10,54 +10,110 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from napc.spec.algebra import evaluate
-from napc.spec.network import Border, Feature, Network, Pair, Projection, Value
+from napc.spec.network import (
+    SEED_PER_EXAMPLE,
+    SEED_PER_STEP,
+    Border,
+    Feature,
+    Network,
+    Normalize,
+    Pair,
+    Projection,
+    Source,
+    Value,
+)
 
 Array = NDArray[np.float64]
 Arrays = Mapping[str, NDArray[Any]]
 
 
 @np.errstate(all="ignore")  # an overflow or a NaN is a result like any other
-def run(network: Network, inputs: Arrays, parameters: Arrays, steps: int, size: Pair | None = None) -> dict[str, Array]:
-    """Every output after every step, [N, T, C, H, W], from inputs of [N, C, H, W] or [N, T, C, H, W]."""
+def run(
+    network: Network,
+    inputs: Arrays,
+    parameters: Arrays,
+    steps: int,
+    size: Pair | None = None,
+    *,
+    seed: int = 0,
+    state: dict[str, Array] | None = None,
+) -> dict[str, Array]:
+    """Every output after every step, [N, T, C, H, W], from inputs of [N, C, H, W] or [N, T, C, H, W].
+
+    `state` has activities before step 1, by layer.feature, and is left holding all those after the last step.
+    """
     size = size or image_size(network, inputs)
-    shapes = {layer.name: layer.shape(size) for layer in network.layers}
     batch = len(next(iter(inputs.values())))
+    shapes = {
+        name: (batch, network.features[name].count, *layer.shape(size))
+        for layer in network.layers
+        for name in layer.features
+    }
 
     def frames(t: int) -> dict[str, Array]:
-        return {
-            feature.name: np.asarray(inputs[name][:, t] if inputs[name].ndim == 5 else inputs[name], np.float64)
-            for name, feature in network.inputs.items()
-        }
+        clamped = {}
+        for name, feature in (network.inputs | network.random_inputs).items():
+            if name in inputs:
+                frame = inputs[name][:, max(t - 1, 0)] if inputs[name].ndim == 5 else inputs[name]
+                clamped[feature.name] = np.asarray(frame, np.float64)
+            else:
+                clamped[feature.name] = draw(feature, seed, t, shapes[feature.name])
+        return clamped
 
-    state = frames(0)
+    now = frames(0)
     computed = [network.features[name] for name in network.order]
     for feature in computed:
         initial = feature.initial
-        start = state[initial] if isinstance(initial, str) else _per_channel(initial, parameters)
-        state[feature.name] = np.broadcast_to(start, (batch, feature.count, *shapes[feature.layer]))
+        start = now[initial] if isinstance(initial, str) else _per_channel(initial, parameters)
+        now[feature.name] = np.broadcast_to(start, shapes[feature.name])
+    now |= {name: np.asarray(activity, np.float64) for name, activity in (state or {}).items()}
+
+    def read(source: Source) -> Array:
+        return (previous if source.delayed else now)[source.feature][:, source.start : source.stop]
 
     history: dict[str, list[Array]] = {name: [] for name in network.outputs}
-    for t in range(steps):
-        previous, state = state, frames(t)
+    for t in range(1, steps + 1):
+        previous, now = now, frames(t)
         for feature in computed:
-            shape, windows = shapes[feature.layer], {}
-            for projection in feature.projections:
-                sources = [
-                    (
-                        (previous if s.delayed else state)[s.feature][:, s.start : s.stop],
-                        network.features[s.feature].border,
-                    )
-                    for s in projection.sources
-                ]
-                windows[projection] = windows_of(projection, sources, shape)
+            shape = shapes[feature.name]
+            windows = {
+                p: windows_of(p, [(read(s), network.features[s.feature].border) for s in p.sources], shape[2:])
+                for p in feature.projections
+            }
+            mask = read(feature.where) if feature.where else np.ones((batch, 1, *shape[2:]))
             if feature.update == "parallel":
-                potentials = {p.name: _potential(p, seen, shape, parameters) for p, seen in windows.items()}
-                state[feature.name] = _activity(feature, potentials, (batch, feature.count, *shape), parameters)
+                potentials = {p.name: _potential(p, seen, shape[2:], parameters) for p, seen in windows.items()}
+                now[feature.name] = _activity(feature, potentials, mask, parameters)
             else:
-                state[feature.name] = _in_order(feature, windows, previous[feature.name], parameters)
+                now[feature.name] = _in_order(feature, windows, previous[feature.name], mask, parameters)
         for name, output in network.outputs.items():
-            history[name].append(state[output.feature][:, output.start : output.stop])
+            history[name].append(read(output))
+    if state is not None:
+        state |= now
     return {name: np.stack(activities, axis=1) for name, activities in history.items()}
+
+
+def draw(feature: Feature, seed: int, step: int, shape: tuple[int, ...]) -> Array:
+    """A random feature's activity, [N, C, H, W]."""
+    first = _uniform(seed, feature.stream, step, shape)
+    if feature.random == "uniform":
+        return first
+    second = _uniform(seed, feature.stream + 1, step, shape)
+    normal: Array = np.sqrt(-2 * np.log(1 - first)) * np.cos(2 * np.pi * second)  # Box and Muller
+    return normal
+
+
+def _uniform(seed: int, stream: int, step: int, shape: tuple[int, ...]) -> Array:
+    """Multiples of 2^-24 in [0, 1): a hash of the counters, one after the other, in 32-bit arithmetic."""
+    example, channel, row, column = np.indices(shape, np.uint32, sparse=True)
+    turn = (seed + SEED_PER_STEP * step) % 2**32 + SEED_PER_EXAMPLE * example
+    key = np.array([stream], np.uint32)
+    for counter in (channel, row, turn, column):
+        bits = key + (counter + 1) * 0x9E3779B9
+        bits = (bits ^ bits >> 16) * 0x21F0AAAD
+        bits = (bits ^ bits >> 15 ^ key) * 0x735A2D97
+        key = bits ^ bits >> 15
+    return (key >> 8) / 2**24
 
 
 def image_size(network: Network, inputs: Arrays) -> Pair:
@@ -70,13 +126,28 @@ def image_size(network: Network, inputs: Arrays) -> Pair:
     return rows * scales[finest], columns * scales[finest]
 
 
-def _activity(feature: Feature, potentials: Arrays, shape: tuple[int, ...], parameters: Arrays) -> Array:
-    """Equation 4.2, for cells of this [N, K, H, W]."""
-    total = evaluate(feature.combine, potentials) + _per_channel(feature.bias, parameters)
-    return np.broadcast_to(evaluate(feature.transfer, {"x": np.broadcast_to(total, shape)}), shape)
+def _activity(feature: Feature, potentials: Arrays, mask: Array, parameters: Arrays) -> Array:
+    """Equation 4.2, for the cells of a mask of [N, 1, H, W]."""
+    shape = len(mask), feature.count, *mask.shape[2:]
+    own = {name: np.broadcast_to(_per_channel(value, parameters), shape) for name, value in feature.parameters.items()}
+    total = evaluate(feature.combine, {**potentials, **own}) + _per_channel(feature.bias, parameters)
+    total = np.broadcast_to(total, shape)
+    if feature.normalize:
+        total = _normalized(total, feature.normalize)
+    return np.broadcast_to(np.where(mask == 0, 0.0, evaluate(feature.transfer, {"x": total, **own})), shape)
 
 
-def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Array, parameters: Arrays) -> Array:
+def _normalized(total: Array, how: Normalize) -> Array:
+    batch, count, height, width = total.shape
+    groups = total.reshape(batch, how.groups, count // how.groups, height, width)
+    axes = (2, 3, 4) if how.over == "cells" else (2,)
+    deviation = np.sqrt(groups.var(axes, keepdims=True) + how.epsilon)
+    return np.reshape((groups - groups.mean(axes, keepdims=True)) / deviation, total.shape)
+
+
+def _in_order(
+    feature: Feature, windows: Mapping[Projection, Array], before: Array, mask: Array, parameters: Arrays
+) -> Array:
     """Section 4.3.3: one cell of each example at a time. `windows` show the feature as it was `before`."""
     batch, _, height, width = before.shape
     activity, n = before.copy(), np.arange(batch)
@@ -87,14 +158,14 @@ def _in_order(feature: Feature, windows: Mapping[Projection, Array], before: Arr
     for y, x in zip(*np.divmod(turns.T, width), strict=True):
         potentials = {name: potential[n, :, y, x, None, None] for name, potential in settled.items()}
         for p in recurrent:
-            rows = y[:, None, None] + p.offset[0] + np.arange(p.window[0])[:, None]
-            columns = x[:, None, None] + p.offset[1] + np.arange(p.window[1])
+            rows = y[:, None, None] + p.offset[0] + p.dilation[0] * np.arange(p.window[0])[:, None]
+            columns = x[:, None, None] + p.offset[1] + p.dilation[1] * np.arange(p.window[1])
             now = activity[n[:, None, None], 0, rows % height, columns % width]
             inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)  # the border stays as it was
             is_fresh = np.array([source.fresh for source in p.sources for _ in range(source.start, source.stop)])
             seen = np.where(is_fresh[:, None, None] & inside[:, None], now[:, None], windows[p][n, :, y, x])
             potentials[p.name] = _potential(p, seen[:, :, None, None], (1, 1), parameters)
-        activity[n, 0, y, x] = _activity(feature, potentials, (batch, 1, 1, 1), parameters).ravel()
+        activity[n, 0, y, x] = _activity(feature, potentials, mask[n, :, y, x, None, None], parameters).ravel()
     return activity
 
 
@@ -105,9 +176,12 @@ def windows_of(projection: Projection, sources: list[tuple[NDArray[Any], Border]
     stride = projection.ratio if projection.direction == "forward" else (1, 1)
     # In a backward projection, the block of cells below a source cell shares one window.
     count = source_shape if projection.direction == "backward" else shape
-    rows, columns = (projection.offset[a] + np.arange((count[a] - 1) * stride[a] + window[a]) for a in (0, 1))
-    framed = np.concatenate([_read(array, rows, columns, border) for array, border in sources], axis=1)
-    return sliding_window_view(framed, window, axis=(2, 3))[:, :, :: stride[0], :: stride[1]]
+    down, across = projection.dilation
+    span = down * (window[0] - 1) + 1, across * (window[1] - 1) + 1
+    rows, columns = (projection.offset[a] + np.arange((count[a] - 1) * stride[a] + span[a]) for a in (0, 1))
+    own = projection.border
+    padded = np.concatenate([_read(a, rows, columns, border if own is None else own) for a, border in sources], axis=1)
+    return sliding_window_view(padded, span, axis=(2, 3))[:, :, :: stride[0], :: stride[1], ::down, ::across]
 
 
 def _potential(projection: Projection, windows: Array, shape: Pair, parameters: Arrays) -> Array:
@@ -124,7 +198,8 @@ def _potential(projection: Projection, windows: Array, shape: Pair, parameters: 
     elif projection.channelwise:
         sums = np.einsum("pqkuv,nkyxuv->nkyxpq", weights[:, :, :, 0], windows)
     else:
-        sums = np.einsum("pqkcuv,ncyxuv->nkyxpq", weights, windows)
+        groups = zip(np.split(weights, projection.groups, 2), np.split(windows, projection.groups, 1), strict=True)
+        sums = np.concatenate([np.einsum("pqkcuv,ncyxuv->nkyxpq", *group) for group in groups], axis=1)
     block = projection.ratio if projection.direction == "backward" else (1, 1)
     y, x = np.arange(shape[0])[:, None], np.arange(shape[1])
     # A source of one cell may be global, and its block then covers a layer of any size.

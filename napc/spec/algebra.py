@@ -1,6 +1,6 @@
 """Real-valued expressions: what a transfer function or a `combine` is once it has been parsed.
 
-Named functions are expanded on parsing, so only the primitives below remain. The IR adds its own leaves.
+Named functions are expanded on parsing, so only primitives remain. The IR adds its own leaves.
 """
 
 from __future__ import annotations
@@ -12,31 +12,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-# What each primitive means. `max` and `min` keep a NaN and give a tie's gradient to their first argument.
-PRIMITIVES: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "pow": np.power,
-    "floor": np.floor,
-    "abs": np.abs,
-    "max": np.maximum,
-    "min": np.minimum,
-    "exp": np.exp,
-    "ln": np.log,
-    "root": np.sqrt,
-    "tanh": np.tanh,
-    "logistic": lambda x: np.exp(-np.logaddexp(0.0, -x)),
-    "log1pexp": lambda x: np.logaddexp(0.0, x),
-    "if_less": lambda a, b, then, otherwise: np.where(a < b, then, otherwise),
-    "if_equal": lambda a, b, then, otherwise: np.where(a == b, then, otherwise),
-    # Of [N, K, H, W], in a feature's transfer alone. A checked network never applies them to a constant.
-    "channel_max": lambda x: np.broadcast_to(x.max(axis=1, keepdims=True), x.shape),
-    "channel_sum": lambda x: np.broadcast_to(x.sum(axis=1, keepdims=True), x.shape),
-}
-ACROSS_CHANNELS = ("channel_max", "channel_sum")
+from napc.spec.primitives import ACROSS_CHANNELS as ACROSS_CHANNELS
+from napc.spec.primitives import PRIMITIVES as PRIMITIVES
 
 
 class Expr:

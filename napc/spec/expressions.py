@@ -33,6 +33,14 @@ TRANSFERS = {
     "tanh(x)": "tanh(x)",
     "sqrt(x)": "root(max(0, x))",
     "log(x)": "ln(max(1e-30, x))",
+    "silu(x)": "x * logistic(x)",
+    "gelu(x)": "x * (0.5 + 0.5 * erf(root(0.5) * x))",
+    "elu(x, alpha=1)": "if_less(0, x, x, alpha * (exp(x) - 1))",
+    "leaky_relu(x, slope=0.01)": "if_less(0, x, x, slope * x)",
+    "clip(x, low, high)": "min(max(x, low), high)",  # as in PyTorch, x gets the gradient at both ends
+    "erf(x)": "erf(x)",
+    "sin(x)": "sin(x)",
+    "cos(x)": "cos(x)",
 }
 # These compare the channels of a feature at one position.
 _COMPETITIONS = {
@@ -75,6 +83,7 @@ _TOO_DEEP = f"it is nested deeper than the limit of {limits.EXPRESSION_DEPTH} op
 _ELSEWHERE = {
     "x": "it exists only in a transfer",
     "level": "it exists only inside a layer with `repeat`",
+    "bilinear": "it stands alone, as a projection's `weights`",
     "learn": "write `learn` alone, or {learn: VALUE} for a parameter that starts at VALUE",
     **dict.fromkeys(["mean", *_STENCIL_SIGNATURES], "it exists only in `weights`"),
     **dict.fromkeys(COMPETITION_SIGNATURES, "it compares channels, and exists only in a feature's `transfer`"),
@@ -89,6 +98,11 @@ def parse(text: str, names: Mapping[str, Expr | None], site: Site = None) -> Exp
     """The expression with `names` put in. A name whose own definition is faulty is None."""
     operators = frozenset(word for word in _OPERATOR_WORDS if word not in names)
     return _Reader(names, site).read(_syntax_tree(text, operators), 0)
+
+
+def parse_definition(text: str, names: Mapping[str, Expr]) -> Expr:
+    """An expression of the compiler's own, which may call the primitives."""
+    return _Reader(names, with_primitives=True).read(_syntax_tree(text), 0)
 
 
 def names_in(text: str) -> set[str]:
@@ -157,6 +171,8 @@ def _stencil(kind: str, arguments: Mapping[str, Expr]) -> Expr:
             raise ExpressionError(f"{kind}'s {name} is {value:g}; use a number above 0")
         else:
             others.append(value)
+    if kind == "sobel":
+        sides = [3]
     return stencils.Stencil(kind, (sides[0], sides[-1]), tuple(others))
 
 
@@ -216,8 +232,10 @@ class _Reader:
             case ast.IfExp(test, then, otherwise):
                 condition = self.read(test, depth)
                 return _choose(condition, lambda: self.read(then, depth), lambda: self.read(otherwise, depth))
-            case ast.Call(ast.Name("_transpose")):
-                raise ExpressionError("transpose(...) stands alone, as a projection's `weights`; scale it with `gain`")
+            case ast.Call(ast.Name("_transpose" | "_same" as name)):
+                raise ExpressionError(
+                    f"{name[1:]}(...) stands alone, as a projection's `weights`; scale it with `gain`"
+                )
             case ast.Call(ast.Name(name), args, keywords):
                 positional = [self.read(argument, depth) for argument in args]
                 named = [((k.arg or "_**")[1:], self.read(k.value, depth)) for k in keywords]
@@ -262,5 +280,4 @@ class _Reader:
             return _stencil(name, arguments)
         if isinstance(gamma := arguments.get("gamma"), Const) and gamma.value >= 1:
             raise ExpressionError(f"{name}'s gamma is {gamma.value:g}; use a number below 1")
-        definition = TRANSFERS.get(signature) or _COMPETITIONS[signature]
-        return _Reader(arguments, with_primitives=True).read(_syntax_tree(definition), 0)
+        return parse_definition(TRANSFERS.get(signature) or _COMPETITIONS[signature], arguments)

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 from napc.spec import limits
 from napc.spec.algebra import ZERO, Call, Const, Expr, Var, X, rewrite, walk
 from napc.spec.document import Node
 from napc.spec.errors import attempt, need
-from napc.spec.network import Border, Feature, Projection, UpdateMode, Value
-from napc.spec.projections import Context, read_projections
+from napc.spec.network import Border, Feature, Normalize, Projection, Source, UpdateMode, Value
+from napc.spec.projections import Context, read_projections, timed
 from napc.spec.scope import Scope
 from napc.spec.stack import FeatureDraft
 from napc.spec.values import read_per_channel
+from napc.spec.wiring import refuse
+
+_COMPUTING_KEYS = "projections", "combine", "bias", "transfer", "initial", "update", "where", "normalize", "parameters"
 
 
 def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Context) -> Feature:
     node, scope = draft.node, draft.layer.scope
     border = attempt(scope.border, node["border"]) if "border" in node else outer_border
     drawn_range = attempt(_range, node["range"], scope) if "range" in node else (0.0, 1.0)
+    if "random" in node:
+        attempt(refuse, node, ("input",), "an input of its name may replace a random feature anyway")
     if draft.is_input:
-        for key in ("projections", "combine", "bias", "transfer", "initial", "update"):
+        cause = "a random feature is drawn" if "random" in node else "an input is clamped"
+        for key in _COMPUTING_KEYS:
             if key in node and not node[key].faulty:
-                node.report.add(node.key_place(key), f"an input is clamped, so it has no `{key}`; remove it")
+                node.report.add(node.key_place(key), f"{cause}, so it has no `{key}`; remove it")
     projections = () if draft.is_input else attempt(_projections, draft, context)
+    parameters = attempt(_parameters, draft, context)
+    if "parameters" in node:
+        scope = scope.with_names({name: Var(name) for name in node["parameters"].value})
     combine = attempt(_combine, node, scope, projections)
-    transfer = attempt(_transfer, node["transfer"], draft) if "transfer" in node else X
+    transfer = attempt(_transfer, node["transfer"], scope, draft.count) if "transfer" in node else X
+    where = attempt(_where, draft, context) if "where" in node and not draft.is_input else ()
+    normalize = attempt(_normalize, draft)
     update = attempt(_update, draft, projections)
     bias = attempt(_per_channel, draft, "bias", context)
     initial = _initial(draft, context)
@@ -35,7 +47,7 @@ def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Cont
         scale=need(draft.layer.scale) or None,
         count=need(draft.count),
         border=need(border),
-        input=node["name"].data if draft.is_input else None,
+        input=draft.input,
         projections=need(projections),
         combine=need(combine),
         bias=need(bias),
@@ -43,6 +55,10 @@ def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Cont
         initial=initial,
         range=need(drawn_range),
         update=need(update),
+        random=node.get("random").value,
+        where=need(where) or None,
+        normalize=need(normalize) or None,
+        parameters=need(parameters),
     )
 
 
@@ -59,11 +75,52 @@ def _projections(draft: FeatureDraft, context: Context) -> tuple[Projection, ...
         cause = f'feature "{name.data}" reads nothing'
         name.report.add(name.place, f"{cause}; add `projections`, or make it an input with `input: true`")
         return ()
-    return tuple(map(need, read_projections(draft, context).values()))
+    return tuple(map(need, read_projections(draft, context)))
 
 
-def _transfer(node: Node, draft: FeatureDraft) -> Expr:
-    transfer, count = draft.layer.scope.transfer(node, "activity"), need(draft.count)
+def _parameters(draft: FeatureDraft, context: Context) -> dict[str, Value]:
+    node, scope = draft.node.get("parameters", {}), draft.layer.scope
+    projections = draft.node.get("projections").data
+    for name in node.value:
+        if name in ("x", "bias", "initial") or (isinstance(projections, dict) and name in projections):
+            node.report.add(node.key_place(name), f'"{name}" already means something in this feature; rename it')
+    attempts = {
+        name: attempt(read_per_channel, value, scope, 0.0, f"{draft.name}.{name}", draft.count, context.budget)
+        for name, value in node.value.items()
+    }
+    return {name: need(value) for name, value in attempts.items()}
+
+
+def _where(draft: FeatureDraft, context: Context) -> Source:
+    node, home = draft.node["where"], draft.layer
+    source = context.stack.source(node, home.scope, home)
+    if source is None or need(context.stack.features[source.feature].layer.scale) != need(home.scale):
+        node.fail(f'a mask has the scale of its feature; copy it into a feature of "{home.name}", and name that')
+    if source.stop - source.start != 1:
+        cause = f"a mask is one channel, and this is {source.stop - source.start}"
+        node.fail(f'{cause}; pick one, as in "{source.feature}[{source.start}]"')
+    return replace(timed(Node(None, node.place, node.report), source, draft, context), fresh=False)
+
+
+def _normalize(draft: FeatureDraft) -> Normalize | tuple[()]:
+    node, scope = draft.node.get("normalize", False), draft.layer.scope
+    if isinstance(node.value, bool):
+        normalize = Normalize() if node.value else ()
+    else:
+        groups = scope.integer(node.get("groups", 1), "groups", 1, limits.COUNT)
+        if need(draft.count) % groups:
+            node["groups"].fail(f"{groups} groups do not divide the feature's {draft.count} channels; use a divisor")
+        epsilon = scope.number(node.get("epsilon", Normalize.epsilon))
+        if epsilon < 0:
+            node["epsilon"].fail(f"epsilon is {epsilon:g}; use a small number above 0, such as 1e-5")
+        normalize = Normalize(groups, node.get("over", "cells").value, epsilon)
+    if normalize and draft.node.get("update", "parallel").value != "parallel":
+        node.fail("cells that are updated one at a time cannot be normalised; remove `update` or `normalize`")
+    return normalize
+
+
+def _transfer(node: Node, scope: Scope, channels: int | None) -> Expr:
+    transfer, count = scope.transfer(node, "activity"), need(channels)
 
     def fold(part: Expr) -> Expr:
         match part:

@@ -23,6 +23,7 @@ POOL = 64  # taps a side
 RIVALS = 256  # channels of a feature whose transfer takes their maximum
 STENCIL = 255  # taps a side
 OFFSET = 65_536
+TIES = 32  # projections that take their weights from one another in a row
 VALUES = 2**28  # weights, biases, gains and initial activities in the whole network
 
 ERRORS = 100  # reported by one run

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
 
+from napc.names import name_from_stem
 from napc.spec import limits
 from napc.spec.document import Node, from_mapping
 from napc.spec.errors import Report, attempt, need
@@ -27,8 +27,7 @@ def load(source: str | PathLike[str] | Mapping[str, Any], constants: Mapping[str
         root, name = from_mapping(source, report), "network"
     else:
         path = find_spec(source)
-        # A file may be called anything, and the name goes into generated code.
-        root, name = read_yaml(path, report), re.sub(r"\W|^(?=\d)", "_", path.stem, flags=re.ASCII)
+        root, name = read_yaml(path, report), name_from_stem(path.stem)
     check_schema(root)
     network = attempt(_read_network, root, name, constants)
     if report.errors:
@@ -63,6 +62,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float])
         layout=root.get("layout", {}).plain(),
         layout_places=root.get("layout", {}).places(),
         warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),
+        precision=root.get("precision", "float32").value,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,12 @@ Pair = tuple[int, int]  # rows, columns
 # A number is a constant border; `zero` is 0.0.
 Border = float | Literal["wrap", "reflect", "symmetric", "edge", "fade"]
 UpdateMode = Literal["parallel", "scan", "activity"]
+Precision = Literal["float32", "bfloat16"]
+
+# Step t of example n draws what step 0 of example 0 draws with the seed + SEED_PER_EXAMPLE * n + SEED_PER_STEP * t,
+# modulo 2^32. So a seed alone can continue another call's steps or batch. They are 2^32 over the plastic number and
+# over its square, which keeps the sums of small multiples far apart.
+SEED_PER_EXAMPLE, SEED_PER_STEP = 0xC13FA9A9, 0x91E10DA5
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +77,21 @@ class Projection:
     transfer: Expr  # in Var("x")
     # Set where a global layer reads a whole layer with one fixed scalar weight, which works at any size.
     # It is that weight, in Var("mean") = 1 / cells, and `weights` is then ones, [1, 1, K, C, 1, 1].
+    # With `pool` it is 1, and the maximum is the whole layer's.
     uniform: Expr | None = None
     pool: Literal["max"] | None = None  # the window's maximum replaces its weighted sum; `weights` are then ones
+    dilation: Pair = (1, 1)  # tap u reads offset + dilation * u
+    groups: int = 1  # the weights' C is then that of one group; a group for each channel is `channelwise` instead
+    border: Border | None = None  # in place of each source's own
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """To mean 0 and variance 1 in each example and group of channels: over all its cells, or in each cell alone."""
+
+    groups: int = 1
+    over: Literal["cells", "channels"] = "cells"
+    epsilon: float = 1e-5  # added to the variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +109,21 @@ class Feature:
     initial: Value | str  # or the layer.feature of the input whose first frame it is
     range: tuple[float, float]
     update: UpdateMode = "parallel"  # parallel wherever no source is fresh
+    random: Literal["uniform", "normal"] | None = None  # it is drawn, unless a call brings the input `input`
+    where: Source | None = None  # one channel at this scale; the activity is 0 where that is 0
+    normalize: Normalize | None = None  # between `bias` and `transfer`
+    parameters: Mapping[str, Value] = field(default_factory=dict)  # [K] each; Var(name) in `combine` and `transfer`
+
+    @property
+    def sources(self) -> list[Source]:
+        """All that it reads, its mask included."""
+        read = [source for projection in self.projections for source in projection.sources]
+        return [*read, self.where] if self.where else read
+
+    @property
+    def stream(self) -> int:
+        """Which random numbers it draws. Normal ones also take the next stream."""
+        return zlib.crc32(self.name.encode()) >> 2 << 1
 
 
 @dataclass(frozen=True)
@@ -117,10 +152,17 @@ class Network:
     layout: Mapping[str, Any] = field(default_factory=dict)
     layout_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)  # by the keys that lead there
     warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message
+    precision: Precision = "float32"  # that the operands of learned window sums may be rounded to
 
     @cached_property
     def inputs(self) -> dict[str, Feature]:
-        return {f.input: f for f in self.features.values() if f.input is not None}
+        """Those that every call brings."""
+        return {f.input: f for f in self.features.values() if f.input is not None and not f.random}
+
+    @cached_property
+    def random_inputs(self) -> dict[str, Feature]:
+        """The random features, by the name of the input that a call may bring in their place."""
+        return {f.input: f for f in self.features.values() if f.input is not None and f.random}
 
     def size_seen(self, size: Pair) -> Pair:
         """The size that a call finds for an image of this one, from its finest input: whole cells of that."""
@@ -132,6 +174,6 @@ class Network:
         values: list[Value | str] = []
         for feature in self.features.values():
             values += [v for p in feature.projections for v in (p.weights, p.bias, p.gain)]
-            values += [feature.bias, feature.initial]
+            values += [feature.bias, feature.initial, *feature.parameters.values()]
         owned = (v.parameter for v in values if isinstance(v, Value) and v.positions is None)
         return {parameter.name: parameter for parameter in owned if parameter}

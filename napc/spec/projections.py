@@ -1,24 +1,26 @@
-"""A feature's projections: what each reads, through which window, with which weights."""
+"""A feature's projections: their sources, their ties to each other, and their values."""
 
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import numpy as np
 
 from napc.spec import limits
-from napc.spec.algebra import X, walk
+from napc.spec.algebra import X, evaluate, walk
 from napc.spec.document import Node
-from napc.spec.errors import Abandoned, attempt, need
+from napc.spec.errors import Abandoned, attempt, need, quoted, suggest
 from napc.spec.network import Pair, Projection, Source, Value
 from napc.spec.scope import MEAN
 from napc.spec.stack import FeatureDraft, LayerDraft, Stack
-from napc.spec.transposes import is_transpose, named_projection, transpose
+from napc.spec.transposes import transpose
 from napc.spec.values import Budget, Written, make_value, read_per_channel, read_value
+from napc.spec.wiring import Link, Tie, Wiring, link_layers, refuse, wire_bilinear, wire_copy, wire_same, wire_written
 
-Direction = Literal["lateral", "forward", "backward"]
+_TIE = re.compile(r"\s*(transpose|same)\s*\(\s*([^()]*?)\s*\)\s*")
+_PATH = re.compile(r"(\w+)\.(\w+)\.(\w+)")
 
 
 @dataclass
@@ -30,122 +32,112 @@ class Context:
     turns: dict[str, int] | None
     budget: Budget = field(default_factory=Budget)
     tied: bool = False  # some projection has fixed the image size
-    projections: dict[str, dict[str, Projection | None]] = field(default_factory=dict)  # by feature, once read
+    # By layer.feature.projection, once read: a tie may ask for them early. A wiring is () where it is left out.
+    wirings: dict[str, Wiring | tuple[()] | None] = field(default_factory=dict)
+    projections: dict[str, Projection | None] = field(default_factory=dict)
+    fan_ins: dict[str, int] = field(default_factory=dict)  # by layer.feature
+    following: list[str] = field(default_factory=list)  # the projections whose ties are being followed
 
 
-@dataclass(frozen=True)
-class _Wiring:
-    """A projection without its values, which cannot be made before the whole feature's fan-in is known."""
-
-    sources: tuple[Source, ...]
-    direction: Direction
-    ratio: Pair
-    spans_layer: bool  # between a global layer and one that is not
-    window: Pair
-    offset: Pair
-    channelwise: bool
-    channels: int  # that one target channel reads
-    weights: Written | Value  # tied ones are complete
-    uniform: bool = False
-    pools: bool = False
-
-    @property
-    def taps(self) -> Pair:
-        return (1, 1) if self.uniform else self.window
-
-    @property
-    def fan_in(self) -> int:
-        return 1 if self.pools else self.channels * math.prod(self.taps)
+def read_projections(feature: FeatureDraft, context: Context) -> list[Projection | None]:
+    """The projections that exist in this copy of the layer."""
+    names = feature.node["projections"].value
+    return [_projection(feature, name, context) for name in names if _wiring(feature, name, context) != ()]
 
 
-def read_projections(feature: FeatureDraft, context: Context) -> dict[str, Projection | None]:
-    """The projections that exist in this copy of the layer. Tied weights may have asked for them already."""
-    if feature.name not in context.projections:
-        context.projections[feature.name] = _read(feature, context)
-    return context.projections[feature.name]
+def _wiring(feature: FeatureDraft, name: str, context: Context) -> Wiring | tuple[()] | None:
+    if (title := f"{feature.name}.{name}") not in context.wirings:
+        context.following.append(title)
+        context.wirings[title] = attempt(_wire, feature, name, context)
+        context.following.pop()
+    return context.wirings[title]
 
 
-def _read(feature: FeatureDraft, context: Context) -> dict[str, Projection | None]:
-    wirings: dict[str, _Wiring | None] = {}
-    nodes: dict[str, Node] = feature.node["projections"].value
-    for name, node in nodes.items():
-        try:
-            if feature.layer.scope.condition(node.get("when", True)) and (w := _wire(node, feature, context)):
-                wirings[name] = w
-        except Abandoned:
-            wirings[name] = None
-    fan_in = sum(w.fan_in for w in wirings.values() if w)
-    return {name: attempt(_build, name, nodes[name], w, fan_in, feature, context) for name, w in wirings.items()}
+def _projection(feature: FeatureDraft, name: str, context: Context) -> Projection | None:
+    if (title := f"{feature.name}.{name}") not in context.projections:
+        context.projections[title] = attempt(_build, feature, name, context)
+    return context.projections[title]
 
 
-def _wire(node: Node, feature: FeatureDraft, context: Context) -> _Wiring | None:
-    scope = feature.layer.scope
-    found = attempt(_sources, node, feature, context)
-    if found == ():
-        return None
-    if pools := "pool" in node and node["pool"].value == "max":
-        _refuse(node, ("weights", "sign"), "a maximum has no weights")
-    elif is_transpose(node.get("weights")):
-        return _wire_tied(node, need(found), feature, context)
-    written = attempt(read_value, node.get("weights", 1 if pools else "learn"), scope, None)
-    window = attempt(scope.pair, node["window"], "window", 1, limits.WINDOW) if "window" in node else ()
-    offset = attempt(scope.pair, node["offset"], "offset", -limits.OFFSET, limits.OFFSET) if "offset" in node else ()
-    sources = need(found)
-    source_layer = context.stack.features[sources[0].feature].layer
-    direction, ratio = _geometry(node["from"], source_layer, feature.layer, context.size)
-    weights = need(written)
-    joined, count = sum(s.stop - s.start for s in sources), need(feature.count)
-    if pools and not node.get("channelwise", joined == count == 1).value:
-        node["pool"].fail("each channel takes the maximum of one source channel; write `channelwise: true`")
-    channelwise, channels = _channels(node, weights, joined, count)
-    stride = ratio if direction == "forward" else (1, 1)
-    taps = _window(node, weights, need(window) or None, stride)
-    start = need(offset) or ((stride[0] - taps[0]) // 2, (stride[1] - taps[1]) // 2)
-    spans_layer = direction != "lateral" and 0 in (source_layer.scale, feature.layer.scale)
-    if pools:
-        if max(taps) > limits.POOL:
-            cause = f"a maximum over {taps[0]}x{taps[1]} taps passes the limit of {limits.POOL} a side"
-            node["pool"].fail(f"{cause}; pool in stages, through a feature in between")
-        return _Wiring(sources, direction, ratio, spans_layer, taps, start, True, 1, weights, pools=True)
-    uniform = spans_layer and direction == "forward" and not (weights.learned or weights.shape or window or offset)
-    return _Wiring(sources, direction, ratio, spans_layer, taps, start, channelwise, channels, weights, uniform)
+def _fan_in(feature: FeatureDraft, context: Context) -> int:
+    if feature.name not in context.fan_ins:
+        wirings = [_wiring(feature, name, context) for name in feature.node["projections"].value]
+        context.fan_ins[feature.name] = sum(wiring.fan_in for wiring in wirings if wiring)
+    return context.fan_ins[feature.name]
 
 
-def _wire_tied(node: Node, sources: tuple[Source, ...], feature: FeatureDraft, context: Context) -> _Wiring:
-    _refuse(node, ("window", "offset", "shared", "sign"), "tied weights follow the forward projection")
+def _keys(feature: FeatureDraft, name: str) -> Node:
+    """A projection as a mapping, which for a copy has the source alone."""
+    node = feature.node["projections"][name]
+    return node if isinstance(node.value, dict) else Node({"from": node}, node.place, node.report)
+
+
+def _wire(feature: FeatureDraft, name: str, context: Context) -> Wiring | tuple[()]:
+    node, home, budget = _keys(feature, name), feature.layer, context.budget
+    if not home.scope.condition(node.get("when", True)):
+        return ()
+    sources, link = attempt(_sources, node, feature, context), None
+    if sources == ():
+        return ()
+    if sources:
+        source_layer = context.stack.features[sources[0].feature].layer
+        link = attempt(link_layers, node["from"], sources, source_layer, home, context.size)
+    if node is not feature.node["projections"][name]:
+        return wire_copy(node["from"], need(link), need(feature.count))
+    weights = node.get("weights")
+    if "pool" not in node and weights.data is not None:
+        if isinstance(weights.data, str) and (tie := _TIE.fullmatch(weights.data)):
+            return _wire_tied(node, tie[1], _named(weights, tie, context.stack, home), need(link), feature, context)
+        word = weights.get("learn").data if isinstance(weights.data, dict) else weights.data
+        if word == "bilinear" and word not in home.scope.names:
+            return wire_bilinear(node, need(link), need(feature.count), budget)
+    return wire_written(node, link, feature, budget)
+
+
+def _named(weights: Node, call: re.Match[str], stack: Stack, home: LayerDraft) -> Tie:
+    """The projection that `transpose(...)` or `same(...)` names, seen from the layer `home`."""
+    if (path := _PATH.fullmatch(call[2])) is None:
+        weights.fail(f"{quoted(call[2])} is not a projection; write {call[1]}(layer.feature.projection)")
+    layer_name, feature_name, name = path.groups()
+    if (layer := stack.layer_from(weights, layer_name, home)) is None:
+        weights.fail(f'there is no layer {layer_name} "{home.name}"; leave this projection out there with `when`')
+    owner = stack.feature(weights, layer, feature_name)
+    if name not in (written := {} if owner.is_input else need(owner.node.get("projections").value)):
+        weights.fail(f"{owner.name} has no projection {quoted(name)}; {suggest(name, written)}")
+    return Tie(owner, name)
+
+
+def _wire_tied(node: Node, kind: str, tie: Tie, link: Link, feature: FeatureDraft, context: Context) -> Wiring:
     written, home, stack = node["weights"], feature.layer, context.stack
-    source_layer = stack.features[sources[0].feature].layer
-    direction, ratio = _geometry(node["from"], source_layer, home, context.size)
-    if direction != "backward":
-        written.fail(f"only a backward projection can be tied, and this one is {direction}; read a coarser layer")
-    owner, name = named_projection(written, stack, home)
-    title = f"{owner.name}.{name}"
+    if kind == "same" and tie.title == context.following[-1] and home.repeat_of:
+        # The level that a repeated layer's other levels take their weights from.
+        own = Node(node.data | {"weights": Node("learn", written.place, node.report)}, node.place, node.report)
+        return wire_written(own, link, feature, context.budget)
+    source_layer = stack.features[link.sources[0].feature].layer
     fix = f'name a projection from "{home.name}" to "{source_layer.name}"'
-    # Checked before the owner is read: each tie then leads to a coarser layer, and ties form no cycle.
-    if need(owner.layer.scale) != source_layer.scale:
-        written.fail(f'{title} does not lead to the scale of "{source_layer.name}", which this reads; {fix}')
-    if name not in (present := read_projections(owner, context)):
-        written.fail(f"{title} is left out of its layer; leave this projection out too, with `when`")
-    forward = need(present[name])
-    if stack.features[forward.sources[0].feature].layer.scale != home.scale:
-        written.fail(f'{title} does not come from the scale of "{home.name}"; {fix}')
-    if forward.pool:
-        written.fail(f"{title} takes a maximum, and has no weights to transpose; write this projection's own")
-    tied = transpose(node, feature, sources, owner, forward, context.budget)
-    context.tied |= forward.uniform is not None and MEAN in walk(forward.uniform)
-    spans_layer, channels = source_layer.scale == 0, tied.weights.shape[3]
-    return _Wiring(
-        sources, direction, ratio, spans_layer, tied.window, tied.offset, tied.channelwise, channels, tied.weights
-    )
-
-
-def _refuse(node: Node, keys: tuple[str, ...], cause: str) -> None:
-    written = [key for key in keys if key in node]
-    for key in written:
-        if not node[key].faulty:
-            node.report.add(node.key_place(key), f"{cause}; remove `{key}`")
-    if written:
-        raise Abandoned
+    if kind == "transpose":
+        keys = "window", "offset", "dilation", "groups", "shared", "sign"
+        refuse(node, keys, "tied weights follow the forward projection")
+        if link.direction == "forward":
+            written.fail("a transpose cannot read a finer layer; read a coarser layer, or one of this scale")
+        if need(tie.owner.layer.scale) != source_layer.scale:
+            written.fail(f'{tie.title} does not lead to the scale of "{source_layer.name}", which this reads; {fix}')
+    if tie.title in context.following:
+        written.fail(f"these weights are tied to themselves, by way of {tie.title}; give one projection its own")
+    if len(context.following) > limits.TIES:
+        written.fail(f"ties lead to ties past the limit of {limits.TIES}; name the projection that has the weights")
+    other = _wiring(tie.owner, tie.name, context)
+    if isinstance(other, tuple):
+        written.fail(f"{tie.title} is left out of its layer; leave this projection out too, with `when`")
+    other = need(other)
+    if kind == "transpose" and stack.features[other.sources[0].feature].layer.scale != home.scale:
+        written.fail(f'{tie.title} does not come from the scale of "{home.name}"; {fix}')
+    if other.pools:
+        use = "transpose" if kind == "transpose" else "share"
+        written.fail(f"{tie.title} takes a maximum, and has no weights to {use}; write this projection's own")
+    if kind == "same":
+        return wire_same(node, link, feature, tie, other, context.budget)
+    return transpose(node, feature, link.sources, tie, other, context.budget)
 
 
 def _sources(node: Node, feature: FeatureDraft, context: Context) -> tuple[Source, ...]:
@@ -158,10 +150,10 @@ def _sources(node: Node, feature: FeatureDraft, context: Context) -> tuple[Sourc
     found = [need(result)[0] for result in attempts]
     if len({source and stack.features[source.feature].layer for source in found}) > 1:
         node["from"].fail("these sources are in different layers; write one projection for each layer")
-    return tuple(_timed(node.get("access"), source, feature, context) for source in found if source)
+    return tuple(timed(node.get("access"), source, feature, context) for source in found if source)
 
 
-def _timed(access: Node, source: Source, feature: FeatureDraft, context: Context) -> Source:
+def timed(access: Node, source: Source, feature: FeatureDraft, context: Context) -> Source:
     """The source, with the step that it is read at."""
     update = feature.node.get("update", "parallel")
     if access.faulty or update.faulty or context.turns is None:
@@ -175,74 +167,33 @@ def _timed(access: Node, source: Source, feature: FeatureDraft, context: Context
     return replace(source, delayed=access.value == "buffered" or not is_ready)
 
 
-def _geometry(node: Node, source: LayerDraft, target: LayerDraft, size: Pair | None) -> tuple[Direction, Pair]:
-    if need(source.scale) == need(target.scale):
-        return "lateral", (1, 1)
-    fine, coarse = sorted((source, target), key=lambda layer: layer.scale or math.inf)
-    direction: Direction = "forward" if fine is source else "backward"
-    if coarse.scale == 0:
-        return direction, fine.finish().shape(need(size))
-    ratio, remainder = divmod(need(coarse.scale), need(fine.scale))
-    if remainder:
-        layers = f'"{fine.name}" ({fine.scale}) and "{coarse.name}" ({coarse.scale})'
-        node.fail(f"the scales of {layers} do not divide each other; make one a multiple of the other")
-    return direction, (ratio, ratio)
-
-
-def _channels(node: Node, weights: Written, channels: int, count: int) -> tuple[bool, int]:
-    """Whether the projection is channelwise, and how many channels each target channel reads."""
-    if node.get("channelwise", False).value:
-        if channels != count:
-            cause = f"`channelwise` needs as many source channels as the feature has, {count}, not {channels}"
-            node["channelwise"].fail(f"{cause}; change `count`, slice the source, or remove it")
-        return True, 1
-    lacks_channel_axes = weights.cells and len(weights.shape) in (0, 2)
-    if lacks_channel_axes and count > 1 and channels > 1 and "channelwise" not in node:
-        cause = f"these weights have no channel axes, so they could copy the {channels} channels or sum them"
-        weights.node.fail(f"{cause}; add `channelwise: true` to copy, or `channelwise: false` to sum")
-    return False, channels
-
-
-def _window(node: Node, weights: Written, window: Pair | None, stride: Pair) -> Pair:
-    if len(weights.list_shape) == 1:
-        cause = "a flat list of weights could be a row, a column or channels"
-        if weights.stencil_shape:
-            weights.node.fail(f"{cause}; write [[a], [b]] for two target channels, or [[a, b]] for two sources")
-        weights.node.fail(f"{cause}; write [[a, b]] for a row, [[a], [b]] for a column, [[[a]], [[b]]] for sources")
-    if not weights.shape:
-        return window or stride
-    rows, columns = weights.shape[-2:]
-    if window and window != (rows, columns):
-        cause = f"the window is {window[0]}x{window[1]}, but the weights are {rows}x{columns}"
-        node["window"].fail(f"{cause}; remove `window`, or make them agree")
-    return rows, columns
-
-
-def _build(
-    name: str, node: Node, wiring: _Wiring | None, fan_in: int, feature: FeatureDraft, context: Context
-) -> Projection:
+def _build(feature: FeatureDraft, name: str, context: Context) -> Projection:
     scope, budget, prefix = feature.layer.scope, context.budget, f"{feature.name}.{name}"
+    node, wiring = _keys(feature, name), _wiring(feature, name, context) or None
     if wiring is None and node.get("when").faulty:
         raise Abandoned  # the projection may not exist, and then nothing in it is an error
     transfer = attempt(scope.transfer, node["transfer"]) if "transfer" in node else X
     gain = attempt(read_per_channel, node.get("gain", 1), scope, 1.0, f"{prefix}.gain", feature.count, budget)
     written_bias = attempt(read_value, node.get("bias", 0), scope, 0.0)
+    border = attempt(scope.border, node["border"]) if "border" in node else None
     w, count = need(wiring), need(feature.count)
     phases = w.ratio if not node.get("shared", False).value and w.direction == "backward" else None
     per_channel = {"channels": count}
     bias = attempt(lambda: make_value(need(written_bias), f"{prefix}.bias", per_channel, budget, phases=phases))
-    weights, uniform = w.weights, None
-    if isinstance(weights, Written):
+    uniform = None
+    if isinstance(w.weights, Written):
         axes = per_channel | {"source channels": w.channels, "rows": w.taps[0], "columns": w.taps[1]}
-        sign, mean = node.get("sign").value, 1 / math.prod(w.window)
-        uniform = weights.cells[0] if w.uniform else None
+        sign, mean, fan_in = node.get("sign").value, 1 / math.prod(w.window), _fan_in(feature, context)
+        uniform = w.weights.cells[0] if w.uniform else None
         weights = make_value(
-            weights, f"{prefix}.weights", axes, budget, phases=phases, mean=mean, fan_in=fan_in, sign=sign
+            w.weights, f"{prefix}.weights", axes, budget, phases=phases, mean=mean, fan_in=fan_in, sign=sign
         )
+    else:
+        weights = _tied_weights(node["weights"], w, w.weights, context)
     if w.uniform:
         weights = Value(weights.shape, fixed=np.broadcast_to(1.0, weights.shape))
     elif w.spans_layer:
-        # Tied weights have phases only if the forward projection has tied the size already.
+        # Tied weights have phases only if the other projection has tied the size already.
         has_phases = len(need(bias).shape) > 1 or (len(weights.shape) > 4 and isinstance(w.weights, Written))
         context.tied |= w.direction == "forward" or has_phases
     return Projection(
@@ -259,7 +210,30 @@ def _build(
         transfer=need(transfer),
         uniform=uniform,
         pool="max" if w.pools else None,
+        dilation=w.dilation,
+        groups=w.groups,
+        border=need(border) if "border" in node else w.border,
     )
+
+
+def _tied_weights(node: Node, wiring: Wiring, tie: Tie, context: Context) -> Value:
+    other = need(_projection(tie.owner, tie.name, context))
+    weights, places = other.weights, tie.positions
+    if places is None:
+        if weights.shape[:2] != (1, 1) and (wiring.direction, wiring.ratio) != ("backward", other.ratio):
+            cause = f"{tie.title} has weights for {other.ratio[0]}x{other.ratio[1]} phases, and this has not"
+            node.fail(f"{cause}; read a coarser layer at that ratio, or make that projection `shared`")
+        context.budget.spend(node, weights.shape)
+        context.tied |= wiring.spans_layer and weights.shape[:2] != (1, 1)
+        return weights
+    if weights.fixed is None:
+        inner = places if weights.positions is None else weights.positions.flat[places]
+        return Value(places.shape, parameter=weights.parameter, positions=np.where(places < 0, -1, inner))
+    fixed = weights.fixed.flat[places]
+    if other.uniform is not None:
+        fixed = fixed * evaluate(other.uniform, {MEAN.name: 1 / math.prod(other.window)})
+        context.tied |= MEAN in walk(other.uniform)
+    return Value(places.shape, fixed=np.where(places < 0, 0.0, fixed))
 
 
 def _with_phase_axes(value: Value, axes: int) -> Value:

@@ -16,7 +16,8 @@ def first_steps(features: Mapping[str, Feature]) -> dict[str, int]:
     queue = [(1, name) for name, feature in features.items() if feature.input is not None]
     for name, feature in features.items():
         used = set(walk(feature.combine))
-        for source in (s for p in feature.projections if Var(p.name) in used for s in p.sources):
+        sources = [s for p in feature.projections if Var(p.name) in used for s in p.sources]
+        for source in [*sources, feature.where] if feature.where else sources:
             origin = features[source.feature]
             # Before step 1 an input already shows its first frame, and so does a feature that starts from it.
             if source.delayed and (origin.input is not None or isinstance(origin.initial, str)):

@@ -39,8 +39,12 @@ class FeatureDraft:
     node: Node
     layer: LayerDraft
     name: str  # layer.feature
-    is_input: bool
+    input: str | None  # the name of the input that it is clamped to; a random feature has one too
     count: int | None  # None if it could not be read
+
+    @property
+    def is_input(self) -> bool:
+        return self.input is not None
 
 
 class Stack:
@@ -56,7 +60,7 @@ class Stack:
             except Abandoned:
                 self.layers.append(LayerDraft(written, scope, len(self.layers)))
         self.complete = all(layer.complete for layer in self.layers)
-        if self.complete and not self.inputs:
+        if self.complete and all("random" in feature.node for feature in self.inputs.values()):
             node.report.add(node.place, "the network has no input; add a feature like {name: image, input: true}")
 
     def _expand(self, node: Node, scope: Scope) -> None:
@@ -97,10 +101,13 @@ class Stack:
         if name in layer.features:
             node["name"].fail(f'layer "{layer.name}" already has a feature "{name}"; rename one of them')
         count = attempt(layer.scope.integer, node.get("count", 1), "count", 1, limits.COUNT)
-        feature = FeatureDraft(node, layer, f"{layer.name}.{name}", node.get("input", False).value, count)
-        if feature.is_input and self.inputs.setdefault(name, feature) is not feature:
-            fix = "move it out of the repeated layer" if self.inputs[name].node is node else "rename one of them"
-            node["name"].fail(f'there is already an input "{name}", {self.inputs[name].name}; {fix}')
+        input_name = name if node.get("input", False).value or "random" in node else None
+        if "random" in node and layer.repeat_of:
+            input_name = name + need(layer.name).removeprefix(layer.repeat_of)
+        feature = FeatureDraft(node, layer, f"{layer.name}.{name}", input_name, count)
+        if input_name and (other := self.inputs.setdefault(input_name, feature)) is not feature:
+            fix = "move it out of the repeated layer" if other.node is node else "rename one of them"
+            node["name"].fail(f'there is already an input "{input_name}", {other.name}; {fix}')
         layer.features[name] = self.features[feature.name] = feature
         if isinstance(projections := node.get("projections").data, dict):
             self.projection_count += len(projections)

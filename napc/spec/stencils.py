@@ -1,4 +1,4 @@
-"""Fixed windows of weights: `binomial`, `gaussian` and `gabor`."""
+"""Fixed windows of weights: `binomial`, `gaussian`, `gabor`, `sobel` and `bilinear`."""
 
 from __future__ import annotations
 
@@ -45,11 +45,31 @@ def _gabor(shape: Pair, degrees: float, wavelength: float, sigma: float, phase: 
     return wave / length if length > 1e-12 else np.full(shape, np.nan)
 
 
-_KINDS: dict[str, Callable[..., Array]] = {"binomial": _binomial, "gaussian": _gaussian, "gabor": _gabor}
+def _sobel(shape: Pair, degrees: float) -> Array:
+    across = np.outer([1, 2, 1], [-1, 0, 1]) / 8
+    # Rounded, so that a right angle leaves taps of exactly 0.
+    cosine, sine = (round(f(math.radians(degrees)), 15) for f in (math.cos, math.sin))
+    return cosine * across + sine * across.T
+
+
+def bilinear(ratio: int) -> Array:
+    """[ratio, ratio, 1, 1, 3, 3]: each phase's weights for the coarse cells around it, by their centres' distance."""
+    centres = (np.arange(ratio) + 0.5) / ratio - 0.5
+    line = np.maximum(0, 1 - np.abs(centres[:, None] - [-1, 0, 1]))
+    return line[:, None, None, None, :, None] * line[:, None, None, None, :]
+
+
+_KINDS: dict[str, Callable[..., Array]] = {
+    "binomial": _binomial,
+    "gaussian": _gaussian,
+    "gabor": _gabor,
+    "sobel": _sobel,
+}
 SIGNATURES = (
     "binomial(rows, columns=rows)",
     "gaussian(n, sigma)",
     "gabor(n, degrees, wavelength, sigma, phase=0)",
+    "sobel(degrees)",
 )
 
 

@@ -1,92 +1,65 @@
-"""Tied weights (section 4.3.2): a backward projection that runs each link of a forward one the other way."""
+"""Tied weights (section 4.3.2): a projection that runs each link of another one the other way."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.spec.algebra import evaluate
 from napc.spec.document import Node
-from napc.spec.errors import need, quoted, suggest
-from napc.spec.network import Pair, Projection, Source, Value
-from napc.spec.scope import MEAN
-from napc.spec.stack import FeatureDraft, LayerDraft, Stack
+from napc.spec.errors import need
+from napc.spec.network import Source
+from napc.spec.stack import FeatureDraft
 from napc.spec.values import Budget
+from napc.spec.wiring import Tie, Wiring
 
 Indices = NDArray[np.int64]  # -1 stands for none
 
-_CALL = re.compile(r"\s*transpose\s*\(\s*([^()]*?)\s*\)\s*")
-_PATH = re.compile(r"(\w+)\.(\w+)\.(\w+)")
-
-
-@dataclass(frozen=True)
-class Transposed:
-    window: Pair
-    offset: Pair
-    channelwise: bool
-    weights: Value
-
-
-def is_transpose(weights: Node) -> bool:
-    return isinstance(weights.data, str) and _CALL.fullmatch(weights.data) is not None
-
-
-def named_projection(weights: Node, stack: Stack, home: LayerDraft) -> tuple[FeatureDraft, str]:
-    """The feature and the projection of it that `transpose(...)` names, seen from the layer `home`."""
-    argument = need(_CALL.fullmatch(weights.value))[1]
-    if (path := _PATH.fullmatch(argument)) is None:
-        weights.fail(f"{quoted(argument)} is not a projection; write transpose(layer.feature.projection)")
-    layer_name, feature_name, name = path.groups()
-    if (layer := stack.layer_from(weights, layer_name, home)) is None:
-        weights.fail(f'there is no layer {layer_name} "{home.name}"; leave this projection out there with `when`')
-    owner = stack.feature(weights, layer, feature_name)
-    if name not in (written := {} if owner.is_input else need(owner.node.get("projections").value)):
-        weights.fail(f"{owner.name} has no projection {quoted(name)}; {suggest(name, written)}")
-    return owner, name
-
 
 def transpose(
-    node: Node,
-    target: FeatureDraft,
-    sources: tuple[Source, ...],
-    owner: FeatureDraft,
-    forward: Projection,
-    budget: Budget,
-) -> Transposed:
-    """What the projection `node`, from `sources` to `target`, takes from the projection `forward` of `owner`."""
-    title = f"{owner.name}.{forward.name}"
-    rows = _forward_targets(node["from"], sources, owner, title)
+    node: Node, target: FeatureDraft, sources: tuple[Source, ...], tie: Tie, forward: Wiring, budget: Budget
+) -> Wiring:
+    """The projection `node`, from `sources` to `target`, given the wiring of the one that `tie` names."""
+    title = tie.title
+    rows = _forward_targets(node["from"], sources, tie.owner, title)
     columns = _forward_sources(node["weights"], target, forward, title)
     pairs_off = forward.channelwise and np.array_equal(rows, columns)
     channelwise = node.get("channelwise", pairs_off).value
     if channelwise and not pairs_off and (len(rows), len(columns)) != (1, 1):
         node["channelwise"].fail(f"the transpose of {title} does not join each channel k to channel k; remove this")
 
-    (top, down), (left, across) = map(_reverse, forward.ratio, forward.window, forward.offset)
-    offset, window = (top, left), (down.shape[1], across.shape[1])
-    if forward.uniform is not None:  # one weight for every position
-        down = across = np.zeros((1, 1), np.int64)
-    shape = len(down), len(across), len(columns), 1 if channelwise else len(rows), *window
+    lateral = forward.direction == "lateral"
+    (top, height), (left, width) = _reversed_window(forward, 0), _reversed_window(forward, 1)
+    phases, taps = ((1, 1), (1, 1)) if forward.uniform else (forward.ratio, (height, width))
+    shape = (*phases, len(columns), 1 if channelwise else len(rows), *taps)
     budget.spend(node["weights"], shape)
+    if forward.uniform:  # one weight for every position
+        down = across = np.zeros((1, 1), np.int64)
+    else:
+        down, across = _reversed_taps(forward, 0, top, height), _reversed_taps(forward, 1, left, width)
 
     # Each index below lies along its axes of [phase rows, phase columns, K, C, rows, columns].
     c = columns[:, None, None, None]
     k = rows[:, None, None, None] if channelwise else rows[:, None, None]
     v, u = down[:, None, None, None, :, None], across[:, None, None, None, :]
-    is_link = (c >= 0) & (v >= 0) & (u >= 0) & (k == c if forward.channelwise else True)
-    index = k, 0 if forward.channelwise else c, v, u
-    if forward.weights.fixed is None:
-        positions = np.ravel_multi_index(index, forward.weights.shape[2:], mode="clip")
-        weights = Value(shape, parameter=forward.weights.parameter, positions=np.where(is_link, positions, -1))
-    else:
-        fixed = forward.weights.fixed[0, 0][index]
-        if forward.uniform is not None:
-            fixed = fixed * evaluate(forward.uniform, {MEAN.name: 1 / (forward.window[0] * forward.window[1])})
-        weights = Value(shape, fixed=np.where(is_link, fixed, 0.0))
-    return Transposed(window, offset, channelwise, weights)
+    count = need(tie.owner.count)
+    per_group = 1 if forward.channelwise else count // forward.groups
+    is_link = (c >= 0) & (v >= 0) & (u >= 0) & (k // per_group == c // forward.channels)
+    index = k, c % forward.channels, v, u
+    positions = np.ravel_multi_index(index, (count, forward.channels, *forward.taps), mode="clip")
+    return Wiring(
+        sources=sources,
+        direction="lateral" if lateral else "backward",
+        ratio=forward.ratio,
+        spans_layer=forward.spans_layer,
+        window=(height, width),
+        offset=(top, left),
+        dilation=forward.dilation if lateral else (1, 1),
+        channelwise=channelwise,
+        channels=shape[3],
+        weights=replace(tie, positions=np.where(is_link, positions, -1)),
+    )
 
 
 def _channels(sources: tuple[Source, ...]) -> list[tuple[str, int]]:
@@ -94,7 +67,7 @@ def _channels(sources: tuple[Source, ...]) -> list[tuple[str, int]]:
 
 
 def _forward_targets(node: Node, sources: tuple[Source, ...], owner: FeatureDraft, title: str) -> Indices:
-    """For each channel that the backward projection reads, the forward one's target channel."""
+    """For each channel that the transpose reads, the forward one's target channel."""
     channels = _channels(sources)
     if all(feature == owner.name for feature, _ in channels):
         return np.array([channel for _, channel in channels])
@@ -104,8 +77,8 @@ def _forward_targets(node: Node, sources: tuple[Source, ...], owner: FeatureDraf
     return np.arange(len(channels))
 
 
-def _forward_sources(node: Node, target: FeatureDraft, forward: Projection, title: str) -> Indices:
-    """For each channel of the backward projection's feature, the forward one's source channel."""
+def _forward_sources(node: Node, target: FeatureDraft, forward: Wiring, title: str) -> Indices:
+    """For each channel of the transpose's feature, the forward one's source channel."""
     channels, count = _channels(forward.sources), need(target.count)
     own = [(channel, place) for place, (feature, channel) in enumerate(channels) if feature == target.name]
     if not own:
@@ -120,11 +93,21 @@ def _forward_sources(node: Node, target: FeatureDraft, forward: Projection, titl
     return np.array([places.get(channel, -1) for channel in range(count)])
 
 
-def _reverse(ratio: int, taps: int, offset: int) -> tuple[int, Indices]:
-    """Along one axis: the backward window's offset, and the forward tap for each of its [phase, tap]s.
+def _reversed_window(forward: Wiring, axis: int) -> tuple[int, int]:
+    """Along one axis, the transpose's offset and its number of taps."""
+    ratio, taps, offset = forward.ratio[axis], forward.window[axis], forward.offset[axis]
+    last = offset + forward.dilation[axis] * (taps - 1)
+    if forward.direction == "lateral":
+        return -last, taps
+    return -(last // ratio), last // ratio + (ratio - 1 - offset) // ratio + 1
 
-    The fine cell ratio * y + phase is tap phase - offset - ratio * d of the coarse cell y + d.
+
+def _reversed_taps(forward: Wiring, axis: int, first: int, taps: int) -> Indices:
+    """Along one axis, the forward tap for each [phase, tap] of the transpose.
+
+    The fine cell ratio * y + phase lies phase - offset - ratio * d into the window of the coarse cell y + d.
     """
-    distances = np.arange(-((offset + taps - 1) // ratio), (ratio - 1 - offset) // ratio + 1)
-    tap = np.arange(ratio)[:, None] - offset - ratio * distances
-    return int(distances[0]), np.where((tap >= 0) & (tap < taps), tap, -1)
+    ratio, dilation = forward.ratio[axis], forward.dilation[axis]
+    distances = first + np.arange(taps) * (dilation if forward.direction == "lateral" else 1)
+    tap, between = np.divmod(np.arange(ratio)[:, None] - forward.offset[axis] - ratio * distances, dilation)
+    return np.where((tap >= 0) & (tap < forward.window[axis]) & (between == 0), tap, -1)

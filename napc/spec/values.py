@@ -28,12 +28,15 @@ class Written:
     cells: tuple[Expr, ...]  # the list's innermost items, row by row; none for weights that start at random
     list_shape: Shape = ()
     stencil_shape: Shape = ()
+    numbers: Array | None = None  # in place of cells, where a word stands for the whole array
 
     @property
     def shape(self) -> Shape:
-        return self.list_shape + self.stencil_shape
+        return self.list_shape + self.stencil_shape if self.numbers is None else self.numbers.shape
 
     def array(self, mean: float) -> Array:
+        if self.numbers is not None:
+            return self.numbers
         if all(isinstance(cell, Const) for cell in self.cells):
             return np.reshape([cell.value for cell in self.cells if isinstance(cell, Const)], self.shape)
         taps = {cell: centred(evaluate_stencils(cell, mean), self.stencil_shape) for cell in set(self.cells)}
@@ -114,7 +117,7 @@ def make_value(
     shape = full if has_phases else inner
     budget.spend(written.node, shape)
     array = None
-    if written.cells:
+    if written.cells or written.numbers is not None:
         array = written.array(mean)
         if sign and (array < 0 if sign == "positive" else array > 0).any():
             written.node.fail(f"some of these weights are not {sign}; change them, or remove `sign`")

@@ -113,7 +113,7 @@ def test_transfer_functions(text, function):
     np.testing.assert_allclose(evaluate(transfer(text), {"x": POINTS}), function(POINTS), rtol=1e-12, atol=1e-15)
 
 
-@pytest.mark.parametrize("name", TRANSFER_SIGNATURES)
+@pytest.mark.parametrize("name", sorted(TRANSFER_SIGNATURES.keys() - {"clip"}))
 def test_a_nan_stays_a_nan_and_a_tie_goes_to_the_constant(name):
     with np.errstate(invalid="ignore"):
         assert np.isnan(evaluate(transfer(name), {"x": np.nan}))

@@ -31,9 +31,9 @@ def test_a_pool_covers_the_stride_and_has_no_parameter():
     assert (network.parameters, network.tied) == ({}, False)
 
 
-def test_a_pool_into_a_global_layer_ties_the_size():
-    spec = one_projection(POOL, scale="global")
-    assert (projection_of(spec).window, projection_of(spec).uniform, load_network(spec).tied) == ((4, 6), None, True)
+def test_a_pool_into_a_global_layer_ties_the_size_only_with_a_window():
+    assert not load_network(one_projection(POOL, scale="global")).tied
+    assert load_network(one_projection(POOL | {"window": 2}, scale="global")).tied
 
 
 def test_a_pool_counts_as_one_link_in_the_fan_in():

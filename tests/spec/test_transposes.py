@@ -160,7 +160,7 @@ def test_each_copy_of_a_repeated_layer_is_tied_to_the_one_above():
         ({}, {"weights": "transpose(fine.f.down)"}, "weights", 'fine.f.down does not lead to the scale of "coarse"'),
         ({}, {"weights": "-transpose(above.code.up)"}, "weights", "stands alone, as a projection's `weights`; scale"),
         ({}, {"weights": {"learn": TIED["weights"]}}, "weights.learn", "transpose(...) stands alone"),
-        ({}, {"from": "other"}, "weights", "only a backward projection can be tied, and this one is lateral"),
+        ({}, {"from": "other"}, "weights", 'coarse.code.up does not lead to the scale of "fine", which this reads'),
         ({}, {"from": "above.y[0]"}, "from", "the transpose of coarse.code.up reads 3 channels, not 1; read coarse."),
         ({}, {"window": 3}, "window", "tied weights follow the forward projection; remove `window`"),
         ({}, {"offset": 0}, "offset", "remove `offset`"),

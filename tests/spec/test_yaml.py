@@ -103,7 +103,7 @@ def test_a_merge_may_be_overridden_and_aliases_share_no_parameters():
         ("count: 2", "bias: [-.inf]", "9:16: this number is not finite in float32"),
         ("count: 2", "bias: " + "9" * 5000, "9:15: this number is not finite in float32"),
         ("count: 2", "cuont: 2", '9:9: unknown key "cuont"; did you mean "count"?'),
-        ("count: 2", "zzz: 2", '9:9: unknown key "zzz"; choose from name, input, count,'),
+        ("count: 2", "zzz: 2", '9:9: unknown key "zzz"; choose from name, input, random,'),
         ("count: 2", "initial: {zzz: 2}", '9:19: unknown key "zzz"; choose from learn, from'),
         ("from: image", "form: image", '11:15: unknown key "form"; did you mean "from"?'),
         ("input: true", "inputs: true", '7:23: unknown key "inputs"; did you mean "input"?'),
@@ -199,9 +199,9 @@ def test_a_file_that_is_too_large():
 
 
 @pytest.mark.parametrize(
-    ("file", "name"), [("edges.yaml", "edges"), ("3 a*\nb.yaml", "_3_a__b"), ("café.v2.yml", "caf__v2")]
+    ("file", "name"), [("edges.yaml", "edges"), ("3 a*\nb.yaml", "3 a%2A%0Ab"), ("café.v2.yml", "café.v2")]
 )
-def test_the_default_name_is_the_stem_as_an_identifier(file, name):
+def test_the_default_name_is_the_stem(file, name):
     assert load_network(write(TEXT, file)).name == name
 
 
