@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from matplotlib.figure import Figure
 import napc
 from benchmarks import pages
 from napc.learn.loop import Result
+from napc_runtime.files import replacing, write_file
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -56,20 +56,19 @@ def effort(result: Result) -> str:
 def ship(options: argparse.Namespace, name: str) -> None:
     """If asked to publish, puts the weights of that run among the shipped ones."""
     if options.publish:
-        (folder := pages.DOCS.parent / "specs/weights").mkdir(parents=True, exist_ok=True)
-        shutil.copy(options.out / f"{name}.safetensors", folder)
+        file = f"{name}.safetensors"
+        write_file(pages.DOCS.parent / "specs/weights" / file, (options.out / file).read_bytes())
 
 
 def report(options: argparse.Namespace, name: str, text: str, figure: Figure | None = None, caption: str = "") -> None:
     """Prints the text and saves the picture. If asked, puts both between the markers of docs/results.md."""
     print(f"\n{name}\n\n{text}\n")
     if figure:
-        options.out.mkdir(parents=True, exist_ok=True)
-        figure.savefig(picture := options.out / f"{name}.png", pil_kwargs={"optimize": True})
+        with replacing(picture := options.out / f"{name}.png") as file:
+            figure.savefig(file, format="png", pil_kwargs={"optimize": True})
         print(f"Wrote {picture}")
         text += f"\n\n![{caption}](images/{picture.name})"
         if options.publish:
-            (pages.DOCS / "images").mkdir(exist_ok=True)
-            shutil.copy(picture, pages.DOCS / "images")
+            write_file(pages.DOCS / "images" / picture.name, picture.read_bytes())
     if options.publish:
         pages.publish(pages.DOCS / "results.md", name, text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gzip
 import hashlib
 import http.client
-import tempfile
 import urllib.request
 import zlib
 from pathlib import Path
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from napc import ArgumentError
 from napc.learn.data.sources import read_idx
+from napc_runtime.files import write_file
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # SHA-256 of the content, so that it does not matter how a mirror's copy is compressed.
@@ -50,9 +50,6 @@ def _download(url: str, path: Path, name: str) -> None:
             content = response.read()
         if hashlib.sha256(gzip.decompress(content)).hexdigest() != CHECKSUMS[name]:
             raise OSError("its checksum is not MNIST's")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, name).write_bytes(content)
-            Path(scratch, name).replace(path)
+        write_file(path, content)
     except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
         raise ArgumentError(f"cannot download {url}: {error}; fetch MNIST yourself and pass --data FOLDER") from None

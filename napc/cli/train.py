@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 import napc
 from napc.cli import options
-from napc.learn.progress import describe
+from napc.cli.terminal import one_line
+from napc.learn.progress import Lasting, describe
 from napc.learn.ranks import joined
 from napc.spec.errors import Report
 from napc.spec.schema import check_schema
@@ -77,7 +81,7 @@ def train(
     Writes the best weights, and beside them a checkpoint, a CSV log and a plot. Under mpirun, the ranks share
     each batch.
     """
-    with joined() as ranks:
+    with _outliving_the_terminal(), joined() as ranks:
         network = options.read_network(spec, constants)
         out = out or Path(f"{network.name}.safetensors")
         flags = {
@@ -110,15 +114,26 @@ def train(
             threads=threads,
             **settings,
         )
-    if ranks.rank == 0:
-        last = result.history[-1]
-        print(f"{_STOPS[result.stopped]} after {options.counted(last.update, 'update')} in {last.seconds:.1f} s.")
-        print(f"Kept {describe(result.best)}")
-        print(f"Wrote {out}, and beside it the checkpoint, the log and the plot.")
-        if last.update and not result.best.update:
-            print("warning: no update did better than the starting weights; try a lower --rate", file=sys.stderr)
+        if ranks.rank == 0:
+            last = result.history[-1]
+            print(f"{_STOPS[result.stopped]} after {options.counted(last.update, 'update')} in {last.seconds:.1f} s.")
+            print(f"Kept {describe(result.best)}")
+            print(f"Wrote {one_line(out)}, and beside it the checkpoint, the log and the plot.")
+            if last.update and not result.best.update:
+                print("warning: no update did better than the starting weights; try a lower --rate", file=sys.stderr)
     if result.stopped == "interrupted":
         raise KeyboardInterrupt
+
+
+@contextmanager
+def _outliving_the_terminal() -> Iterator[None]:
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    out, err = (cast(TextIO, Lasting(stream)) for stream in (sys.stdout, sys.stderr))
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        signal.signal(signal.SIGHUP, handler)
 
 
 def _paths(texts: list[str] | None, flag: str) -> str | dict[str, str] | None:

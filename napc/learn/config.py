@@ -17,6 +17,8 @@ from napc.spec.schema import SCHEMA, check_schema
 ROLES = ("inputs", "targets", "masks")
 LIMITS = ("updates", "epochs", "minutes")
 _DEFAULT_UPDATES = 10_000
+_MOST_STEPS = 1_000_000
+_LARGEST = 10**15  # of any setting, so that counts stay exact as floats and fit NumPy's integers
 _KEYS = SCHEMA["definitions"]["train"]["properties"]
 # The keys that each optimizer reads, with its own defaults.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -80,7 +82,9 @@ def read_recipe(network: Network, settings: Mapping[str, Any]) -> Recipe:
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("validation"), tuple):
         given["validation"] = dict(zip(ROLES, given["validation"], strict=False))
-    bulky = [*ROLES, "weights", *["validation"] * isinstance(given.get("validation"), Mapping)]
+    bulky = [*ROLES, "weights"]
+    if isinstance(given.get("validation"), Mapping):
+        bulky.append("validation")
     report = Report()
     root = from_mapping({"train": {k: v for k, v in given.items() if k not in bulky}}, report)["train"]
     check_schema(root, "train")
@@ -129,8 +133,9 @@ def _inherited(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
             return {key: rooted(item) for key, item in value.items()}
         return str(folder / os.path.expanduser(value)) if isinstance(value, str) else value  # noqa: PTH111
 
-    is_file = bool(Path(section.get("weights", "")).suffix)  # and not a shipped name
-    paths = [*ROLES, "validation", *["weights"] * is_file]
+    paths = [*ROLES, "validation"]
+    if Path(section.get("weights", "")).suffix:  # a file, and not a shipped name
+        paths.append("weights")
     return {key: rooted(value) if key in paths else value for key, value in section.items()}
 
 
@@ -163,6 +168,14 @@ def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
     return Recipe(data(written), **values)
 
 
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers(item)
+
+
 def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each with the key that it is about."""
 
@@ -179,6 +192,10 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
                 stems = dict.fromkeys(name.rsplit(".", cut)[0] for name in names for cut in (3, 2, 1, 0))
                 yield key, f"{quoted(pattern)} matches no {kind}; {suggest(pattern, stems)}"
 
+    for key, value in written.items():
+        most = _MOST_STEPS if key == "steps" else _LARGEST
+        if key not in (*ROLES, "weights", "validation", "seed") and any(abs(n) > most for n in _numbers(value)):
+            yield key, f"this is beyond the limit of {most:,}; lower it"
     if "rule" in written:
         yield from unknown("rule", "rule", recipe.rule or [""], SCHEMA["definitions"]["rule"]["properties"])
         for key in written.keys() & set(_SUPERVISED):

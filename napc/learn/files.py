@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
+import logging
 import math
 import tempfile
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,8 @@ from numpy.typing import NDArray
 from napc.learn.ranks import to_host
 from napc.learn.state import Record, State
 from napc_runtime import ArgumentError, Net
-from napc_runtime.files import write_file
-from napc_runtime.parameters import write_weights
+from napc_runtime.files import check_replaceable, replacing, write_file
+from napc_runtime.parameters import read_weights, write_weights
 
 
 class Files:
@@ -30,16 +33,26 @@ class Files:
 
     def claim(self, resume: bool, overwrite: bool) -> bool:
         """Whether there is a checkpoint to go on from. Finds a closed folder now, and not after hours."""
+        paths = self.weights, self.checkpoint, self.log, self.plot
+        for path in paths:
+            check_replaceable(path, overwrite=True)  # refuses a folder, a pipe or a device
         try:
             self.weights.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.weights.parent).close()
-            if resume and self.checkpoint.exists():
-                return True
-            taken = [path for path in (self.weights, self.checkpoint, self.log, self.plot) if path.exists()]
+            taken = [path for path in paths if path.exists()]
         except OSError as error:
             raise ArgumentError(f"cannot write {self.weights}: {error.strerror}") from None
+        if resume and self.checkpoint in taken:
+            for path, is_own in ((self.weights, _is_weights), (self.log, _is_log), (self.plot, _is_plot)):
+                try:
+                    check_replaceable(path, is_own)
+                except ArgumentError:  # whose advice, --overwrite, would start the run again
+                    raise ArgumentError(
+                        f"cannot resume: {path} is write-protected, or not as training left it; move it away"
+                    ) from None
+            return True
         if taken and not overwrite:
-            go_on = "--resume to go on with that run, " * (self.checkpoint in taken)
+            go_on = "--resume to go on with that run, " if self.checkpoint in taken else ""
             raise ArgumentError(f"{taken[0]} exists; pass {go_on}--overwrite to replace it, or another name with -o")
         return False
 
@@ -54,8 +67,41 @@ class Files:
         write_file(self.log, text.getvalue().encode())
 
     def write_plot(self, state: State, step_losses: NDArray[Any], steps: int) -> None:
-        _plot(state.history, state.history[state.best], step_losses, steps).savefig(png := io.BytesIO(), format="png")
-        write_file(self.plot, png.getvalue())
+        with _quiet_matplotlib():
+            import matplotlib.style
+
+            with matplotlib.style.context("default"), replacing(self.plot) as file:  # whatever matplotlibrc says
+                _plot(state.history, state.history[state.best], step_losses, steps).savefig(file, format="png")
+
+
+@contextmanager
+def _quiet_matplotlib() -> Iterator[None]:
+    """It has much to say about a missing home folder, or the axes of a run that diverged."""
+    logger = logging.getLogger("matplotlib")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _is_weights(path: Path) -> bool:
+    """Of a run, which notes the update; `net.save` does not."""
+    return "update" in read_weights(path)[1]
+
+
+def _is_log(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig") as file:
+        return file.readline(1000).rstrip() == ",".join(Record._fields)
+
+
+def _is_plot(path: Path) -> bool:
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return "Matplotlib" in image.info["Software"]
 
 
 def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], steps: int) -> Any:
@@ -67,7 +113,7 @@ def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], st
     updates = [record.update for record in history]
     for key, label in (("loss", "training"), ("validation_loss", "validation"), ("metric", "metric")):
         if any(map(math.isfinite, values := [getattr(record, key) for record in history])):
-            curves.plot(updates, values, label=label, marker="." * (len(history) < 40))
+            curves.plot(updates, values, label=label, marker="." if len(history) < 40 else "")
     curves.axvline(best.update, color="grey", linestyle=":", label="weights kept")
     curves.set(xlabel="update", ylabel="loss", title="Loss during training")
     if len(step_losses):  # an unsupervised rule has none

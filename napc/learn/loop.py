@@ -246,9 +246,13 @@ class Loop:
 
 @contextmanager
 def _held_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the loop can stop between updates. A second one acts at once."""
+    """Collects Ctrl-C, SIGTERM and SIGHUP, so that the loop can stop between updates. A second one acts at once."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # `napc train` and nohup ignore it, and go on
+            numbers.append(signal.SIGHUP)
 
     def restore() -> None:
         for number, handler in handlers.items():
@@ -256,7 +260,8 @@ def _held_signals() -> Iterator[list[int]]:
 
     def hold(number: int, frame: object) -> None:
         received.append(number)
-        restore()
+        if number != signal.SIGHUP:  # a closing terminal sends one, and its shell another
+            restore()
 
     handlers = {number: signal.signal(number, hold) for number in numbers}
     try:
@@ -267,5 +272,6 @@ def _held_signals() -> Iterator[list[int]]:
         raise
     finally:
         restore()
-    if signal.SIGTERM in received:
-        signal.raise_signal(signal.SIGTERM)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if number in received:
+            signal.raise_signal(number)

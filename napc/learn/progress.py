@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import math
+import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -14,6 +19,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from napc.learn.state import Record, State
 
 _REDRAW_SECONDS = 0.25
+_MOST_SECONDS = 1e12  # within what a timedelta holds
 
 
 class Display:
@@ -24,6 +30,26 @@ class Display:
 
     def recorded(self, state: State) -> None:
         """After each validation."""
+
+
+class Lasting:
+    """A stream whose reader may go away. What is written after a terminal or a pipe has closed is dropped."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Python flushes the stream again as it exits, and would make that failure the exit status.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _Shown(Display):
@@ -39,7 +65,8 @@ class _Shown(Display):
         if now - self._drawn < _REDRAW_SECONDS:
             return
         if done > before:
-            self._left = f"{timedelta(seconds=round((now - since) * (1 - done) / (done - before)))} left"
+            seconds = min((now - since) * (1 - done) / (done - before), _MOST_SECONDS)
+            self._left = f"{timedelta(seconds=round(seconds))} left"
         best = state.history[state.best]
         figures = _figures(loss=sum(self._losses) / len(self._losses), best=best.validation_loss, metric=best.metric)
         text = f"update {state.update:,}  {figures}"
@@ -65,7 +92,7 @@ def displayed(wanted: bool) -> Iterator[Display]:
     if not wanted:
         yield Display()
         return
-    console = Console(stderr=True)
+    console = Console(file=cast(TextIO, Lasting(getattr(sys.stderr, "rich_proxied_file", sys.stderr))))
     columns = TextColumn("{task.description}"), BarColumn(None), TaskProgressColumn(), TextColumn("{task.fields[left]}")
     # The loop redraws, because a thread that did would take a core from the kernels.
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)

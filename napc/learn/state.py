@@ -82,9 +82,10 @@ def read_checkpoint(path: Path, net: Net, recipe: Recipe, memory: list[str]) -> 
         scalars, before = json.loads(metadata["state"]), json.loads(metadata["recipe"])
         history = tuple(Record(int(row[0]), int(row[1]), *row[2:]) for row in arrays["history"].tolist())
         state = State(None, None, {}, **scalars | {"span": tuple(scalars["span"])}, history=history)
+        _check_scalars(state, before)
     except BundleError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (IndexError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise BundleError(f"{path} is damaged ({error!r}); start again from the best weights, with --weights") from None
 
     def vector(kind: str) -> Any:
@@ -103,6 +104,17 @@ def read_checkpoint(path: Path, net: Net, recipe: Recipe, memory: list[str]) -> 
                 "resume with the same settings, or start a new run from its weights with --weights"
             )
     return replace(state, memory={kind: vector(kind) for kind in memory})
+
+
+def _check_scalars(state: State, settings: Any) -> None:
+    start, stop = state.span
+    counts, amounts = (state.update, state.examples, state.best, start, stop), (state.seconds, state.usual_norm)
+    if not all(type(count) is int and 0 <= count < 2**62 for count in counts):
+        raise ValueError("a count is not a whole number")
+    if not all(map(math.isfinite, (*amounts, state.loss_sum))) or not isinstance(settings, dict):
+        raise ValueError("a number is not finite, or the recipe is no mapping")
+    if start > stop or state.best >= len(state.history) or state.history[-1].update > state.update:
+        raise ValueError("its counts contradict each other")
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

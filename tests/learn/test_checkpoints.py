@@ -1,6 +1,8 @@
 """Nothing is lost: NaNs, signals, resuming, and files that do not fit."""
 
 import csv
+import json
+import os
 import signal
 import sys
 from copy import deepcopy
@@ -69,7 +71,8 @@ def test_a_run_that_dies_while_saving_leaves_the_last_checkpoint(out, monkeypatc
     replace, saved = Path.replace, []
 
     def dying(partial, path):
-        saved.extend([path] * ("checkpoint" in path.name))
+        if "checkpoint" in path.name:
+            saved.append(path)
         if len(saved) == 6:
             partial.write_bytes(partial.read_bytes()[:100])
             raise SystemExit
@@ -134,6 +137,17 @@ def test_earlier_files_are_replaced_only_when_asked(out):
     assert (train(out=out, seed=1, overwrite=True).net.parameters.vector == stored(out)).all()
 
 
+@pytest.mark.parametrize("suffix", [".safetensors", ".log.csv", ".loss.png"])
+def test_resuming_replaces_no_foreign_or_special_file(out, suffix):
+    train(out=out)
+    (path := out.with_suffix(suffix)).write_text("the user's own")
+    assert f"cannot resume: {path} is write-protected, or not as training left it" in refusal(out=out, resume=True)
+    assert path.read_text() == "the user's own"
+    path.unlink()
+    os.mkfifo(path)
+    assert "it is a pipe" in refusal(out=out, overwrite=True)
+
+
 def test_resuming_never_loses_the_weights_that_a_stop_kept(out, monkeypatch):
     settings = {"out": out, "validate_every": 50, "resume": True}
     for stop in (train, partial(interrupted, monkeypatch, 7)):
@@ -174,6 +188,12 @@ def test_checkpoints_and_weights_that_do_not_fit(out):
     assert "has checkpoint format 2, and this napc reads up to 1; upgrade napc" in resuming()
     write_weights(checkpoint, arrays, metadata | {"state": "{"})
     assert "is damaged" in resuming()
+    for change in ({"best": 99}, {"update": "3"}, {"span": [1]}, {"seconds": None}, {"span": [9, 2]}):
+        write_weights(checkpoint, arrays, metadata | {"state": json.dumps(json.loads(metadata["state"]) | change)})
+        assert "is damaged" in resuming()
+    for history in (np.zeros((0, 8)), np.zeros((1, 1)), np.full((1, 8), np.inf), np.zeros(())):
+        write_weights(checkpoint, arrays | {"history": history}, metadata)
+        assert "is damaged" in resuming()
     checkpoint.write_bytes(out.read_bytes())
     assert "is not a checkpoint" in resuming()
     checkpoint.write_bytes(out.read_bytes()[:50])

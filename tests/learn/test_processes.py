@@ -1,6 +1,7 @@
 """Runs that are killed, and runs under a real MPI on this machine."""
 
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from training import NETWORK, figures, pictures, train
+from training import NETWORK, TEXT, figures, pictures, train
 
 import napc
 from napc.learn.files import Files
@@ -70,8 +71,32 @@ def test_a_rank_that_dies_ends_the_job_and_the_checkpoint_resumes(tmp_path, faul
         assert_like_one_process(tmp_path, name, 2)
 
 
-def test_sigterm_saves_before_it_ends_the_process(tmp_path):
-    assert launch(1, tmp_path, "plain", "SIGTERM").returncode == -signal.SIGTERM
+def test_the_command_outlives_its_terminal(tmp_path):
+    (tmp_path / "spec.yaml").write_text(TEXT)
+    np.save(tmp_path / "clean.npy", pictures())
+    script = """if True:
+        import sys; from napc.cli import main; from napc.learn.loop import Loop
+        def hang_up():
+            print("@", flush=True)
+            sys.stdin.read()
+        move = Loop._move
+        Loop._move = lambda loop, *rest: (loop.state.update == 2 and hang_up(), move(loop, *rest))
+        sys.exit(main("train spec.yaml --target clean.npy --degrade noise=0.2 --updates 9 --backend cpu".split()))"""
+    ours, theirs = pty.openpty()
+    streams = {"stdin": subprocess.PIPE, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **streams) as run:
+        os.close(theirs)
+        while b"@" not in os.read(ours, 4096):
+            pass
+        os.close(ours)
+        run.send_signal(signal.SIGHUP)
+    assert run.returncode == 0
+    assert (tmp_path / "tiny.log.csv").read_text().splitlines()[-1].startswith("9,")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_saves_before_it_ends_the_process(tmp_path, name):
+    assert launch(1, tmp_path, "plain", name).returncode == -signal.Signals[name]
     assert (tmp_path / "plain.log.csv").read_text().splitlines()[-1].startswith("6,30,")
 
 
@@ -84,4 +109,5 @@ def test_mpirun_without_mpi4py_is_refused(monkeypatch):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGUSR1, lambda *arguments: 1 / 0)  # stands for any exception on one rank alone
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     main(*sys.argv[1:])

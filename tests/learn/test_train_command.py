@@ -27,6 +27,8 @@ def test_two_folders_give_weights_that_run(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.glob("*tiny*")) == names
     with Image.open("tiny.loss.png") as plot:
         assert np.asarray(plot.convert("L")).std() > 10
+    words = ["--input", "noisy", "--target", "clean", "--updates", 21, "--backend", "cpu"]
+    assert call("train", "spec.yaml", *words, "--resume").out.startswith("Finished after 21 updates")
     succeed("run", "spec.yaml", "noisy/0.png", "-o", "out", "--weights", "tiny.safetensors", "--backend", "cpu")
 
 
@@ -41,7 +43,7 @@ def test_flags_the_section_and_python_agree(tmp_path):
     result = call("train", "spec.yaml", *flags, "--threads", 1, "--backend", "cpu", "-o", "a/b.safetensors")
     assert result.err.splitlines()[-1].startswith("update 12  loss 0.")
     expected = train(rate=0.05, freeze=["top", "coarse"]).net.parameters
-    assert all((array == expected[name]).all() for name, array in read_weights("a/b.safetensors")[0].items())
+    assert all((array == expected[name]).all() for name, array in read_weights(tmp_path / "a/b.safetensors")[0].items())
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,9 @@ def test_flags_the_section_and_python_agree(tmp_path):
         (["--with", "out=x"], 'unknown key "out"'),
         (["--with", "freeze=[a"], "--with freeze:"),
         (["--rate", "nan"], "train.rate: this number is not finite"),
+        (["--epochs", "1e30"], "train.epochs: this is beyond the limit of 1,000,000,000,000,000"),
+        (["--steps", 10**9], "train.steps: this is beyond the limit of 1,000,000;"),
+        (["--degrade", "occlude={size: 1e30}"], "train.degrade: this is beyond the limit"),
         (["--batch", 0], '"batch" must be a whole number from 1, not 0'),
     ],
 )

@@ -111,7 +111,7 @@ class Objective:
     def step_losses(self, batches: Sequence[Batch], parameters: Any) -> NDArray[np.float64]:
         """At each of twice the trained steps, unless sequences fix their number."""
         still = all(array.ndim == 4 for arrays in batches[0] for array in arrays.values())
-        sums, _ = self._measure(batches, parameters, self.steps(batches[0]) * (1 + still))
+        sums, _ = self._measure(batches, parameters, self.steps(batches[0]) * (2 if still else 1))
         return np.asarray(sums[0] / np.maximum(sums[1], _TINY))
 
     def _measure(self, batches: Sequence[Batch], parameters: Any, steps: int) -> list[NDArray[np.float64]]:
@@ -142,7 +142,9 @@ class Objective:
                     or mask.shape[2] not in (1, channels)
                     or mask.shape[3:] != output.shape[3:]
                 ):
-                    expected = f"{[len(output), 1, *output.shape[3:]]}" + f", or {channels} channels" * (channels > 1)
+                    expected = f"{[len(output), 1, *output.shape[3:]]}"
+                    if channels > 1:
+                        expected += f", or {channels} channels"
                     raise ArgumentError(f'mask "{name}" has shape {list(batch.masks[name].shape)}; expected {expected}')
             yield _Aim(name, output, stepwise(target), mask)
 
