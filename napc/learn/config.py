@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Recipe:
     validation: float | Mapping[str, Mapping[str, Any]] | None = None  # as a mapping, like `data`
     patch: Pair | None = None
     degrade: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    augment: Sequence[str] = ()
     loss: Mapping[str, str] = field(default_factory=dict)
     loss_weights: Mapping[str, float] = field(default_factory=dict)
     steps: int | None = None
@@ -70,6 +72,10 @@ class Recipe:
     validate_every: int | None = None
     checkpoint_every: float = 10
     seed: int = 0
+
+    def shrinking(self, name: str) -> int:
+        """By how much the degradations shorten the sides of this input."""
+        return int(prod(step.get("shrink", 1) for step in self.degrade.get(name, ())))
 
 
 def check_train(network: Network) -> None:
@@ -247,5 +253,5 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
     if recipe.patch and network.tied and recipe.patch != network.size:
         yield "patch", f"a global layer ties the network to {list(network.size)}; use that, or remove `patch`"
     for step in (step for steps in recipe.degrade.values() for step in steps):
-        if "clip" in step and step["clip"][0] > step["clip"][1]:
+        if "clip" in step and max(_numbers(step["clip"][0])) > min(_numbers(step["clip"][1])):
             yield "degrade", "`clip` takes the lower bound first; for example, [0, 1]"

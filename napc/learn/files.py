@@ -111,9 +111,10 @@ def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], st
     figure = Figure((10, 3.8), dpi=110, layout="constrained")
     curves = figure.add_subplot(1, 2 if len(step_losses) else 1, 1)
     updates = [record.update for record in history]
-    for key, label in (("loss", "training"), ("validation_loss", "validation"), ("metric", "metric")):
+    marker = "." if len(history) < 40 else ""
+    for key, label in (("loss", "training"), ("validation_loss", "validation")):
         if any(map(math.isfinite, values := [getattr(record, key) for record in history])):
-            curves.plot(updates, values, label=label, marker="." if len(history) < 40 else "")
+            curves.plot(updates, values, label=label, marker=marker)
     curves.axvline(best.update, color="grey", linestyle=":", label="weights kept")
     curves.set(xlabel="update", ylabel="loss", title="Loss during training")
     if len(step_losses):  # an unsupervised rule has none
@@ -127,4 +128,8 @@ def _plot(history: Sequence[Record], best: Record, step_losses: NDArray[Any], st
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(which="both", alpha=0.2)
         axes.legend()
+    if any(map(math.isfinite, values := [record.metric for record in history])):
+        judged = curves.twinx()  # decibels would flatten the losses
+        judged.plot(updates, values, marker=marker, color="C2")
+        judged.set_ylabel("metric", color="C2")
     return figure

@@ -20,6 +20,7 @@ from napc.learn.data.batch import Batch
 from napc.learn.data.feed import Data, Draw
 from napc.learn.files import Files
 from napc.learn.optimization.constraints import Constraints
+from napc.learn.optimization.metrics import METRICS
 from napc.learn.optimization.objective import Objective
 from napc.learn.optimization.optimizers import OPTIMIZERS, rate_at
 from napc.learn.progress import Display
@@ -180,7 +181,7 @@ class Loop:
         state, scores = self.state, (math.nan,) * 3
         if self.data.validation:
             found = self.objective.scores(self.data.validation, state.parameters)
-            scores = found.loss, float(found.step_losses[-1]), found.error_rate
+            scores = found.loss, float(found.step_losses[-1]), found.metric
         if self.metric is not None:
             self.net.parameters.vector[:] = to_host(state.parameters)
             scores = *scores[:2], self.ranks.from_first(float(self.metric(self.net)) if self.ranks.rank == 0 else 0)
@@ -188,10 +189,17 @@ class Loop:
         record = Record(state.update, state.examples, state.seconds, self._rate(), loss, *scores)
         state.history += (record,)
         state.loss_sum = 0
-        better = record.rank < state.history[state.best].rank or not (self.data.validation or self.metric)
+        unjudged = not (self.data.validation or self.metric)
+        better = unjudged or self._badness(record) < self._badness(state.history[state.best])
         if better and np.isfinite(state.parameters).all():
             state.best, state.best_parameters = len(state.history) - 1, state.parameters
         self.display.recorded(state)
+
+    def _badness(self, record: Record) -> tuple[float, ...]:
+        """The metric, and for a tie the validation loss."""
+        named = METRICS.get(self.recipe.metric) if self.metric is None else None
+        metric = -record.metric if named and named.higher_is_better else record.metric
+        return tuple(math.inf if math.isnan(value) else value for value in (metric, record.validation_loss))
 
     def _record_last(self) -> None:
         if self.state.history[-1].update < self.state.update:

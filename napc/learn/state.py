@@ -34,11 +34,6 @@ class Record(NamedTuple):
     last_step_loss: float
     metric: float
 
-    @property
-    def rank(self) -> tuple[float, ...]:
-        """Lower is better."""
-        return tuple(math.inf if math.isnan(value) else value for value in (self.metric, self.validation_loss))
-
 
 @dataclass
 class State:
@@ -97,10 +92,11 @@ def read_checkpoint(path: Path, net: Net, recipe: Recipe, memory: list[str]) -> 
         return parameters.vector
 
     state.parameters, state.best_parameters = map(vector, _VECTORS)
+    unset = _settings(Recipe({}, recipe.optimizer, recipe.rate))  # for keys that are newer than the checkpoint
     for key, now in _settings(recipe).items():
-        if before.get(key, now) != now:
+        if (then := before.get(key, unset[key])) != now:
             raise ArgumentError(
-                f"{path} was trained with {key}: {json.dumps(before[key])}, not {json.dumps(now)}; "
+                f"{path} was trained with {key}: {json.dumps(then)}, not {json.dumps(now)}; "
                 "resume with the same settings, or start a new run from its weights with --weights"
             )
     return replace(state, memory={kind: vector(kind) for kind in memory})

@@ -23,7 +23,6 @@ import numpy as np
 from napc.bundle.layout_file import LayoutSource
 from napc.driver import Document, compile, network_of
 from napc.learn.config import Recipe, read_recipe
-from napc.learn.data.batch import Transform
 from napc.learn.data.feed import open_data
 from napc.learn.files import Files
 from napc.learn.loop import Loop, Result
@@ -45,7 +44,6 @@ def train(
     targets: Any = None,
     *,
     batches: Iterable[Any] | None = None,
-    augment: Transform | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -59,7 +57,7 @@ def train(
     """Trains a spec's parameters, and returns the network with the best of them. See docs/training.md.
 
     `inputs`, `targets` and `settings` are keys of the spec's `train` section, and override it. Data may also be
-    arrays; `degrade` a function like `augment`, from a `Batch` and a random generator to a batch; and `metric` a
+    arrays; `augment` and `degrade` functions from a `Batch` and a random generator to a batch; and `metric` a
     function from the network to a number that is lower when better. `batches` replaces the data with an iterable
     of (inputs, targets) or (inputs, targets, masks). `out` names the weights file; without it nothing is written.
     """
@@ -73,7 +71,7 @@ def train(
             raise ArgumentError("`batches` replaces inputs, targets and masks; pass one or the other")
         if resume and (out is None or overwrite):
             raise ArgumentError("to resume a run, name its weights file as `out`, and do not ask to overwrite it")
-        functions = {key: settings.pop(key) for key in ("degrade", "metric") if callable(settings.get(key))}
+        functions = {key: settings.pop(key) for key in ("augment", "degrade", "metric") if callable(settings.get(key))}
         recipe = read_recipe(network, {"inputs": inputs, "targets": targets, **settings})
         if recipe.rule and ranks.count > 1:
             raise ArgumentError("an unsupervised rule runs in one process; start it without mpirun")
@@ -87,7 +85,7 @@ def train(
         xp = objective.xp
         if xp is not np and ranks.local_count > 1:
             xp.cuda.Device(ranks.local_rank % xp.cuda.runtime.getDeviceCount()).use()
-        data = open_data(net, recipe, ranks, batches, augment, functions.get("degrade"))
+        data = open_data(net, recipe, ranks, batches, functions.get("augment"), functions.get("degrade"))
         if recipe.epochs and data.epoch:
             recipe = replace(recipe, updates=math.ceil(recipe.epochs * data.epoch / data.batch))
         metric: Callable[[Net], float] | None = functions.get("metric")

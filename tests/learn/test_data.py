@@ -1,5 +1,6 @@
 import gzip
 from copy import deepcopy
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -153,6 +154,27 @@ def test_pictures_of_many_sizes_give_patches_that_line_up_across_scales(tmp_path
     assert len(np.unique(batch.inputs["image"], axis=0)) > 32
 
 
+@pytest.mark.parametrize(
+    ("augment", "moves"),
+    [
+        (["flip_left_right"], [np.fliplr]),
+        (["flip_up_down"], [np.flipud]),
+        (["turn"], [partial(np.rot90, k=k) for k in (1, 2, 3)]),
+    ],
+)
+def test_flips_and_turns_move_inputs_and_targets_alike(augment, moves):
+    coarse = np.arange(27.0).reshape(1, 3, 3, 3)
+    fine = coarse[:, :1].repeat(2, 2).repeat(2, 3)
+    data = {"inputs": fine, "targets": {"half": coarse}, "masks": coarse}
+    fed = data_of(**data, validation=data, augment=augment)
+    (batch,) = draws(fed, 1)
+    assert (batch.inputs["image"][:, 0, ::2, ::2] == batch.targets["half"][:, 0]).all()
+    assert (batch.masks["half"] == batch.targets["half"]).all()
+    expected = {tuple(move(coarse[0, 0]).ravel()) for move in (np.copy, *moves)}
+    assert {tuple(example[0].ravel()) for example in batch.targets["half"]} == expected
+    assert (fed.validation[0].inputs["image"] == fine).all()
+
+
 def test_the_split_is_disjoint_and_an_epoch_shows_each_example_once():
     data = data_of(inputs=numbered(50), targets=numbered(50), batch=9)
     held = numbers(join(data.validation))
@@ -207,10 +229,12 @@ def spoilt(value):
         ({"targets": {"kind": np.arange(24)}}, "has the labels 0 to 23, and there are 3 channels"),
         (
             {"targets": 2 * pictures(), "loss": "cross_entropy"},
-            "has the values 0 to 2, and a cross-entropy needs 0 to 1",
+            "has the values 0 to 2, and its loss needs 0 to 1",
         ),
         ({"validation": 24}, "validation takes 24 of the 24 examples"),
         ({"batch": 10**12, "degrade": NOISE}, r"a batch of 1,000,000,000,000 examples needs .* GiB.*lower `batch`"),
+        ({"augment": ["turn"]}, "`turn` needs square examples, not 6 by 8; set `patch`"),
+        ({"augment": ["turn"], "patch": 5, "targets": {"half": np.zeros((24, 3, 3, 4))}}, "needs whole cells"),
         ({"patch": 7}, "is 6 by 8 pixels, less than 7 by 7; lower `patch`"),
     ],
 )

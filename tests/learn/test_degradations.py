@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 from napc import ArgumentError
 from napc.learn.data.degrade import degrade
@@ -52,7 +53,49 @@ def test_contrast_clipping_shrinking_and_repeating():
 
 
 @pytest.mark.parametrize(
-    ("step", "message"), [({"shrink": 4}, "4 does not divide 6 by 8"), (SQUARE, "a square of 8 does not fit 6 by 8")]
+    ("step", "measure", "low", "high"),
+    [
+        ({"noise": [0.1, 0.3]}, lambda images: abs(images - 1).max(axis=1), 0.1, 0.3),
+        ({"gaussian_noise": [0.3, 0.1]}, lambda images: images.std(axis=1), 0.1, 0.3),
+        ({"contrast": [0, [0.5, 0.8]]}, lambda images: images[:, 0], 0.5, 0.8),
+        ({"clip": [0, [0.5, 0.8]]}, lambda images: images[:, 0], 0.5, 0.8),
+        ({"occlude": {"size": [2, 5]}}, lambda images: np.sqrt((images == 0).sum(axis=1)), 2, 5),
+        ({"occlude": {"size": [2, 5], "value": [0.2, 0.4]}}, lambda images: images.min(axis=1), 0.2, 0.4),
+    ],
+)
+def test_each_example_draws_from_a_range(step, measure, low, high):
+    found = measure(degraded(np.ones((200, 1, 40, 40)), step).reshape(200, -1))
+    assert [found.min(), found.mean(), found.max()] == pytest.approx([low, (low + high) / 2, high], rel=0.07)
+
+
+def test_blur_is_a_gaussian_that_is_mirrored_at_the_borders():
+    ndimage = pytest.importorskip("scipy.ndimage")
+    images = np.random.default_rng(0).random((2, 2, 3, 5, 9), np.float32)
+    expected = ndimage.gaussian_filter(images, 2, truncate=3, axes=(3, 4))
+    np.testing.assert_allclose(degraded(images, {"blur": 2}), expected, atol=1e-6)
+    assert (degraded(images, {"blur": 0}) == images).all()
+    dots = np.zeros((100, 1, 15, 15))
+    dots[..., 7, 7] = 1
+    deviations = np.sqrt(degraded(dots, {"blur": [1, 2]}).sum(axis=(1, 2)) @ (np.arange(15) - 7) ** 2)
+    assert [deviations.min(), deviations.max()] == pytest.approx([1, 2], rel=0.03)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_jpeg_is_what_saving_the_picture_does(mode, tmp_path):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 20, 3), np.uint8)).convert(mode)
+    picture.save(tmp_path / "a.jpg", quality=40)
+    before, after = (np.atleast_3d(p).transpose(2, 0, 1)[None] / 255 for p in (picture, Image.open(tmp_path / "a.jpg")))
+    np.testing.assert_allclose(degraded(before, {"jpeg": 40}), after, atol=1e-6)
+    assert len(np.unique(degraded(before.repeat(40, 0), {"jpeg": [40, 42]}), axis=0)) == 3
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"frames": 10**14}, "needs .* GiB.*lower it"),
+        ({"shrink": 4}, "4 does not divide 6 by 8"),
+        (SQUARE, "a square of 8 does not fit 6 by 8"),
+    ],
 )
 def test_sizes_that_do_not_fit(step, message):
     with pytest.raises(ArgumentError, match=message):

@@ -8,6 +8,7 @@ from training import NETWORK, pictures, train
 
 import napc
 from napc import reference
+from napc.learn.optimization.metrics import METRICS
 from napc.spec import initial_parameters
 from napc.spec.network import Source
 
@@ -34,6 +35,12 @@ def masked_cross_entropy(out, _):
     return mean(-y * np.log(p) - (1 - y) * np.log(1 - p), GAMMA * MASK[:, None])
 
 
+def dice(out, _, mask=MASK[:, None]):
+    p, y, cells = out["clean"], CLEAN[:, None], {"axis": (3, 4), "keepdims": True}
+    coefficient = (2 * (mask * p * y).sum(**cells) + 1) / ((mask * (p + y)).sum(**cells) + 1)
+    return mean(1 - coefficient, GAMMA * mask.sum(**cells))
+
+
 def two_outputs(out, _):
     scores = out["kind"][:, -1, :, 0, 0]
     surprise = np.log(np.exp(scores).sum(axis=1)) - scores[np.arange(5), LABELS]
@@ -57,6 +64,9 @@ CASES = {
         {"targets": VIDEO, "masks": VIDEO},
     ),
     "masked cross-entropy": (masked_cross_entropy, {"loss": "cross_entropy", "masks": MASK}),
+    "l1": (lambda out, _: mean(abs(out["clean"] - CLEAN[:, None])), {"loss": "l1"}),
+    "dice": (lambda out, _: dice(out, _, np.ones_like(MASK[:, None])), {"loss": "dice"}),
+    "masked dice": (dice, {"loss": "dice", "masks": MASK}),
     "two outputs": (
         two_outputs,
         {
@@ -99,3 +109,26 @@ def test_clipping_limits_the_gradients_norm():
 def test_a_batch_that_is_masked_altogether_changes_nothing():
     result = train(masks=0 * pictures(), weights=START, validation=0)
     assert all((result.net.parameters[name] == start).all() for name, start in START.items())
+
+
+@pytest.mark.parametrize("ink", [0, 1])
+def test_metrics_equal_their_formulas_and_the_highest_is_kept(ink):
+    rare = np.random.default_rng(3).random((24, 1, 6, 8)) < 0.3
+    images, counted = np.float32(rare == ink), pictures(seed=1) > 0
+    data = {"inputs": images, "targets": images, "masks": np.float32(counted)}
+    for metric in ("psnr", "f_measure"):
+        result = train(**data, validation=data, metric=metric, updates=30, rate=0.1)
+        found = result.net.run({"image": images})["clean"][counted]
+        found_ink, true_ink = (found > 0.5) == ink, rare[counted]
+        expected = {
+            "psnr": -10 * np.log10(np.mean((found - images[counted]) ** 2)),
+            "f_measure": 2 * (found_ink & true_ink).sum() / (found_ink.sum() + true_ink.sum()),
+        }
+        assert result.best.metric == pytest.approx(expected[metric], rel=1e-5)
+        assert result.best.metric == max(record.metric for record in result.history) > result.history[0].metric
+
+
+def test_the_f_measure_of_several_classes_is_their_mean():
+    found, true = np.eye(4)[[[0, 0, 1, 2], [0, 1, 1, 1]]][..., None, None]
+    metric = METRICS["f_measure"]
+    assert metric.value([metric.sums(found, true, np.ones((4, 1, 1, 1)), 1)]) == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from napc.learn.config import ROLES, Recipe
 from napc.learn.data.batch import Batch
 from napc.learn.data.sources import Column, read_column
+from napc.learn.optimization.losses import LOSSES
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError, Net
 
@@ -96,9 +97,11 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
     copied = tuple(name for name in net.inputs if name not in data["inputs"])
     for name in () if degraded else copied:
         _check_copy(net, recipe, name, next(iter(data["targets"])))
-    # Under a cross-entropy, targets are probabilities however the output is drawn.
+    # Under a cross-entropy or Dice, targets are probabilities however the output is drawn.
     probability = {"range": (0, 1), "is_probability": True}
-    targets = {name: e if recipe.loss[name] == "squared" else e | probability for name, e in net.outputs.items()}
+    targets = {
+        name: e | probability if LOSSES[recipe.loss[name]].of_probabilities else e for name, e in net.outputs.items()
+    }
     described = {"inputs": net.inputs, "targets": targets, "masks": net.outputs}
     columns = {
         role: {name: read_column(source, role[:-1], name, described[role][name]) for name, source in data[role].items()}
@@ -138,7 +141,7 @@ def _check_copy(net: Net, recipe: Recipe, name: str, target: str) -> None:
             f'input "{name}" has no data; pass --input {name}=PATH, or make it from the target with --degrade'
         )
     wanted, given = net.inputs[name], net.outputs[target]
-    shrunk = given["scale"] and given["scale"] * prod(step.get("shrink", 1) for step in recipe.degrade[name])
+    shrunk = given["scale"] and given["scale"] * recipe.shrinking(name)
     if wanted["channels"] != given["channels"] or wanted["scale"] != shrunk:
         raise ArgumentError(
             f'input "{name}" has {wanted["channels"]} channels at scale {wanted["scale"] or "global"}, but degrading '
@@ -151,7 +154,7 @@ def _check_pairs(columns: list[Column]) -> None:
     folders = [(column, column.files) for column in columns if column.files]
     for (_, files), (other, others) in ((a, b) for a in folders for b in folders):
         if alone := [file for key, file in files.items() if key not in others]:
-            more = f" (nor do {len(alone) - 1} more)" * (len(alone) > 1)
+            more = f" (nor do {len(alone) - 1} more)" if len(alone) > 1 else ""
             raise ArgumentError(
                 f"{alone[0]} has no partner among the {other.what}{more}; "
                 "pair pictures by their names, or by a pattern such as 'truth/*_gt.png'"

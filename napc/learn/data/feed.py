@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napc.learn.config import Recipe, by_name
+from napc.learn.data.augment import flip_and_turn
 from napc.learn.data.batch import Batch, Transform, join
 from napc.learn.data.dataset import Dataset, Numbers, read_dataset
 from napc.learn.data.degrade import degrade
+from napc.learn.data.memory import check_memory
 from napc.learn.ranks import Ranks, to_host
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import arrays_of, full_shape
-from napc_runtime.devices import Cpu
 
 _SPLIT, _ORDER, _BLOCK, _HELD_OUT = range(4)  # a stream of random numbers for each purpose
 _BLOCK_VALUES = 1 << 18  # enough to hide NumPy's cost for each call, and few enough to stay in a core's cache
@@ -60,6 +61,8 @@ def open_data(
         return batch._replace(inputs=batch.inputs | inputs)
 
     def prepared(batch: Batch, random: np.random.Generator) -> Batch:
+        if recipe.augment:
+            batch = flip_and_turn(batch, net, recipe, random)
         if augment is not None:
             batch = as_batch(augment(_unshared(batch), random), net, "augment", recipe)
         return degraded(batch, random)
@@ -76,7 +79,7 @@ def open_data(
         kept = read_dataset(net, recipe, recipe.data, own_degrade is not None)
         if not isinstance(recipe.validation, Mapping):
             kept, held = kept.split(recipe.validation, _random(recipe.seed, _SPLIT))
-        varied = bool(kept.patch or recipe.degrade or augment or own_degrade)
+        varied = bool(kept.patch or recipe.degrade or recipe.augment or augment or own_degrade)
         feed = _Stream(kept, recipe, prepared, varied, ranks)
         typical, epoch = feed.typical, len(kept.epoch)
     return Data(feed.draw, _held_out(held, degraded, recipe.seed) if held else [], typical, epoch)
@@ -116,11 +119,9 @@ class _Stream:
         unit = min(self._first, _BLOCK_EXAMPLES)
         values = _values(dataset, prepare)
         # The blocks, and the batch that is joined from them.
-        if (needed := 2 * 4 * values * self._final // ranks.count) > (memory := Cpu(1).memory()):
-            raise ArgumentError(
-                f"a batch of {self._final:,} examples needs {needed / 2**30:,.1f} GiB, and this machine has "
-                f"{memory / 2**30:,.1f} GiB; lower `batch`"
-            )
+        check_memory(
+            2 * 4 * values * self._final // ranks.count, f"a batch of {self._final:,} examples", "lower `batch`"
+        )
         self._block_size = unit * max(1, _BLOCK_VALUES // (unit * values))
         self._blocks: dict[int, Batch] = {}
 
@@ -187,7 +188,9 @@ def _held_out(dataset: Dataset, prepare: Transform, seed: int) -> list[Batch]:
     random, numbers = _random(seed, _HELD_OUT), dataset.epoch
     if len(numbers) > (most := max(_MOST_HELD_OUT_PATCHES, len(dataset.numbers))):
         numbers = random.choice(numbers, most, replace=False)
-    size = max(1, 4 * _BLOCK_VALUES // _values(dataset, prepare))
+    values = _values(dataset, prepare)
+    check_memory(4 * values * len(numbers), f"a validation set of {len(numbers):,} examples", "lower `validation`")
+    size = max(1, 4 * _BLOCK_VALUES // values)
     size = min(size - size % _GROWTH_UNIT or size, 4 * _BLOCK_EXAMPLES)
     return [prepare(dataset.cut(numbers[at : at + size], random), random) for at in range(0, len(numbers), size)]
 

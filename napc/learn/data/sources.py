@@ -182,5 +182,5 @@ def _checked(column: Column, role: str, described: Mapping[str, Any]) -> Column:
                 raise ArgumentError(f"{column.example(number)} holds {fault}; repair it or leave it out")
             if described.get("is_probability") and not 0 <= part.min() <= part.max() <= 1:
                 found = f"the values {part.min():g} to {part.max():g}"
-                raise ArgumentError(f"{column.what} has {found}, and a cross-entropy needs 0 to 1; scale them")
+                raise ArgumentError(f"{column.what} has {found}, and its loss needs 0 to 1; scale them")
     return column

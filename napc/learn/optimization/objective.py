@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from napc.learn.config import Recipe
 from napc.learn.data.batch import Batch
 from napc.learn.optimization import prior
-from napc.learn.optimization.losses import LOSSES, misclassified
+from napc.learn.optimization.losses import LOSSES
+from napc.learn.optimization.metrics import METRICS, Sums
 from napc.learn.ranks import Ranks, to_host
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net
@@ -28,7 +29,7 @@ _DEFAULT_MEAN_ACTIVITY = 0.1
 class Scores(NamedTuple):
     loss: float
     step_losses: NDArray[np.float64]
-    error_rate: float  # at the last step; NaN unless it is the recipe's metric
+    metric: float  # NaN if the recipe has none
 
 
 class _Aim(NamedTuple):
@@ -85,7 +86,7 @@ class Objective:
         seeds = {}
         for name, output, target, mask in aims:
             factor = (gamma * recipe.loss_weights.get(name, 1) / weight).astype(np.float32).reshape(-1, 1, 1, 1)
-            seeds[name] = LOSSES[recipe.loss[name]].slope(output, target)
+            seeds[name] = LOSSES[recipe.loss[name]].slope(output, target, mask)
             seeds[name] *= factor if mask is None else factor * mask
         if self._prior:
             pulls = prior.strengths(self._network, self._prior, batch.targets)
@@ -103,10 +104,9 @@ class Objective:
     def scores(self, batches: Sequence[Batch], parameters: Any) -> Scores:
         """Every rank passes all the batches."""
         steps = self.steps(batches[0])
-        sums, errors = self._measure(batches, parameters, steps)
+        sums, metric = self._measure(batches, parameters, steps)
         total, weight = sums @ self._gamma(steps)
-        rate = errors[0, 0] / max(errors[1, 0], _TINY) if self._recipe.metric == "error_rate" else np.nan
-        return Scores(float(total / max(weight, _TINY)), sums[0] / np.maximum(sums[1], _TINY), float(rate))
+        return Scores(float(total / max(weight, _TINY)), sums[0] / np.maximum(sums[1], _TINY), metric)
 
     def step_losses(self, batches: Sequence[Batch], parameters: Any) -> NDArray[np.float64]:
         """At each of twice the trained steps, unless sequences fix their number."""
@@ -114,16 +114,30 @@ class Objective:
         sums, _ = self._measure(batches, parameters, self.steps(batches[0]) * (2 if still else 1))
         return np.asarray(sums[0] / np.maximum(sums[1], _TINY))
 
-    def _measure(self, batches: Sequence[Batch], parameters: Any, steps: int) -> list[NDArray[np.float64]]:
-        sums = self.xp.zeros((2, steps + 1))
+    def _measure(self, batches: Sequence[Batch], parameters: Any, steps: int) -> tuple[Sums, float]:
+        """The loss's sums, [2, steps], and the metric."""
+        metric, sums = METRICS.get(self._recipe.metric), self.xp.zeros((2, steps))
+        judged: dict[str, Any] = {}
+        if metric is not None:  # the sums of no example, since a rank may get no batch
+            for name in batches[0].targets:
+                empty = np.zeros((0, self._net.outputs[name]["channels"], 1, 1))
+                judged[name] = metric.sums(empty, empty, empty, 1)
         for batch in batches[self._ranks.rank :: self._ranks.count]:
             outputs = self._net.run(batch.inputs, steps, every_step=True, parameters=parameters)
             aims = list(self._aims(batch, outputs, steps))
-            sums[:, :steps] += self._sums(aims)
-            for _, output, target, mask in aims if self._recipe.metric == "error_rate" else ():
-                cells = None if mask is None else mask[:, -1:].max(axis=2, keepdims=True)
-                sums[:, steps:] += self._by_step(misclassified(output[:, -1:], target[:, -1:]), cells)
-        return np.split(to_host(self._ranks.sum(sums)), [steps], axis=1)
+            sums += self._sums(aims)
+            if metric is not None:
+                for aim in aims:
+                    judged[aim.name] += metric.sums(*self._last_step(aim))
+        value = math.nan if metric is None else metric.value([self._ranks.sum(each) for each in judged.values()])
+        return to_host(self._ranks.sum(sums)), value
+
+    def _last_step(self, aim: _Aim) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], float]:
+        """What a metric takes."""
+        output, target = to_host(aim.output[:, -1]), to_host(aim.target[:, -1])
+        weights = np.ones_like(output[:, :1]) if aim.mask is None else to_host(aim.mask[:, -1])
+        black, white = self._net.outputs[aim.name]["range"]
+        return output, target, weights, 1 if LOSSES[self._recipe.loss[aim.name]].of_probabilities else white - black
 
     def _aims(self, batch: Batch, outputs: dict[str, Any], steps: int) -> Iterator[_Aim]:
         inputs, targets = ({name: array.shape for name, array in arrays.items()} for arrays in batch[:2])
@@ -155,11 +169,12 @@ class Objective:
         for name, output, target, mask in aims:
             few = max(_IN_CACHE // math.prod(output.shape[1:]) if self.xp is np else len(output), 1)
             for part in (slice(start, start + few) for start in range(0, len(output) or 1, few)):
-                terms = LOSSES[recipe.loss[name]].terms(output[part], target[part])
-                total += self._by_step(terms, None if mask is None else mask[part], recipe.loss_weights.get(name, 1))
+                masked = None if mask is None else mask[part]
+                terms = LOSSES[recipe.loss[name]].terms(output[part], target[part], masked)
+                total += self._by_step(terms, masked, recipe.loss_weights.get(name, 1))
         return total
 
-    def _by_step(self, terms: Any, mask: Any, factor: float = 1) -> Any:
+    def _by_step(self, terms: Any, mask: Any, factor: float) -> Any:
         xp, (count, steps, channels, rows, columns) = self.xp, terms.shape
         if mask is None:
             counted = xp.full(steps, float(count * channels * rows * columns))
