@@ -1,6 +1,7 @@
 """The command line. The command NAME is the function NAME in NAME.py, imported only when it is called."""
 
 import gc
+import keyword
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -58,7 +59,8 @@ def _application(called: str | None) -> typer.Typer:
     )
     app.callback()(_napc)
     for name, summary in COMMANDS.items():
-        command = getattr(import_module(f"napc.cli.{name}"), name) if name == called else lambda: None
+        own = f"{name}_" if keyword.iskeyword(name) else name
+        command = getattr(import_module(f"napc.cli.{own}"), own) if name == called else lambda: None
         app.command(name, short_help=summary)(command)
     return app
 

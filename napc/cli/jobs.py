@@ -1,84 +1,111 @@
 """Which pictures `napc run` reads together, and where their results go. No result lands on another file
-of the same call, or on a picture from elsewhere."""
+of the same call, or on a file from elsewhere."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import NamedTuple
 
-from napc.images import is_original, is_picture
+from napc.cli.folders import Extent, extent_of, names_a_picture, pictures_in
+from napc.images import has_pages, written_by_napc
 from napc_runtime import ArgumentError
 from napc_runtime.arguments import unknown
+from napc_runtime.files import check_replaceable
 
-Pictures = Mapping[str, Path]  # by the input that reads each
+
+class Result(NamedTuple):
+    output: str
+    frame: int  # counted from 0, as is the page
+    page: int
 
 
 class Job(NamedTuple):
-    pictures: Pictures
-    results: Mapping[tuple[str, int], Path]  # by output and frame
+    pictures: Mapping[str, Path]  # by the input that reads each
+    extent: Extent
+    results: Mapping[Result, Path]  # pages share a file if its format has pages
 
 
 def plan_jobs(
-    words: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], frames: int, out: str, suffix: str
+    words: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    frames: int,
+    out: str,
+    suffix: str,
+    overwrite: bool,
+    optional: Sequence[str] = (),
 ) -> list[Job]:
-    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder."""
-    named = _by_input(words, inputs)
-    files = {name: _expand(paths) for name, paths in named.items()}
+    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder. The `optional`
+    inputs take a picture only if one is given by their name."""
+    named, place = _by_input(words, inputs, optional), Path(out)
+    files = {name: _expand(paths, place) for name, paths in named.items()}
     lead = max(files, key=lambda name: len(files[name]), default=None)
     groups = _group(files, lead) if lead else [{}]
-    place = Path(out)
     if os.path.isdir(out) or out.endswith(os.sep):  # noqa: PTH112 (Path's raises on a long name)
         is_file = False
     elif len(groups) > 1 or any(os.path.isdir(path) for paths in named.values() for path in paths):  # noqa: PTH112
         is_file = False
-        if is_picture(place):
+        if names_a_picture(place):
             raise ArgumentError(f"{out} names one file, but these inputs need a folder; pass -o DIR")
     else:
         is_file = bool(place.suffix)
     if is_file:
         folder, stems, suffix = place.parent, [place.stem], place.suffix
-    elif os.path.isfile(out):  # noqa: PTH113
+    elif os.path.exists(out) and not os.path.isdir(out):  # noqa: PTH110, PTH112
         raise ArgumentError(f"{out} is a file, but the results need a folder; pass another to -o")
     else:
-        folder, stems = place, _distinct_stems(files[lead]) if lead else ["result"]
+        folder, stems = place, _stems(files[lead]) if lead else ["result"]
 
-    # Neither part holds a hyphen, so different stems never give the same name.
-    endings = {
-        (output, frame): f"-{output}" * (len(outputs) > 1) + f"-{frame + 1:0{len(str(frames))}}" * (frames > 1)
-        for output in outputs
-        for frame in range(frames)
-    }
+    # Reading a file of no extent will say what is wrong with it.
+    known = {path: extent_of(path) or Extent(1, 0) for paths in files.values() for path in paths}
+    extents = [max((known[path] for path in group.values()), default=Extent(1, 0)) for group in groups]
+    is_paged = has_pages(folder / f"{stems[0]}{suffix}")
+    endings = [_endings(outputs, frames, extent.pages, is_paged, suffix) for extent in extents]
     jobs = [
-        Job(group, {key: folder / f"{stem}{ending}{suffix}" for key, ending in endings.items()})
-        for group, stem in zip(groups, stems, strict=True)
+        Job(group, extent, {result: folder / f"{stem}{ending}" for result, ending in own.items()})
+        for group, extent, stem, own in zip(groups, extents, _distinct(stems, endings), endings, strict=True)
     ]
-    read = {identity for _, identity in _existing(path for paths in files.values() for path in paths)}
-    for path, identity in _existing(path for job in jobs for path in job.results.values()):
+    read = {identity for _, identity in _existing(known)}
+    for path, identity in _existing(dict.fromkeys(path for job in jobs for path in job.results.values())):
         if identity in read:
             raise ArgumentError(f"{path} is an input, and a result would overwrite it; pass another -o")
-        if is_original(path):
-            raise ArgumentError(f"{path} is a picture that napc did not write; move it away, or pass another -o")
+        check_replaceable(path, written_by_napc, overwrite)
     return jobs
 
 
-def _by_input(words: Sequence[str], inputs: Sequence[str]) -> dict[str, list[Path]]:
+def _endings(outputs: Sequence[str], frames: int, pages: int, is_paged: bool, suffix: str) -> dict[Result, str]:
+    """What follows the stem in each result's name."""
+    endings = {}
+    for page, output, frame in product(range(pages), outputs, range(frames)):
+        parts = [""]
+        if pages > 1 and not is_paged:
+            parts.append(str(page + 1).zfill(len(str(pages))))
+        if len(outputs) > 1:
+            parts.append(output)
+        if frames > 1:
+            parts.append(str(frame + 1).zfill(len(str(frames))))
+        endings[Result(output, frame, page)] = "-".join(parts) + suffix
+    return endings
+
+
+def _by_input(words: Sequence[str], inputs: Sequence[str], optional: Sequence[str]) -> dict[str, list[Path]]:
     named: dict[str, list[Path]] = {name: [] for name in inputs}
     usage = " ".join(f"{name}=PICTURE" for name in inputs) if len(inputs) > 1 else "a picture or a folder"
     for word in words:
         name, equals, path = word.partition("=")
-        if not inputs:
-            raise ArgumentError(f"{word}: the network has no input; pass no picture")
         if equals and name.isidentifier() and not os.path.lexists(word):
-            if name not in named:
-                raise ArgumentError(f"{word}: {unknown('input', name, inputs)}")
+            if name not in named and name not in optional:
+                raise ArgumentError(f"{word}: {unknown('input', name, [*inputs, *optional])}")
             if not path:
                 raise ArgumentError(f"{word}: the picture is missing after the equals sign")
             # A shell does not always expand a tilde after an equals sign.
-            named[name].append(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on ~nobody)
+            named.setdefault(name, []).append(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on ~nobody)
+        elif not inputs:
+            raise ArgumentError(f"{word}: the network has no input; pass no picture")
         elif len(inputs) > 1:
             raise ArgumentError(f"{word}: the network has {len(inputs)} inputs, so name each: {usage}")
         else:
@@ -89,21 +116,11 @@ def _by_input(words: Sequence[str], inputs: Sequence[str]) -> dict[str, list[Pat
     return named
 
 
-def _expand(paths: Iterable[Path]) -> list[Path]:
-    """Each folder gives way to the pictures that lie directly in it."""
+def _expand(paths: Iterable[Path], results: Path) -> list[Path]:
+    """Each folder gives way to its pictures."""
     files = []
     for path in paths:
-        try:
-            entries = sorted(path.iterdir())
-        except (NotADirectoryError, FileNotFoundError):
-            files.append(path)  # reading it will say what is wrong
-            continue
-        except OSError as error:
-            raise ArgumentError(f"{path}: cannot be read: {error.strerror}") from None
-        visible = [entry for entry in entries if not entry.name.startswith(".")]
-        if not (pictures := [e for e in visible if is_picture(e) and not e.is_dir()]):
-            raise ArgumentError(f"{path}: no picture lies directly in this folder")
-        files += pictures
+        files += pictures_in(path, results) if os.path.isdir(path) else [path]  # noqa: PTH112
     return list(dict.fromkeys(files))
 
 
@@ -127,17 +144,20 @@ def _group(files: Mapping[str, list[Path]], lead: str) -> list[dict[str, Path]]:
     return groups
 
 
-def _distinct_stems(paths: Sequence[Path]) -> list[str]:
-    """a.png and a.jpg keep their suffixes, and namesakes from two folders are numbered. Case is ignored, as
-    some file systems do."""
+def _stems(paths: Sequence[Path]) -> list[str]:
+    """a.png and a.jpg keep their suffixes. Case is ignored here and below, as some file systems do."""
     uses = Counter(path.stem.casefold() for path in paths)
-    stems = [path.stem if uses[path.stem.casefold()] == 1 else path.name for path in paths]
-    taken, numbers = set(), defaultdict[str, Iterator[int]](lambda: count(2))
-    for position, stem in enumerate(stems):
-        while stems[position].casefold() in taken:
-            stems[position] = f"{stem}.{next(numbers[stem])}"
-        taken.add(stems[position].casefold())
-    return stems
+    return [path.stem if uses[path.stem.casefold()] == 1 else path.name for path in paths]
+
+
+def _distinct(stems: Sequence[str], endings: Sequence[Mapping[Result, str]]) -> list[str]:
+    """Numbers a stem whose names are taken: by a namesake from another folder, or the pages of a.tif by a-1.png."""
+    distinct, taken, numbers = list(stems), set[str](), defaultdict[str, Iterator[int]](lambda: count(2))
+    for n in sorted(range(len(stems)), key=lambda n: len(endings[n])):
+        while taken & (names := {f"{distinct[n]}{ending}".casefold() for ending in endings[n].values()}):
+            distinct[n] = f"{stems[n]}.{next(numbers[stems[n]])}"
+        taken |= names
+    return distinct
 
 
 def _existing(paths: Iterable[Path]) -> Iterator[tuple[Path, tuple[int, int]]]:

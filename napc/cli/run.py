@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import typer
 
 import napc
 import napc_runtime
 from napc.cli import BAD_INPUT, options
+from napc.cli.inputs import open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
-from napc.images import read_picture, write_picture
+from napc.cli.terminal import one_line, progress
+from napc.images import Encoding, Picture, Resolution, check_format, write_picture, writing_pages
 from napc.spec import find_weights
 from napc_runtime import ArgumentError, Net
-from napc_runtime.arguments import Sizes, unknown
+from napc_runtime.arguments import unknown
 from napc_runtime.bundle import MANIFEST, TABLES
 
 Source = Annotated[str, typer.Argument(metavar="SPEC|BUNDLE", help="A YAML file, a shipped spec's name, or a bundle.")]
@@ -35,12 +40,17 @@ Outputs = Annotated[
     typer.Option("--output", metavar="NAME", help="Write this output of the network alone. Repeatable."),
 ]
 Format = Annotated[
-    Literal["png", "jpg", "tif", "npy"], typer.Option("--format", help="Of the files written to a folder.")
+    Literal["png", "jpg", "tif", "pdf", "npy"], typer.Option("--format", help="Of the files written to a folder.")
 ]
 EveryStep = Annotated[bool, typer.Option("--every-step", help="Write a numbered file after each step.")]
+Bits = Annotated[
+    Literal["1", "8", "16"] | None,
+    typer.Option("--bits", help="For each sample. By default 8, or 1 for a black and white TIFF or PDF."),
+]
+Rgba = Annotated[bool, typer.Option("--rgba", help="Draw four channels as colour and opacity, not side by side.")]
 
-Compute = Callable[[dict[str, Any]], dict[str, Any]]
 _MOST_IN_FLIGHT = 8  # pictures in memory at once
+_MOST_PIXELS_IN_FLIGHT = 40_000_000  # so that a folder of large pictures needs the memory of one
 
 
 def run(
@@ -49,7 +59,10 @@ def run(
     pictures: Pictures = None,
     outputs: Outputs = None,
     kind: Format = "png",
+    bits: Bits = None,
+    rgba: Rgba = False,
     every_step: EveryStep = False,
+    overwrite: options.Overwrite = False,
     weights: options.Weights = None,
     steps: options.Steps = None,
     backend: options.Backend = "auto",
@@ -77,71 +90,103 @@ def run(
         if name not in net.outputs:
             raise ArgumentError(f"--output: {unknown('output', name, net.outputs)}")
 
+    if rgba and all(net.outputs[name]["channels"] != 4 for name in wanted):
+        raise ArgumentError("--rgba draws an output of four channels, and there is none; leave it out")
+
     frames = (steps or net.steps) if every_step else 1
-    jobs = plan_jobs(pictures or (), list(net.inputs), wanted, frames, out, f".{kind}")
-    compute = partial(net.run, steps=steps, every_step=every_step)
-    if len(jobs) == 1:
-        _process(net, compute, jobs[0])
-        print(*jobs[0].results.values(), sep="\n")
-        return
-    failed = _process_all(net, compute, jobs)
-    print(f"{len(jobs) - failed:,} of {len(jobs):,} pictures done; the results are in {out}")
+    jobs = plan_jobs(pictures or (), list(net.inputs), wanted, frames, out, f".{kind}", overwrite)
+    encoding = Encoding(int(bits) if bits else None, rgba)
+    check_format(next(iter(jobs[0].results.values())), encoding)
+    with progress(net.name, sum(job.extent.pages for job in jobs)) as advance:
+        runner = _Runner(net, partial(net.run, steps=steps, every_step=every_step), encoding, advance)
+        failed = 0
+        for faults in _process_all(runner, jobs) if len(jobs) > 1 else [runner.process(jobs[0])]:
+            failed += bool(faults)
+            for fault in faults:
+                print(one_line(fault), file=sys.stderr)
+    if len(jobs) > 1:
+        print(f"{len(jobs) - failed:,} of {len(jobs):,} pictures done; the results are in {one_line(out)}")
+    elif not failed:
+        print(*map(one_line, dict.fromkeys(jobs[0].results.values())), sep="\n")
     if failed:
         raise typer.Exit(BAD_INPUT)
 
 
-def _process(net: Net, compute: Compute, job: Job) -> None:
-    arrays = {name: read_input(net, name, path) for name, path in job.pictures.items()}
+@dataclass(frozen=True)
+class _Runner:
+    net: Net
+    compute: Callable[[dict[str, Any]], dict[str, Any]]
+    encoding: Encoding
+    advance: Callable[[], None]  # called for each page
+
+    def process(self, job: Job) -> list[str]:
+        """Returns the faults. A bad page costs its own files, or the whole of one that holds all pages."""
+        faults: list[str] = []
+        place = ", ".join(map(str, job.pictures.values())) or self.net.name
+        by_page: list[dict[tuple[str, int], Path]] = [{} for _ in range(job.extent.pages)]
+        for (output, frame, page), path in job.results.items():
+            by_page[page][output, frame] = path
+        with _noting(faults, place), open_inputs(job) as pictures, ExitStack() as stack:
+            if len(by_page) > 1 and by_page[0] == by_page[1]:
+                files = {path: stack.enter_context(writing_pages(path, self.encoding)) for path in by_page[0].values()}
+                for page, paths in enumerate(by_page):
+                    self._process_page(pictures, page, paths, lambda path, *drawn: files[path](*drawn))
+            else:
+                for page, paths in enumerate(by_page):
+                    with _noting(faults, place):
+                        self._process_page(pictures, page, paths, partial(write_picture, encoding=self.encoding))
+        return faults
+
+    def _process_page(
+        self,
+        pictures: Mapping[str, Picture],
+        page: int,
+        paths: Mapping[tuple[str, int], Path],
+        write: Callable[..., None],
+    ) -> None:
+        self.advance()
+        arrays, finest_dpi = read_inputs(self.net, pictures, page)
+        try:
+            results = self.compute(arrays)
+        except ArgumentError as error:
+            place = ", ".join(picture.place(page) for picture in pictures.values()) or self.net.name
+            raise ArgumentError(f"{place}: {error}") from None
+        arrays.clear()  # makes room for the encoder
+        for (name, frame), path in paths.items():
+            described = self.net.outputs[name]
+            planes = results[name].reshape(-1, *results[name].shape[-3:])[frame]
+            write(path, planes, described["range"], _coarser(finest_dpi, described["scale"]))
+            if np.isnan(planes.min()):
+                warnings.warn(f"{path}: the result holds NaNs, which a picture shows as black", stacklevel=1)
+
+
+def _coarser(dpi: Resolution | None, scale: int | None) -> Resolution | None:
+    return (dpi[0] / scale, dpi[1] / scale) if dpi and scale else None
+
+
+@contextmanager
+def _noting(faults: list[str], place: str) -> Iterator[None]:
     try:
-        results = compute(arrays)
+        yield
     except ArgumentError as error:
-        raise ArgumentError(f"{', '.join(map(str, job.pictures.values())) or net.name}: {error}") from None
-    for (name, frame), path in job.results.items():
-        frames = results[name].reshape(-1, *results[name].shape[-3:])
-        write_picture(path, frames[frame], net.outputs[name]["range"])
-        if math.isnan(frames[frame].min()):
-            print(f"warning: {path}: the result holds NaNs, which a picture shows as black", file=sys.stderr)
+        faults.append(str(error))
+    except MemoryError:
+        faults.append(f"{place}: there is too little memory for it; cut it into parts, or reduce its resolution")
 
 
-def read_input(net: Net, name: str, path: Path) -> Any:
-    described = net.inputs[name]
-    planes = read_picture(path, described["channels"])[None]
-    expected = Sizes(1, *net.size, 1).shape(described)
-    if planes.shape != expected and described["scale"] is None:
-        raise ArgumentError(f'{path}: input "{name}" is global; pass a .npy array of shape {list(expected[1:])}')
-    if planes.shape != expected and net.bundle.manifest["tied"]:
-        found, needed = (f"{shape[-1]}x{shape[-2]}" for shape in (planes.shape, expected))
-        raise ArgumentError(
-            f'{path}: it is {found} pixels, but the global layer of {net.name} ties input "{name}" to '
-            f"{needed}; resize or crop the picture"
-        )
-    return planes
-
-
-def _process_all(net: Net, compute: Compute, jobs: Sequence[Job]) -> int:
-    """Returns how many failed. Decoding and encoding take longer than most networks, so threads share them,
-    while one thread makes all calls and so keeps one working memory."""
+def _process_all(runner: _Runner, jobs: Sequence[Job]) -> Iterator[list[str]]:
+    """Each job's faults. Decoding and encoding take longer than most networks, so threads share them, while one
+    thread makes all calls and so keeps one working memory."""
     from concurrent.futures import ThreadPoolExecutor
 
-    failed = 0
+    fitting = _MOST_PIXELS_IN_FLIGHT // max(1, *(job.extent.pixels for job in jobs))
     with (
         ThreadPoolExecutor(1) as caller,
-        ThreadPoolExecutor(min(net.threads, _MOST_IN_FLIGHT)) as workers,
+        ThreadPoolExecutor(min(runner.net.threads, _MOST_IN_FLIGHT, max(fitting, 1))) as workers,
     ):
-        process = partial(_process, net, lambda arrays: caller.submit(compute, arrays).result())
+        shared = replace(runner, compute=lambda arrays: caller.submit(runner.compute, arrays).result())
         try:
-            futures: Any = [workers.submit(process, job) for job in jobs]
-            if sys.stderr.isatty():
-                from rich.console import Console
-                from rich.progress import track
-
-                futures = track(futures, net.name, console=Console(stderr=True), transient=True)
-            for future in futures:
-                try:
-                    future.result()
-                except ArgumentError as error:
-                    failed += 1
-                    print(error, file=sys.stderr)
+            yield from workers.map(shared.process, jobs)
         finally:
+            caller.shutdown(wait=False, cancel_futures=True)  # ends a document at its next page
             workers.shutdown(cancel_futures=True)
-    return failed

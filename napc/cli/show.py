@@ -13,9 +13,10 @@ import typer
 
 import napc
 from napc.cli import options
+from napc.cli.inputs import open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
-from napc.cli.run import read_input
-from napc.images import write_animation, write_picture
+from napc.cli.terminal import one_line
+from napc.images import write_frames
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import unknown
@@ -54,6 +55,7 @@ def show(
     out: Out = None,
     views: Views = None,
     only: Only = None,
+    overwrite: options.Overwrite = False,
     weights: options.Weights = None,
     steps: options.Steps = None,
     backend: options.Backend = "auto",
@@ -73,16 +75,13 @@ def show(
         out = str(Path(out or "build", f"{network.name}.png"))
     wanted = _views(views, bool(pictures), weights is not None, Path(out).suffix.lower() == ".gif")
     features = _features(network, only)
-    jobs = plan_jobs(pictures or (), list(network.inputs) if pictures else [], wanted, 1, out, ".png")
+    jobs = plan_jobs(pictures or (), list(network.inputs) if pictures else [], wanted, 1, out, ".png", overwrite)
     file = options.choose_weights(spec, weights)
     net = napc.compile(probed(network, features, View.PROJECTIONS in wanted), backend, file, seed=seed)
     for job in jobs:
         for path, frames in _draw(network, net, features, job, steps or network.steps):
-            if len(frames) == 1:
-                write_picture(path, frames[0].transpose(2, 0, 1), (0, 255))
-            else:
-                write_animation(path, frames)
-            print(path)
+            write_frames(path, frames)
+            print(one_line(path))
 
 
 def _views(asked: list[View] | None, has_picture: bool, has_weights: bool, animated: bool) -> list[View]:
@@ -114,10 +113,11 @@ def _draw(network: Network, net: Net, features: list[str], job: Job, steps: int)
     from napc.show.weights import draw_weights
 
     title = network.name + " (untrained)" * net.parameters.untrained
-    if any(view in _OF_A_PICTURE for view, _ in job.results):
-        inputs = {name: read_input(net, name, path) for name, path in job.pictures.items()}
+    if any(view in _OF_A_PICTURE for view, _, _ in job.results):
+        with open_inputs(job) as pictures:
+            inputs, _ = read_inputs(net, pictures, 0)
         activities = Activities(network, record(net, inputs, steps), title)
-    for (view, _), path in job.results.items():
+    for (view, _, _), path in job.results.items():
         animated = path.suffix.lower() == ".gif"
         if view == View.PYRAMID:
             yield path, [draw_pyramid(network, options.summarise(network))]

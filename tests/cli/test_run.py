@@ -1,11 +1,15 @@
 """napc run, on synthetic pictures. Where the backend makes no difference it is `reference`, which builds nothing."""
 
 import io
+import os
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import yaml
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -13,6 +17,7 @@ from PIL import Image
 import napc
 from commands import ADDER, LEARNED, LEARNER, call, contents, refusal, succeed, write_noise, write_spec
 from napc.cli import main
+from napc.images import read_pages, read_picture
 
 ADD = ("run", "adder.yaml", "--backend", "reference")
 MIX = ("run", "mixer.yaml", "--backend", "reference")
@@ -111,7 +116,7 @@ def test_a_bad_file_is_reported_and_the_rest_of_the_folder_is_done():
     result = call("run", "adder.yaml", "in", "absent.png", "-o", "out", "--format", "npy", "--threads", "2")
     assert result.status == 2 and result.out == "12 of 14 pictures done; the results are in out\n"
     assert result.err.splitlines() == [
-        "in/5b.png: not a picture in a known format, such as PNG, JPEG or TIFF",
+        "in/5b.png: not a picture in a known format, such as PNG, JPEG, TIFF or PDF",
         "absent.png: cannot be read: No such file or directory",
     ]
     assert set(contents("out")) == set(images)
@@ -138,17 +143,118 @@ def test_a_name_that_the_terminal_cannot_show(monkeypatch):
     assert terminal.buffer.getvalue() == b"out/\\xe9.png\n" and Path("out/é.png").exists()
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "gif", "webp"])
+@pytest.mark.parametrize(
+    "suffix", ["png", "jpg", "tif", "pdf", "npy", "gif", "webp", "avif", "jp2", "bmp", "pgm", "tga"]
+)
 def test_a_result_replaces_an_earlier_result_but_no_original(suffix):
-    write_noise("a.bmp")
-    write_noise(f"a.{suffix}", seed=1)
+    write_noise("in.png")
+    if suffix == "npy":
+        np.save("a.npy", np.ones((1, 5, 7), np.float32))
+    else:
+        write_noise(f"a.{suffix}", seed=1)
     before = contents(".")
-    assert f"a.{suffix} is a picture that napc did not write" in refusal(*ADD, "a.bmp", "-o", f"a.{suffix}")
-    assert "napc did not write" in refusal("show", "adder.yaml", "-o", f"a.{suffix}")
+    assert f"a.{suffix} is not a file that napc wrote" in refusal(*ADD, "in.png", "-o", f"a.{suffix}")
+    assert "; pass --overwrite to replace it" in refusal("show", "adder.yaml", "-o", f"a.{suffix}")
     assert contents(".") == before
+    succeed(*ADD, "in.png", "-o", f"a.{suffix}", "--overwrite")
     Path(f"out.{suffix}").touch()  # as a script's temporary file is
-    for _ in range(2):
-        succeed(*ADD, "a.bmp", "-o", f"out.{suffix}")
+    for name in ("a", "out", "out"):
+        succeed(*ADD, "in.png", "-o", f"{name}.{suffix}")
+    assert read_picture(f"a.{suffix}", 1).shape == (1, 5, 7)
+
+
+def test_a_pipe_is_read_but_not_replaced():
+    image = write_noise("a.png")
+    os.mkfifo("pipe.png")
+    assert "pipe.png: it is a pipe" in refusal(*ADD, "a.png", "-o", "pipe.png", "--overwrite")
+    threading.Thread(target=Path("pipe.png").write_bytes, args=[Path("a.png").read_bytes()], daemon=True).start()
+    succeed(*ADD, "pipe.png", "-o", "out.npy")
+    assert_values("out.npy", image / 2)
+
+
+def test_nothing_that_could_be_a_picture_is_passed_over_in_silence():
+    write_noise("in/a.png"), write_noise("in/.b.png"), write_noise("in/more/c.png")
+    for name in ("scan", "scan.001"):
+        Path("in", name).write_bytes(Path("in/a.png").read_bytes())
+    for name in ("._a.png", "notes.txt", "x.odd"):
+        Path("in", name).write_text("text")
+    os.mkfifo("in/pipe.png")
+    for _ in range(2):  # the second time, the results lie in the folder too
+        assert call(*ADD, "in", "-o", "in/out") == (
+            0,
+            "3 of 3 pictures done; the results are in in/out\n",
+            "warning: in: passed over .b.png (hidden), more (a folder), pipe.png (a pipe or a device), "
+            "x.odd (no known format)\n",
+        )
+
+
+def write_pages(path, shades, **options):
+    first, *rest = (Image.new("L", (8, 8), shade) for shade in shades)
+    first.save(path, save_all=True, append_images=rest, **options)
+
+
+def shades_of(path):
+    return [round(255 * page.planes.mean()) for page in read_pages(Path(path), 1)]
+
+
+@pytest.mark.parametrize("source", ["a.tif", "a.pdf", "a.gif"])
+def test_all_pages_go_into_one_file_or_into_numbered_ones(source):
+    write_pages(source, (40, 120, 200))
+    for out in ("out.tif", "out.pdf"):
+        assert succeed(*ADD, source, "-o", out) == f"{out}\n"
+        assert shades_of(out) == [20, 60, 100]
+    numbered = succeed(*ADD, source, "-o", "out.png").split()
+    assert {path: shades_of(path) for path in numbered} == {"out-1.png": [20], "out-2.png": [60], "out-3.png": [100]}
+    succeed(*ADD, source, "-o", "steps.tif", "--every-step")
+    assert shades_of("steps-1.tif") == [10, 30, 50]
+
+
+def test_numbered_pages_do_not_land_on_another_pictures_result():
+    Path("in").mkdir()
+    write_pages("in/a.tif", (40, 120)), write_pages("in/a-1.png", [200])
+    succeed(*ADD, "in", "-o", "out")
+    found = {name: shades_of(f"out/{name}") for name in contents("out")}
+    assert found == {"a-1.png": [100], "a.2-1.png": [20], "a.2-2.png": [60]}
+
+
+def test_a_bad_page_costs_its_own_file_or_the_whole_document():
+    with tifffile.TiffWriter("a.tif") as file:
+        for value in (0, -1, 0):
+            file.write(np.full((4, 4), value, np.int16))
+    for out, written in (("out/a.png", ["a-1.png", "a-3.png"]), ("whole/a.tif", [])):
+        assert refusal(*ADD, "a.tif", "-o", out).startswith("a.tif, page 2: cannot be read: its integers do not fit")
+        assert sorted(contents(Path(out).parent)) == written
+
+
+def test_pages_pair_up_and_the_resolution_follows_the_layer():
+    write_noise("l.png", (16, 16)), write_pages("r.tif", (10, 20), dpi=(100, 50)), write_pages("three.tif", (1, 2, 3))
+    for kind in ("tif", "pdf"):
+        succeed(*MIX, "left=l.png", "right=r.tif", "-o", f"out.{kind}", "--output", "sum")
+        assert [page.dpi for page in read_pages(Path(f"out.{kind}"), 1)] == [(200, 100)] * 2
+    succeed(*MIX, "left=l.png", "right=r.tif", "-o", "out.jpg", "--output", "sum")
+    with Image.open("out-2.jpg") as result:
+        assert result.info["dpi"] == (200, 100)
+    assert "r.tif: it has 2 pages, and another input 3" in refusal(*MIX, "left=three.tif", "right=r.tif", "-o", "x.tif")
+
+
+def test_16_bit_rgba():
+    spec = yaml.safe_load(ADDER)
+    image, total = spec["layers"][0]["features"]
+    image["count"] = total["count"] = 4
+    for projection in total["projections"].values():
+        projection["channelwise"] = True
+    write_spec("four.yaml", spec)
+    image = write_noise("a.png", (5, 7, 4))
+    succeed("run", "four.yaml", "a.png", "-o", "b.png", "--backend", "reference", "--rgba", "--bits", "16")
+    assert_allclose(read_picture("b.png", 4), image.transpose(2, 0, 1) / 2, atol=1e-5)
+    assert "b.jpg: this format has no opacity" in refusal("run", "four.yaml", "a.png", "-o", "b.jpg", "--rgba")
+
+
+def test_a_png_or_a_jpeg_loads_no_other_decoder():
+    write_noise("a.jpg")
+    script = "import sys; from napc.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, *ADD, "a.jpg", "-o", "b.png"], text=True).split()
+    assert "PIL" in loaded and not {"tifffile", "imagecodecs", "pypdfium2", "PIL.ImageCms"} & set(loaded)
 
 
 def test_nans_and_a_phones_pictures_do_not_pass_in_silence():
@@ -271,6 +377,8 @@ def test_the_specs_warnings_are_shown():
         ([*ADD, "a.png", "-o", "out.xyz"], 'cannot write ".xyz" files'),
         ([*ADD, "a.png", "b.png", "-o", "out.png"], "out.png names one file, but these inputs need a folder"),
         ([*ADD, "a.png", "b.png", "-o", "adder.yaml"], "adder.yaml is a file, but the results need a folder"),
+        ([*ADD, "a.png", "-o", "out.jpg", "--bits", "16"], "out.jpg: 16 bits need a PNG or a TIFF"),
+        ([*ADD, "a.png", "-o", "out.png", "--rgba"], "--rgba draws an output of four channels, and there is none"),
         ([*ADD, "empty", "-o", "out"], "empty: no picture lies directly in this folder"),
         ([*ADD, "a" * 300, "-o", "out"], "File name too long"),
         ([*ADD, "a.png", "-o", "out", "--backend", "gpu"], 'no backend "gpu"'),

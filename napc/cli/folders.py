@@ -1,0 +1,65 @@
+"""Which files of a folder are pictures, and what a picture's header says."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from napc.images import is_picture, open_picture
+from napc_runtime import ArgumentError
+
+# What lies beside pictures, and is passed over without a word.
+_NO_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".yaml", ".yml", ".log", ".ini", ".db", ".py"}
+_MOST_NAMED = 5  # in a warning
+
+
+class Extent(NamedTuple):
+    pages: int
+    pixels: int  # of the largest page
+
+
+def names_a_picture(path: Path) -> bool:
+    return path.suffix.lower() == ".pdf" or is_picture(path)
+
+
+def extent_of(path: Path) -> Extent | None:
+    """None for what is no picture, and for a pipe, which can be read only once."""
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
+        return None
+    try:
+        with open_picture(path) as picture:
+            return Extent(len(picture.pages), max(page.width * page.height for page in picture.pages))
+    except ArgumentError:
+        return None
+
+
+def pictures_in(folder: Path, results: Path) -> list[Path]:
+    """Those that lie directly in it, by name or by content. One warning names whatever else could hold a picture."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise ArgumentError(f"{folder}: cannot be read: {error.strerror}") from None
+    pictures, passed_over = [], []
+    for entry in entries:
+        is_folder = os.path.isdir(entry)  # noqa: PTH112
+        if entry.name.startswith("."):
+            if extent_of(entry):
+                passed_over.append(f"{entry.name} (hidden)")
+        elif is_folder:
+            if not Path(os.path.realpath(results)).is_relative_to(os.path.realpath(entry)):
+                passed_over.append(f"{entry.name} (a folder)")
+        elif os.path.exists(entry) and not os.path.isfile(entry):  # noqa: PTH110, PTH113
+            passed_over.append(f"{entry.name} (a pipe or a device)")
+        elif names_a_picture(entry) or extent_of(entry):
+            pictures.append(entry)
+        elif entry.suffix.lower() not in _NO_PICTURES:
+            passed_over.append(f"{entry.name} (no known format)")
+    if passed_over:
+        more = len(passed_over) - _MOST_NAMED
+        named = ", ".join(passed_over[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+        warnings.warn(f"{folder}: passed over {named}", stacklevel=1)
+    if not pictures:
+        raise ArgumentError(f"{folder}: no picture lies directly in this folder")
+    return pictures

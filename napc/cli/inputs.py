@@ -1,0 +1,51 @@
+"""A job's pictures as a network's inputs, for `napc run` and `napc show`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from napc.cli.jobs import Job
+from napc.images import Picture, Resolution, open_picture
+from napc_runtime import ArgumentError, Net
+from napc_runtime.arguments import Sizes
+
+
+@contextmanager
+def open_inputs(job: Job) -> Iterator[dict[str, Picture]]:
+    """Each has the job's pages, or a single one that serves for all."""
+    with ExitStack() as stack:
+        pictures = {name: stack.enter_context(open_picture(path)) for name, path in job.pictures.items()}
+        for picture in pictures.values():
+            if (pages := len(picture.pages)) > job.extent.pages:
+                raise ArgumentError(f"{picture.path}: it has {pages} pages, which a pipe cannot bring; pass a file")
+            if pages not in (1, job.extent.pages):
+                raise ArgumentError(f"{picture.path}: it has {pages} pages, and another input {job.extent.pages}")
+        yield pictures
+
+
+def read_inputs(net: Net, pictures: Mapping[str, Picture], page: int) -> tuple[dict[str, Any], Resolution | None]:
+    """The arrays, and the resolution that the first picture to state one gives a layer of scale 1."""
+    arrays, finest_dpi = {}, None
+    for name, picture in pictures.items():
+        described = net.inputs[name]
+        planes, _, dpi = picture.read(min(page, len(picture.pages) - 1), described["channels"])
+        arrays[name] = planes[None]
+        _check_size(net, name, arrays[name].shape, picture.place(page))
+        if dpi and described["scale"] and not finest_dpi:
+            finest_dpi = dpi[0] * described["scale"], dpi[1] * described["scale"]
+    return arrays, finest_dpi
+
+
+def _check_size(net: Net, name: str, shape: tuple[int, ...], place: str) -> None:
+    described = net.inputs[name]
+    expected = Sizes(1, *net.size, 1).shape(described)
+    if shape != expected and described["scale"] is None:
+        raise ArgumentError(f'{place}: input "{name}" is global; pass a .npy array of shape {list(expected[1:])}')
+    if shape != expected and net.bundle.manifest["tied"]:
+        found, needed = (f"{each[-1]}x{each[-2]}" for each in (shape, expected))
+        raise ArgumentError(
+            f'{place}: it is {found} pixels, but the global layer of {net.name} ties input "{name}" to '
+            f"{needed}; resize or crop the picture"
+        )

@@ -1,0 +1,197 @@
+"""Opens a picture by its content, and reads its pages."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from napc.images import pillow
+from napc.images.colour import planes_of
+from napc.images.raster import MOST_PIXELS, Planes, Raster, Resolution, StoredPage
+from napc_runtime.errors import ArgumentError
+
+_COMMON = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".npy"}
+# These count as pictures, so that they are reported and not passed over.
+_UNREADABLE = {
+    ".heic",
+    ".heif",
+    ".hif",
+    ".jxl",
+    ".jxr",
+    ".exr",
+    ".hdr",
+    ".pam",
+    ".svg",
+    ".djvu",
+    ".dcm",
+    ".xcf",
+    ".jb2",
+}
+_CAMERA_RAW = {".arw", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TOO_LARGE = f"napc reads up to {MOST_PIXELS:,} pixels a page; cut it into parts, or reduce its resolution"
+
+
+class Page(NamedTuple):
+    planes: Planes
+    has_shades: bool  # from black to white, where floats keep their values
+    dpi: Resolution | None
+
+
+class Picture:
+    """An open file of one or more pages. Whatever is wrong with it is an `ArgumentError` that names it."""
+
+    def __init__(self, path: Path, pages: Sequence[StoredPage]) -> None:
+        self.path, self.pages = path, pages
+
+    def place(self, number: int) -> str:
+        """For messages. `number` counts from 0."""
+        return f"{self.path}, page {number + 1}" if len(self.pages) > 1 else str(self.path)
+
+    def decode(self, number: int) -> Raster:
+        width, height, decode = self.pages[number]
+        if width * height > MOST_PIXELS:
+            raise ArgumentError(f"{self.place(number)}: it is {width}x{height}, and {_TOO_LARGE}")
+        with _reading(self.place(number)):
+            return decode()
+
+    def read(self, number: int, channels: int) -> Page:
+        raster = self.decode(number)
+        with _reading(self.place(number)):
+            return Page(planes_of(raster, channels), raster.white is not None, raster.dpi)
+
+    def check_single(self) -> None:
+        if len(self.pages) > 1:
+            raise ArgumentError(f"{self.path}: it has {len(self.pages)} pages, and one is needed; save each as a file")
+
+
+def is_picture(path: Path) -> bool:
+    """By its name. A PDF does not count, as one beside the pictures of a data set describes them."""
+    suffix = path.suffix.lower()
+    if suffix in _COMMON or suffix in _UNREADABLE or suffix in _CAMERA_RAW or suffix == ".dng":
+        return True
+    return Image.registered_extensions().get(suffix) in Image.OPEN
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Picture]:
+    """Reads the headers alone."""
+    with ExitStack() as stack:
+        with _reading(str(path)):
+            file: BinaryIO = stack.enter_context(path.open("rb"))
+            pages = _pages(path, file if file.seekable() else io.BytesIO(file.read()), stack)
+        yield Picture(path, pages)
+
+
+def read_pages(path: Path, channels: int) -> Iterator[Page]:
+    with open_picture(path) as picture:
+        for number in range(len(picture.pages)):
+            yield picture.read(number, channels)
+
+
+def read_picture(path: str | PathLike[str], channels: int) -> Planes:
+    """A picture of one page as a viewer shows it on white, from 0 to 1. Floats (.npy, TIFF) keep their values.
+
+    Colour into one channel is luma; grey into three is repeated; four channels are RGBA.
+    """
+    return read_planes(Path(path), channels)[0]
+
+
+def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
+    """As `read_picture`, and whether the file holds shades from black to white, not floats."""
+    with open_picture(path) as picture:
+        picture.check_single()
+        return picture.read(0, channels)[:2]
+
+
+def read_label_numbers(path: Path) -> tuple[NDArray[Any], bool] | None:
+    """The `[H, W]` integers of a file that stores one for each pixel, and whether they index a palette.
+
+    None for any other file, of which `read_picture` says what is wrong, if anything.
+    """
+    try:
+        if path.suffix.lower() == ".npy":
+            with _reading(str(path)):
+                numbers, has_palette = np.array(np.lib.format.open_memmap(path, "r")), False
+        else:
+            with open_picture(path) as picture:
+                picture.check_single()
+                raster = picture.decode(0)
+            if raster.samples.shape[2] > 1:
+                return None
+            numbers, has_palette = np.ascontiguousarray(raster.samples[..., 0]), raster.palette is not None
+    except ArgumentError:
+        return None
+    return (numbers, has_palette) if numbers.dtype.kind in "iub" and numbers.ndim == 2 and numbers.size else None
+
+
+def read_labels(path: Path, classes: int) -> NDArray[Any] | None:
+    """The `[H, W]` numbers of a file that stores one below `classes` for each pixel; for any other, None."""
+    if (found := read_label_numbers(path)) is None:
+        return None
+    numbers, has_palette = found
+    if (has_palette and classes <= 3) or not 0 <= numbers.min() <= numbers.max() < classes:
+        return None
+    return numbers.astype(np.uint8 if classes <= 256 else np.int32)
+
+
+def _pages(path: Path, file: BinaryIO, stack: ExitStack) -> Sequence[StoredPage]:
+    head = file.read(1024)
+    file.seek(0)
+    if not head:
+        raise ValueError("it is empty")
+    if path.suffix.lower() in _CAMERA_RAW:  # some would pass for a TIFF of their previews
+        raise ValueError("it holds a camera's raw data; develop it, and save it as TIFF or JPEG")
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return [_array_page(path)]
+    if head.startswith(_TIFF_MAGIC):
+        from napc.images import tiff
+
+        return tiff.pages(file)
+    if head.startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and b"%PDF-" in head):
+        from napc.images import pdf
+
+        return stack.enter_context(pdf.pages(file))
+    return pillow.pages(file)
+
+
+def _array_page(path: Path) -> StoredPage:
+    shape = np.lib.format.open_memmap(path, "r").shape
+    if len(shape) < 2 or shape[:-3] not in ((), (1,)) or 0 in shape:
+        raise ValueError(f"its shape is {list(shape)}, not one picture: [H, W] or [C, H, W]")
+
+    def decode() -> Raster:
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
+        if array.dtype.kind != "f":
+            raise ValueError(f"the scale of {array.dtype} values is ambiguous; save floats, such as array / 255")
+        samples = np.moveaxis(array.reshape(-1, *shape[-2:]), 0, -1)
+        if samples.shape[2] == 3:
+            return Raster(samples, None, "rgb")
+        return Raster(samples, None, "grey" if samples.shape[2] == 1 else "channels")
+
+    return StoredPage(shape[-1], shape[-2], decode)
+
+
+@contextmanager
+def _reading(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise ArgumentError(f"{place}: not a picture in a known format, such as PNG, JPEG, TIFF or PDF") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ArgumentError(f"{place}: it is too large; {_TOO_LARGE}") from None
+    except MemoryError:
+        raise ArgumentError(f"{place}: there is too little memory to read it") from None
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"{place}: reading it needs a package; pip install {error.name}") from None
+    except Exception as error:  # decoders raise all kinds at a damaged file
+        reason = getattr(error, "strerror", None) or str(error) or "it is damaged"  # an OSError's text names the file
+        raise ArgumentError(f"{place}: cannot be read: {reason}") from None

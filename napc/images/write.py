@@ -1,0 +1,215 @@
+"""Draws planes as pixels, and writes them whole or not at all."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+from PIL.ExifTags import Base as Tag
+
+from napc.images import marks
+from napc.images.raster import Planes, Resolution, row_bands
+from napc_runtime.errors import ArgumentError
+from napc_runtime.files import replacing
+
+Pixels = NDArray[Any]  # [row, column] or [row, column, sample], of bool, uint8 or uint16
+AddPage = Callable[[ArrayLike, tuple[float, float], Resolution | None], None]
+
+_COMMON = {".npy": "NPY", ".png": "PNG", ".jpg": "JPEG", ".tif": "TIFF"}  # for these, Pillow loads no other plugin
+_PAGED = ("TIFF", "PDF")
+_WITH_ALPHA = ("NPY", "PNG", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    "GIF": {"comment": marks.NAME},
+    "JPEG": {"quality": 95},
+    "JPEG2000": {"comment": marks.NAME},
+    "PDF": {"producer": marks.NAME, "title": None, "creationDate": None, "modDate": None},
+    "PNG": {"compress_level": 1, "compress_type": zlib.Z_RLE},  # quick, and small on photographs
+    "TGA": {"id_section": marks.NAME.encode()},
+}
+_METRES_PER_INCH = 0.0254
+_PNG_HEADER_END = 33  # the signature and the chunk IHDR
+
+
+class Encoding(NamedTuple):
+    bits: int | None = None  # 1, 8 or 16; by default 8, but 1 for a black and white page of a TIFF or a PDF
+    rgba: bool = False  # four channels are colour and opacity
+
+
+def has_pages(path: Path) -> bool:
+    return _format(path) in _PAGED
+
+
+def check_format(path: Path, encoding: Encoding) -> None:
+    """Raises unless the format that the name ends in can hold such a picture."""
+    kind = _format(path)
+    if encoding.bits == 16 and kind not in ("NPY", "PNG", "TIFF"):
+        raise ArgumentError(f"{path}: 16 bits need a PNG or a TIFF; end the name in .png or .tif")
+    if encoding.rgba and kind not in _WITH_ALPHA:
+        raise ArgumentError(f"{path}: this format has no opacity; end the name in .png or .tif")
+
+
+def write_picture(
+    path: str | PathLike[str],
+    array: ArrayLike,
+    range: tuple[float, float] = (0, 1),
+    dpi: Resolution | None = None,
+    encoding: Encoding = Encoding(),  # noqa: B008 (it is immutable)
+) -> None:
+    """Writes `[C, H, W]`. A .npy file keeps the values; any other draws `range` as black to white, with three
+    channels as RGB and other counts side by side."""
+    with writing_pages(Path(path), encoding) as add_page:
+        add_page(array, range, dpi)
+
+
+@contextmanager
+def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
+    """A function that adds a page, as `write_picture` draws it. Call it once, unless the format `has_pages`."""
+    check_format(path, encoding)
+    kind = _format(path)
+
+    def add_page(array: ArrayLike, range: tuple[float, float], dpi: Resolution | None) -> None:
+        planes = np.asarray(array)
+        if planes.ndim != 3 or not planes.size:
+            raise ArgumentError(f"{path}: cannot write the shape {list(planes.shape)}; a picture is [C, H, W]")
+        with _encoding(path):
+            if kind == "NPY":
+                _save_array(file, np.ascontiguousarray(planes, np.float32))
+                return
+            pixels = _draw(planes, *range, encoding)
+            if pixels.ndim == 2 and (encoding.bits == 1 or (kind in _PAGED and not encoding.bits)):
+                pixels = _one_bit(pixels)
+            _save(file, kind, pixels, dpi)
+
+    with replacing(path) as file:
+        yield add_page
+
+
+def write_frames(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
+    """Writes RGB frames `[H, W, 3]`: one in any format, or several as a GIF that loops and rests on the last."""
+    kind = _format(path)
+    with replacing(path) as file, _encoding(path):
+        if kind == "NPY":
+            _save_array(file, np.ascontiguousarray(frames[0].transpose(2, 0, 1), np.float32))
+        elif len(frames) == 1:
+            _save(file, kind, frames[0], None)
+        else:
+            first, *rest = map(Image.fromarray, frames)
+            durations = [400] * len(rest) + [2000]
+            first.save(file, kind, save_all=True, append_images=rest, duration=durations, loop=0, **_SAVE_OPTIONS[kind])
+
+
+def _format(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _COMMON:
+        return _COMMON[suffix]
+    if (kind := Image.registered_extensions().get(suffix, "")) not in Image.SAVE:
+        raise ArgumentError(f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif, .pdf or .npy')
+    return kind
+
+
+@contextmanager
+def _encoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"cannot write {path}: it needs a package; pip install {error.name}") from None
+    except (OSError, ValueError, RuntimeError, struct.error) as error:  # an encoder's limits, and a full disk
+        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _draw(planes: Planes, low: float, high: float, encoding: Encoding) -> Pixels:
+    if low == high:
+        raise ValueError(f"the range [{low}, {high}] gives black and white the same value")
+    count, height, width = planes.shape
+    white = np.uint16(65535) if encoding.bits == 16 else np.uint8(255)
+    is_colour = count == 3 or (count == 4 and encoding.rgba)
+    pixels = np.empty((height, width, count) if is_colour else (height, count, width), white.dtype)
+    as_planes = np.moveaxis(pixels, 2 if is_colour else 1, 0)
+    for rows in row_bands(height, width):
+        with np.errstate(over="ignore"):
+            levels = (planes[:, rows] - low) * (int(white) / (high - low))
+        np.fmax(levels, 0, out=levels)  # unlike clip, this makes a NaN black
+        if encoding.bits == 1:
+            as_planes[:, rows] = (levels >= 127.5) * white
+        else:
+            as_planes[:, rows] = np.minimum(levels, white, out=levels).round(out=levels)
+    return pixels if is_colour else pixels.reshape(height, count * width)
+
+
+def _one_bit(pixels: Pixels) -> Pixels:
+    """Booleans, if all are black or white."""
+    is_white = pixels == 255
+    return is_white if np.count_nonzero(is_white) == np.count_nonzero(pixels) else pixels
+
+
+def _save(file: BinaryIO, kind: str, pixels: Pixels, dpi: Resolution | None) -> None:
+    exif = Image.Exif()
+    exif[Tag.Software] = marks.NAME
+    options = {"exif": exif, **_SAVE_OPTIONS.get(kind, {})}
+    if dpi:
+        options["dpi"] = dpi
+    if kind == "TIFF":
+        _append_tiff(file, pixels, dpi)
+    elif kind == "PDF":
+        if pixels.dtype != bool:
+            options |= _SAVE_OPTIONS["JPEG"]  # which is how Pillow stores such a page
+        Image.fromarray(pixels).save(file, kind, append=file.seek(0, io.SEEK_END) > 0, **options)
+    elif pixels.dtype == np.uint16:
+        _save_deep_png(file, pixels, exif, dpi)
+    elif kind == "PPM":
+        Image.fromarray(pixels).save(plain := io.BytesIO(), kind)
+        file.writelines((plain.getbuffer()[:2], marks.PNM_COMMENT, plain.getbuffer()[2:]))
+    else:
+        Image.fromarray(pixels).save(file, kind, **options)
+        if kind == "BMP":
+            file.seek(marks.BMP_RESERVED.start)
+            file.write(marks.NAME.encode())
+
+
+def _append_tiff(file: BinaryIO, pixels: Pixels, dpi: Resolution | None) -> None:
+    """Only tifffile writes 16-bit colour, and only Pillow Group 4."""
+    from PIL.TiffImagePlugin import AppendingTiffWriter
+
+    page = io.BytesIO()
+    if pixels.dtype == np.uint16:
+        import tifffile
+
+        photometric = "rgb" if pixels.ndim == 3 else "minisblack"
+        tifffile.imwrite(page, pixels, photometric=photometric, resolution=dpi, software=marks.NAME, metadata=None)
+    else:
+        options: dict[str, Any] = {"compression": "group4", "strip_size": pixels.size} if pixels.dtype == bool else {}
+        Image.fromarray(pixels).save(page, "TIFF", software=marks.NAME, dpi=dpi, **options)
+    file.seek(0)
+    with AppendingTiffWriter(file) as document:
+        document.write(page.getbuffer())
+        document.newFrame()
+
+
+def _save_deep_png(file: BinaryIO, pixels: Pixels, exif: Image.Exif, dpi: Resolution | None) -> None:
+    """Pillow writes no 16-bit colour, and imagecodecs no metadata."""
+    import imagecodecs
+    from PIL.PngImagePlugin import putchunk
+
+    encoded = memoryview(imagecodecs.png_encode(pixels, level=1))
+    file.write(encoded[:_PNG_HEADER_END])
+    putchunk(file, b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0"))
+    if dpi:
+        putchunk(file, b"pHYs", struct.pack(">IIB", *(round(value / _METRES_PER_INCH) for value in dpi), 1))
+    file.write(encoded[_PNG_HEADER_END:])
+
+
+def _save_array(file: BinaryIO, planes: Planes) -> None:
+    """As `numpy.save`, with the longer header that marks napc's files."""
+    magic = np.lib.format.magic(1, 0)
+    size = marks.NPY_HEADER_SIZE - len(magic) - 2
+    header = repr(np.lib.format.header_data_from_array_1_0(planes)).ljust(size - 1) + "\n"
+    file.writelines((magic, struct.pack("<H", size), header.encode(), planes.data))
