@@ -4,6 +4,7 @@ their caches; the team's members share the rows of each operation."""
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from math import ceil
 
 from napc.codegen.contraction import Place
@@ -26,9 +27,11 @@ from napc.spec.network import Network
 
 THREADS, TEAMS, MEMBERS = variable("threads"), variable("teams"), variable("members")
 BEGIN, END, MEMBER, EXAMPLE = variable("begin"), variable("end"), variable("member"), variable("example")
+SHARE = TEAM * MEMBERS + MEMBER  # among all teams
 
 _BARRIER_COST = 1500  # vector operations in the time that a team takes to meet, its waiting included
 _THREAD_COST = 40_000  # and in the time that it takes to start the other threads
+_STOP = "if (is_stopped(call->stop)) return;"
 _BLOCK = 128  # vectors of cells that a correlation goes over again and again, from the cache
 _FEW_CELLS = 32  # below which a weight gradient is summed over all steps at once
 _SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
@@ -100,10 +103,11 @@ class _CpuModule(Module):
         for correlation, offset in offsets.items():
             self.correlation(correlation, offset)
         with self.function("kernel", "napc_main", ["One thread's share of a call."], "thread") as w:
-            w.line(f"const idx team = {variable('thread') // MEMBERS}, member = {variable('thread') % MEMBERS};")
+            w.line(f"const idx team = {variable('thread') // MEMBERS};")
+            w.line(f"const Team crew = team_of(call->barriers, team, {variable('thread') % MEMBERS}, members);")
             if program.backward:
-                with w.loop("i", 0, self.tables.partials) as i:
-                    w.line(f"call->partials[{variable('thread') * self.tables.partials + i}] = 0;")
+                with _phase(w), w.loop("i", 0, self.tables.partials) as i:
+                    w.line(f"call->partials[{SHARE * self.tables.partials + i}] = 0;")
             with w.loop("example", TEAM * self.group, BATCH, TEAMS * self.group):
                 forward = self.sweep if self.kind == "sweep" else self.forward
                 drive(w, program, lambda a, b: forward(w, a, b), lambda a, b: self.backward(w, a, b))
@@ -151,7 +155,7 @@ class _CpuModule(Module):
             per_row = sum(self.buffers.values(), Int(0)) // (TEAMS * self.pixel_rows()) + 1
             most = maximum(Int(_SWEEP_CACHE) // (per_row * self.schedule.period), 2)
             self.derived["sweep_steps"] = ceil_div(STEPS + 1, ceil_div(STEPS + 1, most))
-        self.buffers[BARRIERS] = 128 * TEAMS
+        self.buffers[BARRIERS] = 128 * TEAMS * (MEMBERS + 2)
 
     def pixel_rows(self) -> Int:
         coarsest = max((update.grid for update in self.program.forward), key=lambda grid: grid.scale or 0)
@@ -218,33 +222,34 @@ class _CpuModule(Module):
 
     def share(self, w: Writer, operation: Operation, times: str, count: Int) -> None:
         """Calls an operation on this member's part of its rows of tiles."""
-        thread = "thread, " if isinstance(operation, WeightGradient) else ""
+        thread = f"{SHARE}, " if isinstance(operation, WeightGradient) else ""
         rows = ", ".join(f"share({count.bare()}, {m}, members)" for m in (MEMBER, MEMBER + 1))
         w.line(f"{self.names[operation]}(call, {thread}team, example, {times}, {rows});")
 
     def run(self, w: Writer, update: Update) -> None:
-        with w.when(update.active):
+        with w.when(update.active), _phase(w):
             tiles = Int(1) if update.order else ceil_div(update.grid.rows, self.tiles[update].rows)
             self.share(w, update, "t", tiles)
-            _meet(w)
 
     def forward(self, w: Writer, first: Int, last: Int) -> None:
         with w.loop("t", first, last + 1):
+            w.line(_STOP)
             for update in self.program.forward:
                 self.run(w, update)
 
     def backward(self, w: Writer, first: Int, last: Int) -> None:
         with w.block(f"for (idx t = {last}; t >= {first}; --t)"):
+            w.line(_STOP)
             for update in self.program.backward:
                 self.run(w, update)
-            for correlation, work in self.works.items():
-                if correlation not in self.deferred:
-                    with w.when(correlation.active):
-                        self.share(w, correlation, "t", work.rows)
-            _meet(w)
-        for correlation in self.deferred:
-            self.share(w, correlation, f"{first}, {last}", self.works[correlation].rows)
-        _meet(w)
+            with _phase(w):
+                for correlation, work in self.works.items():
+                    if correlation not in self.deferred:
+                        with w.when(correlation.active):
+                            self.share(w, correlation, "t", work.rows)
+        with _phase(w):
+            for correlation in self.deferred:
+                self.share(w, correlation, f"{first}, {last}", self.works[correlation].rows)
 
     def sweep(self, w: Writer, first: Int, last: Int) -> None:
         schedule, together = self.schedule, variable("sweep_steps")
@@ -256,6 +261,7 @@ class _CpuModule(Module):
             w.loop("front", 0, travel, band) as front,
             w.loop("t", lead, minimum(lead + together, last + 1)) as t,
         ):
+            w.line(_STOP)
             time = w.let("time", front - schedule.period * (t - lead))
             for update, delay in schedule.delay.items():
                 with w.when(update.active), w.block():
@@ -267,14 +273,17 @@ class _CpuModule(Module):
         rows = self.tiles[update].rows
         count, height = ceil_div(update.grid.rows, rows), rows * (update.grid.scale or 1)
         top, bottom = (w.let(hint, maximum(time + ahead, 0)) for hint, ahead in (("top", 0), ("bottom", band)))
-        with w.when(top // height < minimum(bottom // height, count)):
-            with w.loop("multiple", top // band, top // band + 2) as multiple:
-                start, stop = (multiple * band + band * m // MEMBERS for m in (MEMBER, MEMBER + 1))
-                begin = w.let("begin", maximum(start, top) // height)
-                end = w.let("end", minimum(minimum(stop, bottom) // height, count))
-                w.line(f"if ({(begin < end).bare()}) {self.names[update]}(call, team, example, t, {begin}, {end});")
-            _meet(w)
+        with (
+            w.when(top // height < minimum(bottom // height, count)),
+            _phase(w),
+            w.loop("multiple", top // band, top // band + 2) as multiple,
+        ):
+            start, stop = (multiple * band + band * m // MEMBERS for m in (MEMBER, MEMBER + 1))
+            begin = w.let("begin", maximum(start, top) // height)
+            end = w.let("end", minimum(minimum(stop, bottom) // height, count))
+            w.line(f"if ({(begin < end).bare()}) {self.names[update]}(call, team, example, t, {begin}, {end});")
 
 
-def _meet(w: Writer) -> None:
-    w.line("meet(call->barriers, team, members);")
+def _phase(w: Writer) -> AbstractContextManager[None]:
+    """Work that a team shares out and then waits for. `member` is whose share it is."""
+    return w.block("for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew))")

@@ -118,6 +118,8 @@ class Module:
         if program.backward:
             fields += [("const float", "step_weights"), ("float", "gradient")]
             fields += [("const int", "sum_starts"), ("const int", "sum_runs")]
+        if BARRIERS in self.buffers:
+            fields.append(("const int", "stop"))
         kinds = {"partials": "partial", BARRIERS: "int"}
         fields += [(kinds.get(name, "cell"), name) for name in self.buffers]
         integers = [name for name in self.integers if name in self.used]

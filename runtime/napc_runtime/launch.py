@@ -143,6 +143,7 @@ class Executor:
             self._kernels[name] = _Kernels(device, code)
         kernels = self._kernels[name]
         fixed = {"weights": kernels.weights, **kernels.tables, **self._allocate(sizes, plan["zeroed"])}
+        fixed["stop"] = np.zeros(1, np.int32) if "stop" in plan["pointers"] else kernels.weights
         integers = struct.Struct(f"{len(plan['integers'])}{device.integer}0P")
         launches = [
             (kernel, blocks, threads, shared, integers.pack(*(now.get(n, 0) for n in plan["integers"])))

@@ -183,28 +183,35 @@ void napc_main(const Call *call, idx thread) {
     const idx return_state = call->return_state;
     const idx teams = call->teams;
     const idx members = call->members;
-    const idx team = (thread / members), member = (thread % members);
+    const idx team = (thread / members);
+    const Team crew = team_of(call->barriers, team, (thread % members), members);
     for (idx example = team; example < batch; example += teams) {
         for (idx t = 0; t < steps + 1; ++t) {
+            if (is_stopped(call->stop)) return;
             if (has_sequence_input ? (1 <= t && t <= steps) : (t == 1)) {
-                update0_base_image(call, team, example, t, share(height, member, members), share(height, member + 1, members));
-                meet(call->barriers, team, members);
+                for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew)) {
+                    update0_base_image(call, team, example, t, share(height, member, members), share(height, member + 1, members));
+                }
             }
             if (t == 0) {
-                update1_initial_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
-                meet(call->barriers, team, members);
+                for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew)) {
+                    update1_initial_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
+                }
             }
             if (1 <= t && t <= steps) {
-                update2_base_state(call, team, example, t, share((height + 3) / 4, member, members), share((height + 3) / 4, member + 1, members));
-                meet(call->barriers, team, members);
+                for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew)) {
+                    update2_base_state(call, team, example, t, share((height + 3) / 4, member, members), share((height + 3) / 4, member + 1, members));
+                }
             }
             if (1 <= t && t <= steps && first_output <= t) {
-                update3_output_out(call, team, example, t, share(height, member, members), share(height, member + 1, members));
-                meet(call->barriers, team, members);
+                for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew)) {
+                    update3_output_out(call, team, example, t, share(height, member, members), share(height, member + 1, members));
+                }
             }
             if (return_state && t == steps) {
-                update4_next_state_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
-                meet(call->barriers, team, members);
+                for (idx member = claim_share(&crew); member >= 0; member = team_barrier(&crew)) {
+                    update4_next_state_base_state(call, team, example, t, share(height, member, members), share(height, member + 1, members));
+                }
             }
         }
     }
