@@ -6,25 +6,26 @@ import platform
 from collections.abc import Iterator, Sequence
 
 from benchmarks.cpu_report import ABSENT, draw, ms, summary, times
-from benchmarks.cpu_suite import Suite, in_fresh_process, own_seconds, problem_of
+from benchmarks.cpu_suite import Suite, in_fresh_process, own_seconds, problem_of, products_flops
 from benchmarks.pages import table
-from benchmarks.workloads import TEN, UNTUNED
+from benchmarks.workloads import TEN, UNTUNED, Case
 from napc.bench import Comparison
 from napc.bench.table import figure
 from napc.bench.timing import check, median_seconds
 
 
 def ten(suite: Suite) -> Iterator[str]:
-    if comparisons := [suite.compare(case) for case in suite.select(TEN)]:
-        yield from _against_peers(comparisons, suite.peak_flops)
+    if cases := suite.select(TEN):
+        comparisons = [suite.compare(case) for case in cases]
+        yield from _against_peers(suite, cases)
         yield from _every_peer(comparisons)
         if suite.chart:
             draw(_ratios(comparisons), suite.chart)
 
 
 def untuned(suite: Suite) -> Iterator[str]:
-    if comparisons := [suite.compare(case) for case in suite.select(UNTUNED)]:
-        yield from _against_peers(comparisons, suite.peak_flops)
+    if cases := suite.select(UNTUNED):
+        yield from _against_peers(suite, cases)
 
 
 def halide(suite: Suite) -> Iterator[str]:
@@ -75,17 +76,20 @@ def _rival(comparison: Comparison, own: float) -> list[str]:
     return [peer.name, ms(peer.seconds), times(peer.seconds / own)] if peer else [ABSENT] * 3
 
 
-def _against_peers(comparisons: Sequence[Comparison], peak: float) -> Iterator[str]:
-    def cells(c: Comparison) -> list[str]:
+def _against_peers(suite: Suite, cases: Sequence[Case]) -> Iterator[str]:
+    comparisons, peak = [suite.compare(case) for case in cases], suite.peak_flops
+
+    def cells(case: Case, c: Comparison) -> list[str]:
         own = c.napc.seconds
-        return [c.title, ms(own), *_rival(c, own), figure(c.flops / own / 1e9), f"{c.flops / own / peak:.0%}"]
+        rate = products_flops(case, suite.threads) / own
+        return [c.title, ms(own), *_rival(c, own), figure(rate / 1e9), f"{rate / peak:.0%}"]
 
     heads = ["Workload", "napc, ms", "Fastest peer", "Peer, ms", "Ratio", "GFLOP/s", "Of peak"]
-    yield table(heads, map(cells, comparisons))
+    yield table(heads, map(cells, cases, comparisons))
     yield from summary(list(_ratios(comparisons).values()), "the fastest peer")
     yield (
-        f"The multiply-add peak measured {figure(peak / 1e9)} GFLOP/s. A workload's GFLOP/s are nominal: two for "
-        "every link of the spec at every step, and three times that for a gradient, even where napc skips the work."
+        f"The multiply-add peak measured {figure(peak / 1e9)} GFLOP/s. A workload's GFLOP/s count two for each "
+        "multiply-add that napc's kernels do, and none for those of the spec that it saves."
     )
     failures = [f"- {row.name} on {c.title}: {row.failure}" for c in comparisons for row in c.peers if row.failure]
     if failures:

@@ -19,8 +19,12 @@ from napc.bench import Comparison, compare
 from napc.bench.harness import napc_contender
 from napc.bench.timing import Contender, check, median_seconds, wall_clock
 from napc.bench.workload import Problem, pose
+from napc.bundle.layout_file import load_layout
 from napc.spec import initial_parameters, load_network
+from napc.tuning.costs import costs
+from napc.tuning.explain import plan_call
 from napc_runtime import toolchain
+from napc_runtime.devices import open_device
 
 T = TypeVar("T")
 _PEAK_ROUNDS, _PEAK_TRIES = 10_000_000, 10
@@ -33,15 +37,23 @@ class Suite:
     peers: Sequence[str]
     workloads: Sequence[str] = ()  # words, of which a workload's title has to hold one
     chart: Path | None = None  # where to draw it
+    # For PyTorch models:
+    engines: Sequence[str] = ()  # their peers
+    precisions: Sequence[str] = ("float32",)
+    rounds: int = 1
+    weights: Path | None = None  # a folder
+    # Found so far:
     comparisons: dict[Case, Comparison] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # contenders that could not be timed
 
-    def select(self, cases: Iterable[Case]) -> list[Case]:
+    def select(self, cases: Iterable[T]) -> list[T]:
         return [case for case in cases if not self.workloads or any(word in case.title for word in self.workloads)]
 
     def compare(self, case: Case) -> Comparison:
         if case not in self.comparisons:
             print(f"Timing {case.title}", file=sys.stderr)
             self.comparisons[case] = compare(*case, "cpu", self.threads, self.peers, budget=self.budget)
+            self.failures += [row.failure for row in self.comparisons[case].peers if row.failure]
         return self.comparisons[case]
 
     def expected(self, case: Case) -> dict[str, Any]:
@@ -58,6 +70,13 @@ class Suite:
                 wall_clock(lambda: list(pool.map(loop, [_PEAK_ROUNDS] * self.threads))) for _ in range(_PEAK_TRIES)
             ]
         return float(loop(1) * _PEAK_ROUNDS * self.threads / min(tries))
+
+
+def products_flops(case: Case, threads: int) -> int:
+    """Two for each multiply-add that the kernels do."""
+    network, device = load_network(case.spec), open_device("cpu", threads)
+    run = plan_call(network, load_layout(network, None), case.workload, "cpu", device.facts(), device.memory())
+    return sum(cost.flops for cost in costs(run).values())
 
 
 def problem_of(case: Case) -> Problem:

@@ -22,4 +22,4 @@ def table(heads: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
 def machine(threads: int) -> str:
     from napc.tuning.machine import processor  # here, since benchmarks.gpu starts without napc's dependencies
 
-    return f"{processor()}, {threads} thread{'s' * (threads != 1)}"
+    return f"{processor()}, {threads} {'thread' if threads == 1 else 'threads'}"

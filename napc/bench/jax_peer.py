@@ -113,9 +113,13 @@ def configure(threads: int) -> None:
     """Must come before the process first computes with JAX, which reads the environment then."""
     os.environ["PJRT_NPROC"] = str(threads)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the GPU is shared with the other contenders
-    jax.config.update("jax_default_matmul_precision", "highest")  # no TF32
     jax.config.update("jax_compilation_cache_dir", str(CACHE / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    allow_tf32(False)
+
+
+def allow_tf32(allowed: bool) -> None:
+    jax.config.update("jax_default_matmul_precision", None if allowed else "highest")
 
 
 def contender(problem: Problem, gpu: bool, channels_last: bool = False) -> Contender:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnxruntime
 
 from napc.bench.timing import Contender
@@ -9,20 +11,23 @@ from napc.bench.workload import Floats, Problem
 from napc.export.onnx import onnx_model
 
 _OPTIONS = onnxruntime.SessionOptions()
+_OPTIONS.add_session_config_entry("session.set_denormal_as_zero", "1")
 
 
 def configure(threads: int) -> None:
     _OPTIONS.intra_op_num_threads = threads
-    _OPTIONS.add_session_config_entry("session.set_denormal_as_zero", "1")
+
+
+def session(model: bytes) -> Any:
+    return onnxruntime.InferenceSession(model, _OPTIONS, ["CPUExecutionProvider"])
 
 
 def contender(problem: Problem, gpu: bool) -> Contender:
     sequences = [name for name, x in problem.inputs.items() if x.ndim == 5]
     model = onnx_model(problem.network, problem.parameters, problem.steps, size=problem.size, sequences=sequences)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), _OPTIONS, ["CPUExecutionProvider"])
-    names = list(problem.network.outputs)
+    ready, names = session(model.SerializeToString()), list(problem.network.outputs)
 
     def call() -> Floats:
-        return dict(zip(names, session.run(names, problem.inputs), strict=True))
+        return dict(zip(names, ready.run(names, problem.inputs), strict=True))
 
     return Contender(call, call)

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import Any
 
-from napc.bench.timing import BenchmarkError, Contender, Row, check, measure
+from napc.bench.timing import BenchmarkError, Contender, Row, cause, check, measure
 from napc.bench.workload import Problem
 
 
@@ -34,6 +34,10 @@ class Peer:
 
     def configure(self, threads: int) -> None:
         _module(self.library).configure(threads)
+
+    def allow_tf32(self, allowed: bool) -> None:
+        """Switches a process between float32 throughout, as `configure` leaves it, and the library's default."""
+        _module(self.library).allow_tf32(allowed)
 
 
 PEERS = {
@@ -57,7 +61,7 @@ def choose(names: Sequence[str] | None, backend: str, gradient: bool = False) ->
         return [PEERS[name] for name in suited if find_spec(PEERS[name].library)]
     for name in names:
         if name not in suited:
-            call = f"{'a gradient on ' * gradient}the backend {backend}"
+            call = f"a gradient on the backend {backend}" if gradient else f"the backend {backend}"
             raise BenchmarkError(f'{call} has no peer "{name}"; choose from {", ".join(suited)}')
         if not find_spec(library := PEERS[name].library):
             raise BenchmarkError(f'the peer "{name}" is not installed; run: pip install {library}')
@@ -77,7 +81,7 @@ def time_peer(
         _process.cache_clear()
         return Row(peer.title, failure="its process died; it may have run out of memory")
     except Exception as error:  # whatever another library raises must not cost the other rows
-        return Row(peer.title, failure=f"{type(error).__name__}: {error}".splitlines()[0])
+        return Row(peer.title, failure=cause(error))
 
 
 def _module(library: str) -> Any:

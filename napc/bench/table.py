@@ -21,19 +21,24 @@ def figure(value: float) -> str:
 
 def table(comparison: Comparison) -> Table:
     own, resident = comparison.napc, comparison.backend != "cpu"
-    threads = "" if resident else f", {comparison.threads} thread{'s' * (comparison.threads > 1)}"
+    threads = "" if resident else f", {comparison.threads} {'thread' if comparison.threads == 1 else 'threads'}"
+    headings = ["ms", "Times napc's"]
+    if resident:
+        headings += ["Resident, ms", "Times napc's"]
     shown = Table(
         title=f"{escape(comparison.title)} ({comparison.backend}{threads})",
         caption=f"{_CAPTIONS[comparison.backend]} GFLOP/s are nominal: every link at every step.",
     )
     shown.add_column("")
-    for heading in ["ms", "Times napc's"] + ["Resident, ms", "Times napc's"] * resident + ["GFLOP/s"]:
+    for heading in [*headings, "GFLOP/s"]:
         shown.add_column(heading, justify="right")
     for row in comparison.rows:
         if row.failure:
             shown.add_row(f"{row.name} failed: {escape(row.failure)}")
             continue
-        times = [(row.seconds, own.seconds)] + [(row.resident_seconds, own.resident_seconds)] * resident
+        times = [(row.seconds, own.seconds)]
+        if resident:
+            times.append((row.resident_seconds, own.resident_seconds))
         cells = [figure(value) for seconds, base in times for value in (1000 * seconds, seconds / base)]
         shown.add_row(row.name, *cells, figure(comparison.flops / times[-1][0] / 1e9))
     return shown

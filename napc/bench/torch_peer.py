@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate, product
 from typing import Any
 
@@ -157,8 +158,12 @@ def configure(threads: int) -> None:
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_tf32 = False
+    allow_tf32(False)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """By default PyTorch uses TF32 in convolutions, and not in matrix products."""
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def contender(
@@ -172,7 +177,7 @@ def contender(
     def resident() -> Arrays:
         return compute(*held)
 
-    run = _captured(resident) if replayed and gpu else resident
+    run = as_cuda_graph(resident) if replayed and gpu else resident
 
     def call() -> Floats:
         if gpu or replayed:
@@ -224,6 +229,12 @@ def _computation(problem: Problem, library: Torch) -> Callable[[Arrays, Arrays],
         return {LOSS: loss.detach(), **dict(zip(leaves, found, strict=True))}
 
     return outputs if problem.targets is None else gradients
+
+
+def as_cuda_graph(run: Callable[[], Arrays]) -> Callable[[], Arrays]:
+    """A graph keeps the kernels that it was captured with, so there is one with TF32 and one without."""
+    replay_for = cache(lambda _: _captured(run))
+    return lambda: replay_for(torch.backends.cudnn.allow_tf32)()
 
 
 def _captured(run: Callable[[], Arrays]) -> Callable[[], Arrays]:

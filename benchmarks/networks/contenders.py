@@ -1,0 +1,223 @@
+"""The ways to run a task: napc, PyTorch, ONNX Runtime and OpenVINO. Each takes and returns NumPy arrays."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
+from importlib.resources import files
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from torch import Tensor
+from torch._inductor import config as inductor
+
+import napc
+from benchmarks.networks.task import Model, Task, by_weight, first_step
+from benchmarks.networks.today import GrowingNCA
+from napc.bench import torch_peer
+from napc.bench.timing import Contender
+from napc.bench.workload import LOSS, Floats
+
+Arrays = Mapping[str, Any]
+_OPSET = 17  # OpenVINO has no `Pad` that wraps, which later ones use
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    library: str
+    options: Mapping[str, bool] = field(default_factory=dict)
+    precision: str = "float32"
+
+    def contender(self, task: Task, backend: str, threads: int) -> Contender:
+        """On `cuda-sim` a peer takes the steps that it would on a GPU, on the CPU."""
+        return _MAKERS[self.library](task, backend, threads, self.precision, **self.options)
+
+    def suits(self, task: Task) -> bool:
+        return not task.gradient or self.library in ("napc", "torch")
+
+    def rounded(self) -> Engine:
+        return replace(self, precision="bfloat16")
+
+    def configure(self, threads: int) -> None:
+        torch_peer.configure(threads)
+
+    def allow_tf32(self, allowed: bool) -> None:
+        torch_peer.allow_tf32(allowed)
+
+
+NAPC = Engine("napc", "napc")
+_PYTORCH = {
+    "eager": Engine("PyTorch eager", "torch"),
+    "channels-last": Engine("PyTorch channels-last", "torch", {"channels_last": True}),
+    "compile": Engine("torch.compile", "torch", {"channels_last": True, "compiled": True}),
+}
+CPU_PEERS = _PYTORCH | {"onnx": Engine("ONNX Runtime", "onnxruntime"), "openvino": Engine("OpenVINO", "openvino")}
+GPU_PEERS = _PYTORCH | {
+    "graph": Engine("PyTorch CUDA graph", "torch", {"channels_last": True, "replayed": True}),
+    "compile-graph": Engine(
+        "torch.compile CUDA graph", "torch", {"channels_last": True, "compiled": True, "replayed": True}
+    ),
+}
+
+
+def _unroll(task: Task, model: Model, step: Callable[[Arrays], Any], inputs: Arrays) -> dict[str, Any]:
+    """The first output, by the number of each step that is asked for. `step` returns all outputs in order."""
+    given, results = dict(inputs), {}
+    for t in range(task.steps):
+        found = step({name: x[:, t] if x.ndim == 5 else x for name, x in given.items()})
+        given |= {name: found[model.outputs.index(output)] for name, output in model.state}
+        if task.every_step or t == task.steps - 1:
+            results[f"step {t + 1}"] = found[0]
+    return results
+
+
+def _napc(task: Task, backend: str, threads: int, precision: str) -> Contender:
+    """Through the public interface, as a user would call it."""
+    model, inputs = task.build()
+    options: dict[str, Any] = {"backend": backend, "threads": threads}
+    if precision != "float32":
+        options["precision"] = precision
+    if isinstance(model, GrowingNCA):
+        net, inputs = _shipped_automaton(model, options), {"seed": inputs["state"], "dice": inputs["fire"]}
+    else:
+        names = {"state": dict(model.state), "outputs": list(model.outputs)}
+        net = napc.torch.convert(model, first_step(inputs), **names, **options)
+    output, targets = model.outputs[0], {}
+    if task.gradient:
+        with torch.no_grad():
+            targets[output] = np.zeros_like(_call(model, first_step(task.build()[1]))[0].numpy())
+
+    def compute(inputs: Arrays, targets: Arrays) -> Arrays:
+        if not task.gradient:
+            return net.run(inputs, task.steps, task.every_step)
+        loss, gradients = net.loss_and_grad(inputs, targets, task.steps, "last")
+        return {LOSS: loss, **gradients}
+
+    def comparable(found: Arrays) -> Arrays:
+        if task.gradient:
+            return by_weight(model, net.parameters, found)
+        if task.every_step:
+            return {f"step {t + 1}": found[output][:, t] for t in range(task.steps)}
+        return {f"step {task.steps}": found[output]}
+
+    xp = import_module("cupy" if backend == "cuda" else "numpy")
+    held = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in (inputs, targets)]
+    return Contender(lambda: compute(inputs, targets), lambda: compute(*held), comparable)
+
+
+def _shipped_automaton(model: GrowingNCA, options: Mapping[str, Any]) -> Any:
+    """The shipped spec says which cells can matter, which the PyTorch model does not. Its output is all channels."""
+    spec = yaml.safe_load((files("napc.specs") / "growing_nca.yaml").read_bytes())
+    spec["outputs"] = {model.outputs[0]: "grid.state"}
+    parameters = {
+        "grid.hidden.see.weights": model.hidden.weight,
+        "grid.hidden.bias": model.hidden.bias,
+        "grid.change.act.weights": model.change.weight,
+    }
+    return napc.compile(spec, weights={name: x.numpy(force=True) for name, x in parameters.items()}, **options)
+
+
+def _call(forward: Callable[..., Any], inputs: Arrays) -> tuple[Tensor, ...]:
+    found = forward(**inputs)
+    return (found,) if isinstance(found, Tensor) else found
+
+
+def _pytorch(
+    task: Task,
+    backend: str,
+    threads: int,
+    precision: str,
+    channels_last: bool = False,
+    compiled: bool = False,
+    replayed: bool = False,
+) -> Contender:
+    model, inputs = task.build()
+    device = "cuda" if backend == "cuda" else "cpu"
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    model.to(device, memory_format=layout)
+    # One step is compiled: all of them unrolled take minutes.
+    forward = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
+    held, parameters = {name: torch.tensor(x, device=device) for name, x in inputs.items()}, [*model.parameters()]
+
+    def step(given: Arrays) -> tuple[Tensor, ...]:
+        return _call(forward, {name: x.to(memory_format=layout) for name, x in given.items()})
+
+    def resident() -> dict[str, Tensor]:
+        given = dict(held)
+        if compiled and task.gradient:  # or the first step, whose state needs no gradient, would be compiled apart
+            given |= {name: held[name].detach().requires_grad_() for name, _ in model.state}
+        with torch.set_grad_enabled(task.gradient), torch.autocast(device, torch.bfloat16, precision == "bfloat16"):
+            results = _unroll(task, model, step, given)
+        if not task.gradient:
+            return results
+        loss = results[f"step {task.steps}"].float().square().sum() / 2
+        names = (name for name, _ in model.named_parameters())
+        return {LOSS: loss.detach(), **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))}
+
+    if compiled:
+        with inductor.patch(freezing=not task.gradient):  # packs the weights, and fuses activations into convolutions
+            resident()
+    run = torch_peer.as_cuda_graph(resident) if replayed and device == "cuda" else resident
+
+    def call() -> Floats:
+        if backend != "cpu":
+            for name, x in inputs.items():
+                held[name].copy_(torch.from_numpy(x))
+        return {name: x.float().cpu().numpy() for name, x in run().items()}
+
+    def comparable(found: Arrays) -> Arrays:
+        if not task.gradient:
+            return found
+        return by_weight(model, {name: x.numpy(force=True) for name, x in model.named_parameters()}, found)
+
+    return Contender(call, run, comparable)
+
+
+def _exported(model: Model, inputs: Floats) -> bytes:
+    """One step, with fixed shapes."""
+    file, step = io.BytesIO(), first_step(inputs)
+    names = {"input_names": model.inputs, "output_names": model.outputs}
+    with warnings.catch_warnings(action="ignore"):  # the exporter that traces is deprecated, but writes opset 17
+        arguments = tuple(step[name] for name in model.inputs)
+        torch.onnx.export(model, arguments, file, **names, opset_version=_OPSET, dynamo=False)
+    return file.getvalue()
+
+
+def _onnx_runtime(task: Task, backend: str, threads: int, precision: str) -> Contender:
+    from napc.bench import onnxruntime_peer
+
+    model, inputs = task.build()
+    onnxruntime_peer.configure(threads)
+    session = onnxruntime_peer.session(_exported(model, inputs))
+    call = partial(_unroll, task, model, partial(session.run, None), inputs)
+    return Contender(call, call)
+
+
+def _openvino(task: Task, backend: str, threads: int, precision: str) -> Contender:
+    import openvino
+
+    model, inputs = task.build()
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if precision == "float32":  # its default is bfloat16, where the processor has the instructions
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    core = openvino.Core()
+    compiled = core.compile_model(core.read_model(_exported(model, inputs)), "CPU", settings)
+    # Results stay in a request's own memory, so two take turns, or as many as there are results to keep.
+    requests = cycle([compiled.create_infer_request() for _ in range(task.steps if task.every_step else 2)])
+
+    def step(given: Arrays) -> Any:
+        return next(requests).infer(given, share_inputs=True, share_outputs=True).to_tuple()
+
+    call = partial(_unroll, task, model, step, inputs)
+    return Contender(call, call, lambda found: {name: x.copy() for name, x in found.items()})
+
+
+_MAKERS = {"napc": _napc, "torch": _pytorch, "onnxruntime": _onnx_runtime, "openvino": _openvino}
