@@ -6,6 +6,8 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from napc_runtime import toolchain
 
 _RESULTS = {"create": ctypes.c_void_p, "error": ctypes.c_char_p}
@@ -26,7 +28,10 @@ class ExportError(Exception):
 
 
 def span(array: Any) -> Span:
-    made = Span() if array is None else Span(array.ctypes.data, array.size)
+    """Of a NumPy array, a CuPy array or None."""
+    made = Span()
+    if array is not None:
+        made = Span(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr, array.size)
     made.keeps = array
     return made
 
