@@ -14,7 +14,7 @@ import platformdirs
 from numpy.typing import NDArray
 
 from napc import ArgumentError
-from napc.learn.data.sources import read_idx
+from napc.learn.data.array_files import read_idx
 from napc_runtime.files import write_file
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from PIL import Image
-from training import NOISE, SPEC, data_of, draws, pictures
+from training import NOISE, SPEC, data_of, draws, pictures, save, whole
 
 from napc import ArgumentError, SpecError
 from napc.learn.data.batch import join
@@ -21,16 +21,6 @@ def numbered(count):
 
 def numbers(batch):
     return batch.targets["clean"][:, 0, 0, 0].astype(int).tolist()
-
-
-def whole(**data):
-    """All the examples, in their order."""
-    return join(data_of(**data, validation=data).validation)
-
-
-def save(path, pixels):
-    path.parent.mkdir(exist_ok=True)
-    Image.fromarray(np.asarray(pixels, np.uint8)).save(path)
 
 
 def test_every_format_gives_the_same_examples(tmp_path):
@@ -122,7 +112,7 @@ def test_a_classifier_of_one_size_is_not_trained_on_crops_unasked():
 def test_numbered_pictures_pair_with_an_arrays_rows(tmp_path):
     for number in range(12):
         save(tmp_path / f"scan {number}.png", np.full((6, 8), number))
-    (tmp_path / "notes.pdf").write_text("not a picture")
+    (tmp_path / "notes.doc").write_text("not a picture")
     batch = whole(inputs=tmp_path, targets=numbered(12))
     np.testing.assert_allclose(255 * batch.inputs["image"], batch.targets["clean"], atol=1e-4)
 
@@ -252,7 +242,7 @@ def test_arrays_that_do_not_fit(settings, message):
         ("twice", r"twice/a\.jpg has no partner among the target"),
         ("broken", r"a\.png: not a picture"),
         ("text", "text: cannot be read: it is not a picture, a .npy or .npz file, or IDX"),
-        ("short", "short: cannot be read: cannot reshape"),
+        ("short", r"short: cannot be read: its header declares the shape \[9\]"),
         ("objects.npy", "objects.npy: cannot be read"),
         ("two.npz", r"""it has no array "image"; write .*two\.npz:KEY with one of \['x', 'y'\]"""),
     ],

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import napc
 from napc.learn.config import read_recipe
+from napc.learn.data.batch import join
 from napc.learn.data.feed import open_data
 from napc.learn.ranks import Ranks
 from napc.spec import load_network
@@ -76,6 +78,17 @@ def data_of(spec=NETWORK, ranks=None, **settings):
     """What a run would be fed, without building a kernel."""
     network = spec if spec is NETWORK else load_network(spec)
     return open_data(napc.compile(network, "cpu"), read_recipe(network, settings), ranks or Ranks(), None, None, None)
+
+
+def whole(spec=NETWORK, **settings):
+    """All the examples, in their order."""
+    data = {role: source for role, source in settings.items() if role in ("inputs", "targets", "masks")}
+    return join(data_of(spec, **settings, validation=data).validation)
+
+
+def save(path, pixels):
+    path.parent.mkdir(exist_ok=True)
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(path)
 
 
 def draws(data, count):

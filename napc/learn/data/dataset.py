@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from napc.learn.config import ROLES, Recipe
 from napc.learn.data.batch import Batch
-from napc.learn.data.sources import Column, read_column
+from napc.learn.data.labels import IGNORED, one_hot
+from napc.learn.data.memory import check_memory
+from napc.learn.data.sources import Column, Slot, read_column
 from napc.learn.optimization.losses import LOSSES
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError, Net
@@ -40,7 +42,11 @@ class Dataset:
         """Each example as often as it has patches, so that all pixels count about the same."""
         if self.patch is None:
             return self.numbers
-        return self.numbers.repeat(np.rint(self.sizes[self.numbers].prod(axis=1) / prod(self.patch)).astype(int))
+        patches = np.rint(self.sizes[self.numbers].prod(axis=1) / prod(self.patch)).astype(int)
+        total = int(patches.sum())
+        # This list, and the shuffled ones of two epochs.
+        check_memory(3 * self.numbers.itemsize * total, f"the order of {total:,} patches", "raise `patch`")
+        return self.numbers.repeat(patches)
 
     def split(self, amount: float | None, random: Generator) -> tuple[Dataset, Dataset | None]:
         """What is trained on, and what is held out: a share, a number of examples, or the default."""
@@ -61,6 +67,12 @@ class Dataset:
         inputs, targets, masks = (
             {name: self._cut(column, numbers, corners) for name, column in self.columns[role].items()} for role in ROLES
         )
+        for arrays, role in ((inputs, "inputs"), (targets, "targets")):
+            for name, column in self.columns[role].items():
+                if column.ignores:
+                    masks[name] = _masked(masks.get(name), arrays[name] != IGNORED)
+                if column.classes:
+                    arrays[name] = one_hot(arrays[name], column.classes)
         inputs |= {name: next(iter(targets.values())) for name in self.copied}  # from 0 to 1, as `napc run` feeds it
         for name, column in self.columns["targets"].items():
             if column.range != (0, 1):
@@ -83,6 +95,14 @@ class Dataset:
         return values
 
 
+def _masked(mask: NDArray[Any] | None, counted: NDArray[np.bool_]) -> NDArray[np.float32]:
+    if mask is None:
+        return counted.astype(np.float32)
+    if mask.ndim != counted.ndim:  # one of them is a sequence
+        mask, counted = (array if array.ndim == 5 else array[:, None] for array in (mask, counted))
+    return np.asarray(mask * counted, np.float32)
+
+
 def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]], degraded: bool) -> Dataset:
     """`degraded` says that a function of the caller's makes the inputs."""
     if recipe.rule:
@@ -97,14 +117,8 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
     copied = tuple(name for name in net.inputs if name not in data["inputs"])
     for name in () if degraded else copied:
         _check_copy(net, recipe, name, next(iter(data["targets"])))
-    # Under a cross-entropy or Dice, targets are probabilities however the output is drawn.
-    probability = {"range": (0, 1), "is_probability": True}
-    targets = {
-        name: e | probability if LOSSES[recipe.loss[name]].of_probabilities else e for name, e in net.outputs.items()
-    }
-    described = {"inputs": net.inputs, "targets": targets, "masks": net.outputs}
     columns = {
-        role: {name: read_column(source, role[:-1], name, described[role][name]) for name, source in data[role].items()}
+        role: {name: read_column(source, _slot(net, recipe, role, name)) for name, source in data[role].items()}
         for role in ROLES
     }
     listed = [column for named in columns.values() for column in named.values()]
@@ -133,6 +147,16 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
         fix = "the network's global layer needs that size" if net.bundle.manifest["tied"] else "lower `patch`"
         raise ArgumentError(f"{example} is {_words(sizes[number])} pixels, less than {_words(patch)}; {fix}")
     return Dataset(columns, copied, sizes, patch, unit, np.arange(count))
+
+
+def _slot(net: Net, recipe: Recipe, role: str, name: str) -> Slot:
+    entry = (net.inputs if role == "inputs" else net.outputs)[name]
+    slot = Slot(role[:-1], name, entry["channels"], entry["scale"])
+    if role != "targets":
+        return slot
+    if LOSSES[recipe.loss[name]].of_probabilities:  # however the output is drawn
+        return replace(slot, of_probabilities=True, one_class_each=recipe.loss[name] == "softmax_cross_entropy")
+    return replace(slot, range=tuple(entry["range"]))
 
 
 def _check_copy(net: Net, recipe: Recipe, name: str, target: str) -> None:
