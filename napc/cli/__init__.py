@@ -22,6 +22,7 @@ COMMANDS: dict[str, str] = {
     "explain": "Show the kernels that a call launches, and what they use.",
     "tune": "Search for a faster kernel layout on this machine.",
     "bench": "Time a network, beside PyTorch and JAX.",
+    "import": "Turn an ONNX model into a spec and its weights.",
     "export": "Write a network as C or CUDA source, or as an ONNX model.",
     "doctor": "Say which backends work here, and how to get the others.",
 }

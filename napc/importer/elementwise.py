@@ -1,0 +1,255 @@
+"""Operators that work within a cell, and the normalisations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from onnx import TensorProto
+
+from napc.importer.images import common, image_of, whole_layer
+from napc.importer.node import Node, Operator, Value
+from napc.importer.tensors import Tensor, broadcast, per_channel, reshape, settled, whole
+from napc.importer.terms import Constant, Normalized, Term, Unsupported, copy_of, fixed, pointwise
+from napc.importer.values import number
+
+# In a, b and c for the inputs, and {name} for an attribute.
+FORMULAS = {
+    "Abs": "abs(a)",
+    "Add": "a + b",
+    "Ceil": "-(-a // 1)",
+    "Celu": "{alpha} * elu(a / {alpha})",
+    "Cos": "cos(a)",
+    "Div": "a / b",
+    "Elu": "elu(a, {alpha})",
+    "Erf": "erf(a)",
+    "Exp": "exp(a)",
+    "Floor": "a // 1",
+    "HardSigmoid": "clip({alpha} * a + {beta}, 0, 1)",
+    "HardSwish": "a * clip(a / 6 + 0.5, 0, 1)",
+    "LeakyRelu": "leaky_relu(a, {alpha})",
+    "Log": "log(a)",
+    "Mish": "a * tanh(softplus(a))",
+    "Mul": "a * b",
+    "Neg": "-a",
+    "Pow": "a ** b",
+    "PRelu": "leaky_relu(a, b)",
+    "Reciprocal": "1 / a",
+    "Relu": "relu(a)",
+    "Selu": "{gamma} * elu(a, {alpha})",
+    "Sigmoid": "sigmoid(a)",
+    "Sign": "(a > 0) - (a < 0)",
+    "Sin": "sin(a)",
+    "Softplus": "softplus(a)",
+    "Softsign": "a / (1 + abs(a))",
+    "Sqrt": "sqrt(a)",
+    "Sub": "a - b",
+    "Swish": "a * sigmoid(a, {alpha})",
+    "Tanh": "tanh(a)",
+    "ThresholdedRelu": "a if a > {alpha} else 0",
+    "Where": "b if a else c",
+}
+CONDITIONS = {
+    "And": "a * b",
+    "Equal": "a == b",
+    "Greater": "a > b",
+    "GreaterOrEqual": "a >= b",
+    "Less": "a < b",
+    "LessOrEqual": "a <= b",
+    "Not": "not a",
+    "Or": "max(a, b)",
+    "Xor": "a != b",
+}
+_WORDS = {"Add": "sum", "Sub": "difference", "Mul": "product", "Div": "ratio", "Where": "choice"}
+
+
+def apply(formula: str, values: Sequence[Value], label: str, boolean: bool = False) -> Tensor:
+    """A formula of values that are broadcast against each other."""
+    shape = np.broadcast_shapes(*(v.shape if isinstance(v, Tensor) else v.array.shape for v in values))
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    dimensions = broadcast(tensors, len(shape))
+    if dimensions is None:
+        tensors = [settled(tensor) for tensor in tensors]
+        dimensions = broadcast(tensors, len(shape))
+    if dimensions is None:
+        raise Unsupported(f"it broadcasts {' against '.join(str(list(tensor.shape)) for tensor in tensors)}")
+    images = common([tensor.image for tensor in tensors])
+    result = Tensor(images[0], dimensions)
+    for axis in np.flatnonzero(np.not_equal(result.shape, shape)):  # a constant is the larger there
+        if any(factor.axis == "c" for factor in result.factors()) or not result.is_channel_axis(int(axis)):
+            raise Unsupported(f"it broadcasts {list(result.shape)} to {list(shape)}")
+        result = replace(result, dimensions=(*dimensions[:axis], whole("c", shape[axis]), *dimensions[axis + 1 :]))
+
+    terms = (image.term for image in images)
+    arguments = [next(terms) if isinstance(v, Tensor) else per_channel(v, result.dimensions) for v in values]
+    term = pointwise(formula, arguments, label, boolean)
+    count = math.prod(factor.size for factor in result.factors() if factor.axis == "c")
+    return replace(result, image=images[0].showing(term if term.count == count else copy_of(term, count)))
+
+
+def _formula(node: Node) -> Tensor:
+    attributes = {name: number(node.get(name)) for name in ("alpha", "beta", "gamma") if name in node.schema.attributes}
+    formula = FORMULAS[node.kind].format(**attributes).replace("elu(a, 1)", "elu(a)")
+    if node.kind == "Div" and any(isinstance(v, Constant) and v.array.dtype.kind in "iu" for v in node.inputs):
+        raise Unsupported("it divides integers, and napc computes in float32")
+    if node.kind == "Mul" and (faded := _faded(*node.inputs)):
+        return faded
+    return apply(formula, node.inputs, node.label(_WORDS.get(node.kind, node.kind.lower())))
+
+
+def _faded(x: Value, factors: Value) -> Tensor | None:
+    """A product with a fixed number for each row or for each column may be part of the border `fade`."""
+    if not (isinstance(x, Tensor) and x.is_plain and isinstance(factors, Constant)) or factors.learned:
+        return None
+    for axis, shape in enumerate([(x.shape[2], 1), (x.shape[3],)]):
+        if factors.array.shape == shape and len(np.unique(factors.array)) > 1 and factors.array.max() == 1:
+            cells = zip(x.image.axes[axis], factors.array.ravel().tolist(), strict=True)
+            scaled = [cell._replace(factor=cell.factor * factor) for cell, factor in cells]
+            return replace(x, image=x.image.with_axis(axis, scaled))
+    return None
+
+
+def _condition(node: Node) -> Tensor:
+    return apply(CONDITIONS[node.kind], node.inputs, "mask", boolean=True)
+
+
+def _variadic(node: Node) -> Value:
+    formula = {"Max": "max(a, b)", "Min": "min(a, b)"}.get(node.kind, "a + b")
+    label = node.label(node.kind.lower())
+    first = next(value for value in node.inputs if isinstance(value, Tensor))
+    others = list(node.inputs)
+    others.remove(first)
+
+    def step(a: Tensor, b: Value) -> Tensor:
+        # A tie's gradient goes to the first operand, and a flat piece has none.
+        return apply(formula, [b, a] if isinstance(b, Constant) and formula != "a + b" else [a, b], label)
+
+    result = reduce(step, others, first)
+    return apply("a / b", [result, fixed(len(node.inputs))], label) if node.kind == "Mean" else result
+
+
+def _clip(node: Node) -> Tensor:
+    low, high = (np.ravel(node.get(name, bound))[0] for name, bound in (("min", -math.inf), ("max", math.inf)))
+    has_low, has_high = low > -3e38, high < 3e38
+    if has_low and has_high:
+        formula = f"clip(a, {number(min(low, high))}, {number(high)})"
+    elif has_low:
+        formula = f"max(a, {number(low)})"
+    elif has_high:
+        formula = f"min(a, {number(high)})"
+    else:
+        return node.x
+    return apply(formula, [node.x], node.label("clipped"))
+
+
+def _gelu(node: Node) -> Tensor:
+    by_tanh = "0.5 * a * (1 + tanh(sqrt(2 / pi) * (a + 0.044715 * a * a * a)))"
+    return apply(by_tanh if node.get("approximate") == "tanh" else "gelu(a)", [node.x], node.label("gelu"))
+
+
+def cast(x: Tensor, element: int) -> Tensor:
+    if x.image.term.boolean or element in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        return x
+    if element == TensorProto.BOOL:
+        return apply("a != 0", [x], "mask", boolean=True)
+    raise Unsupported(f"it rounds to {TensorProto.DataType.Name(element).lower()}, and napc computes in float32")
+
+
+def _dropout(node: Node) -> Tensor:
+    if node.get("training_mode") and node.get("ratio", 0.5):
+        raise Unsupported("it is in training mode; call the module's eval() before exporting")
+    return node.x
+
+
+def _softmax(node: Node) -> Tensor:
+    x, axis = node.x, node.get("axis") % len(node.x.shape)
+    axes = range(axis, len(x.shape)) if node.schema.since_version < 13 else [axis]
+    if sorted(x.factors(axes)) != list(whole("c", x.image.term.count)):
+        raise Unsupported("it is not over the channels of a cell")
+    if node.kind == "Softmax":
+        return apply("softmax(a)", [x], node.label("softmax"))
+    return apply("a - channel_max(a) - log(channel_sum(exp(a - channel_max(a))))", [x], node.label("log_softmax"))
+
+
+def _normalized(node: Node, x: Tensor, axes: range) -> Tensor:
+    term: Term = x.image.term
+    kept = [f for f in x.factors(range(axes.start)) if f.axis != "n"]
+    channels = [f for f in kept if f.axis == "c"]
+    groups = math.prod(f.size for f in channels)
+    cells_kept = math.prod(f.size for f in kept if f.axis != "c")
+    in_blocks = all(f.stride >= term.count // groups for f in channels)
+    if any(f.axis == "n" for f in x.factors(axes)) or not in_blocks or cells_kept not in (1, math.prod(x.image.extent)):
+        raise Unsupported("it is neither over a group of channels in all cells, nor over the channels of one cell")
+    label, epsilon = node.owner(node.constant("scale") or node.constant("Scale"), "norm"), node.get("epsilon")
+    if cells_kept > 1:
+        (image,) = common([x.image])
+        term = Normalized(term.count, term.scale, label, image.term, groups, "channels", epsilon)
+        return replace(x, image=image.showing(term))
+    term = Normalized(term.count, term.scale, label, whole_layer(x.image), groups, "cells", epsilon)
+    return replace(x, image=image_of(term, x.image.size))
+
+
+def _affine(node: Node, x: Tensor, scale: Constant | None, shift: Constant | None, trailing: int = 0) -> Tensor:
+    """`trailing` dimensions of x follow those of the scale and the shift."""
+    for formula, constant, neutral in (("a * b", scale, 1), ("a + b", shift, 0)):
+        if constant is None:
+            continue
+        # Where a module has no such parameter, exporters make one up.
+        if (constant.array == neutral).all() and constant.origin.startswith("val_"):
+            continue
+        shaped = constant.holding(constant.array.reshape(constant.array.shape + (1,) * trailing))
+        x = apply(formula, [x, shaped], node.owner(scale, "norm"))
+    return x
+
+
+def _instance_normalization(node: Node) -> Tensor:
+    rank = len(node.x.shape)
+    return _affine(
+        node, _normalized(node, node.x, range(2, rank)), node.constant("scale"), node.constant("B"), rank - 2
+    )
+
+
+def _group_normalization(node: Node) -> Tensor:
+    x, groups = node.x, node.get("num_groups")
+    grouped = reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    result = _normalized(node, grouped, range(2, 3))
+    scale, shift = node.constant("scale"), node.constant("bias")
+    if node.schema.since_version < 21:  # one for each group
+        return reshape(_affine(node, result, scale, shift, 1), x.shape)
+    return _affine(node, reshape(result, x.shape), scale, shift, len(x.shape) - 2)
+
+
+def _layer_normalization(node: Node) -> Tensor:
+    rank = len(node.x.shape)
+    result = _normalized(node, node.x, range(node.get("axis") % rank, rank))
+    return _affine(node, result, node.constant("Scale"), node.constant("B"))
+
+
+def _batch_normalization(node: Node) -> Tensor:
+    if node.get("training_mode") or len(node.proto.output) > 1:
+        raise Unsupported("it is in training mode, which mixes examples; call the module's eval() before exporting")
+    scale, shift, mean, variance = (node.constant(formal.name) for formal in node.schema.inputs[1:])
+    assert scale and shift and mean and variance  # the schema requires them
+    gain = scale.array / np.sqrt(variance.array + node.get("epsilon"))
+    shift = shift.holding(shift.array - gain * mean.array)
+    return _affine(node, node.x, scale.holding(gain), shift, len(node.x.shape) - 2)
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys(FORMULAS, _formula),
+    **dict.fromkeys(CONDITIONS, _condition),
+    **dict.fromkeys(["Max", "Mean", "Min", "Sum"], _variadic),
+    "BatchNormalization": _batch_normalization,
+    "Cast": lambda node: cast(node.x, node.get("to")),
+    "Clip": _clip,
+    "Dropout": _dropout,
+    "Gelu": _gelu,
+    "GroupNormalization": _group_normalization,
+    "InstanceNormalization": _instance_normalization,
+    "LayerNormalization": _layer_normalization,
+    "LogSoftmax": _softmax,
+    "Softmax": _softmax,
+}

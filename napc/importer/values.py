@@ -1,0 +1,72 @@
+"""Names and fixed numbers, as a person would write them in a spec."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from napc.importer.terms import Array
+from napc.spec import limits
+
+# Words of the expression language, or of a feature's own parameters.
+_RESERVED = frozenset({"and", "or", "not", "if", "else", "x", "pi", "level", "learn", "initial"})
+_SOBEL = np.outer([1, 2, 1], [-1, 0, 1]) / 8
+
+
+def identifier(text: str, prefix: str) -> str:
+    """`body.0.conv` is body_0_conv, and `0` is the prefix and _0."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII)[: limits.NAME - len(prefix) - 8]
+    return name if re.match(r"_*[A-Za-z]", name) else f"{prefix}_{name.strip('_')}".rstrip("_")
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """The name, numbered if it is taken. It then is."""
+    found = next(n for n in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if n not in taken)
+    taken.add(found)
+    return found
+
+
+def local_name(name: str, taken: set[str]) -> str:
+    """For a projection or a parameter, which expressions use."""
+    return unique(f"{name}_in" if name in _RESERVED else name, taken)
+
+
+def number(value: float) -> float | int:
+    """The shortest number that is the same in float32."""
+    short = float(str(np.float32(value)))
+    return int(short) if short.is_integer() and abs(short) < 1e9 else short
+
+
+def numbers(array: Array) -> Any:
+    """One number if all are equal, else nested lists."""
+    return number(array.flat[0]) if (array == array.flat[0]).all() else _nested(array)
+
+
+def _nested(array: Array) -> Any:
+    return [_nested(item) for item in array] if array.ndim else number(float(array))
+
+
+def fixed_weights(array: Array) -> tuple[Any, bool]:
+    """How to write these, and whether that shows their window. Channel axes along which nothing changes are 1 long."""
+    for axis in range(array.ndim - 2):
+        if (array == array.take([0], axis)).all():
+            array = array.take([0], axis)
+    if math.prod(array.shape[:-2]) > 1:
+        return _nested(array), True
+    taps = array.reshape(array.shape[-2:])
+    if (taps == taps[0, 0]).all():
+        is_mean = taps.size > 1 and taps[0, 0] == np.float32(1 / taps.size)
+        return "mean" if is_mean else number(taps[0, 0]), False
+    rows, columns = taps.shape
+    binomial = np.outer(*([math.comb(n - 1, k) / 2 ** (n - 1) for k in range(n)] for n in taps.shape))
+    stencils = {f"binomial({rows})" if rows == columns else f"binomial({rows}, {columns})": binomial}
+    if taps.shape == (3, 3):
+        stencils |= {"sobel(0)": _SOBEL, "sobel(90)": _SOBEL.T}
+    for name, stencil in stencils.items():
+        factor = number((taps * stencil).sum() / (stencil * stencil).sum())
+        if np.allclose(taps, factor * stencil, rtol=1e-7, atol=0):
+            return name if factor == 1 else f"{factor} * {name}", True
+    return _nested(taps), True

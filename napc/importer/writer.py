@@ -1,0 +1,409 @@
+"""Writes a graph's features as a spec, and its learned constants as that spec's parameters."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from napc.importer.features import Feature, features_of
+from napc.importer.images import layer_shape
+from napc.importer.terms import (
+    Array,
+    Channels,
+    Constant,
+    Given,
+    Graph,
+    Part,
+    Pointwise,
+    Projection,
+    Scale,
+    State,
+    Term,
+    copy_of,
+    parts_of,
+    reachable,
+)
+from napc.importer.values import fixed_weights, identifier, local_name, number, numbers, unique
+from napc.spec.network import Pair
+
+_LAYERS = {1: "full", 2: "half", 4: "quarter", 8: "eighth", 16: "sixteenth"}
+_LARGEST_FIXED = 20_000  # numbers that a buffer may put into the spec's text; a larger one becomes a parameter
+
+
+@dataclass(frozen=True)
+class Written:
+    spec: dict[str, Any]
+    weights: dict[str, Array]
+    names: dict[str, str]  # the spec's, for ONNX's inputs, outputs and random values
+    copied: list[str]  # the model's parameters that have become several
+
+
+def write_spec(graph: Graph, name: str) -> Written:
+    return _Writer(graph).write(name)
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.states: dict[Term, State] = {}  # by the feature that holds each
+        for state in graph.states:
+            needs_copy = isinstance(state.new, Given | Channels) or state.new in self.states
+            self.states[copy_of(state.new) if needs_copy else state.new] = state
+        self.holders: dict[Term, Term] = {state.previous: term for term, state in self.states.items()}
+        copies = {state.new: term for term, state in self.states.items()}
+        self.outputs = {name: self._output(term, copies) for name, term in graph.outputs.items()}
+        self.features = features_of([*self.outputs.values(), *self.states])
+        self.turns = {feature.root: n for n, feature in enumerate(self.features)}
+        used = set(reachable(self.turns)) | set(self.outputs.values())
+        self.given = [*graph.inputs.values(), *(term for term in graph.random.values() if term in used)]
+        self.unit = math.lcm(*(term.scale.denominator for term in [*self.given, *self.turns] if term.scale))
+
+        self.names: dict[Term, str] = {}
+        self.taken: set[str] = set()
+        self.weights: dict[str, Array] = {}
+        self.owners: dict[Hashable, str] = {}  # the first projection with these weights
+        self.uses: dict[str, set[str]] = defaultdict(set)  # the parameters that each initializer has gone into
+        self.old_copies: dict[Term, Term] = {}
+
+    @staticmethod
+    def _output(term: Term, copies: dict[Term, Term]) -> Term:
+        (first, *others) = parts_of(term)
+        if others or (isinstance(first.term, Given) and first.term.kind != "input"):
+            return copies.get(term) or copy_of(term)
+        return term
+
+    def write(self, name: str) -> Written:
+        graph, taken = self.graph, self.taken
+        names = {name: unique(identifier(name, "input"), taken) for name in graph.inputs}
+        self.names |= {term: names[name] for name, term in graph.inputs.items()}
+        names |= {name: unique(identifier(name, "output"), taken) for name in self.outputs}
+        for term, state in self.states.items():
+            if isinstance(state.initial, Given):
+                self.names[term] = unique(f"{self.names[state.initial]}_t", taken)
+        for output, term in self.outputs.items():
+            self.names.setdefault(term, names[output])
+        for term in self.given:
+            if term not in self.names:
+                self.names[term] = unique(identifier(term.label, "noise"), taken)
+        names |= {name: self.names[term] for name, term in graph.random.items() if term in self.names}
+        for feature in self.features:
+            if feature.root not in self.names:
+                self.names[feature.root] = unique(identifier(self._label(feature), "module"), taken)
+
+        entries: dict[Term, dict[str, Any]] = {term: self._given(term) for term in self.given}
+        computed = {feature.root: _FeatureWriter(self, feature).write() for feature in self.features}
+        for previous, copy in self.old_copies.items():  # before any state is replaced
+            old = {"old": self.source(Part(self.holders[previous], 0, copy.count), copy)}
+            entries[copy] = self.head(copy) | {"projections": old}
+        entries |= computed
+
+        scales = sorted({term.scale for term in entries}, key=lambda scale: scale or math.inf)
+        listed = [term for scale in scales for term in entries if term.scale == scale]
+        height, width = (side * self.unit for side in graph.size)
+        spec = {
+            "napc": 1,
+            "name": name,
+            "size": {"height": height, "width": width},
+            "steps": graph.steps,
+            "layers": [
+                {
+                    "name": self.layer(scale),
+                    "scale": int(scale * self.unit) if scale else "global",
+                    "features": [entries[term] for term in listed if term.scale == scale],
+                }
+                for scale in scales
+            ],
+        }
+        order = [term for term in entries if not isinstance(term, Given)]
+        if order != [term for term in listed if not isinstance(term, Given)]:
+            spec["order"] = self._order(order)
+        spec["outputs"] = {names[name]: self.source(parts_of(term)[0], None) for name, term in self.outputs.items()}
+        return Written(spec, self.weights, names, [origin for origin, uses in self.uses.items() if len(uses) > 1])
+
+    def _label(self, feature: Feature) -> str:
+        """After its module with weights, if it has one."""
+        stack = [feature.combine]
+        while stack:
+            term = stack.pop(0)
+            if term is feature.root or term not in self.turns:
+                if isinstance(term, Projection) and isinstance(term.weights, Constant) and term.weights.learned:
+                    return term.label
+                if isinstance(term, Pointwise):
+                    stack += term.operands
+        if isinstance(feature.combine, Projection) and feature.combine not in self.turns:
+            return feature.combine.label
+        return (feature.normalize or feature.transfer).label
+
+    def _order(self, terms: list[Term]) -> list[str]:
+        order = []
+        for scale, group in groupby(terms, lambda term: term.scale):
+            run = list(group)
+            is_layer = len(run) == sum(term.scale == scale for term in terms)
+            order += [self.layer(scale)] if is_layer else [self.path(term) for term in run]
+        return order
+
+    def _given(self, term: Given) -> dict[str, Any]:
+        role = {"input": True} if term.kind == "input" else {"random": term.kind}
+        return {"name": self.names[term]} | role | self.head(term)
+
+    def head(self, term: Term) -> dict[str, Any]:
+        return {"name": self.names[term], "count": term.count} if term.count > 1 else {"name": self.names[term]}
+
+    def layer(self, scale: Scale) -> str:
+        if scale is None:
+            return "whole"
+        return _LAYERS.get(int(scale * self.unit), f"scale_{scale * self.unit}")
+
+    def path(self, term: Term) -> str:
+        return f"{self.layer(term.scale)}.{self.names[term]}"
+
+    def source(self, part: Part, reader: Term | None) -> str:
+        term = part.term
+        text = self.names[term] if reader and reader.scale == term.scale else self.path(term)
+        if part.stop - part.start == term.count:
+            return text
+        return f"{text}[{part.start}]" if part.stop == part.start + 1 else f"{text}[{part.start}:{part.stop}]"
+
+    def sources(self, term: Term, reader: Term) -> dict[str, Any]:
+        """`from` and `access`. By default, a state's old value is found only until its feature's turn."""
+        parts = parts_of(term)
+        replaced = [
+            p for p in parts if p.term in self.holders and self.turns[self.holders[p.term]] < self.turns[reader]
+        ]
+        buffered = bool(replaced) and all(part.term in self.holders for part in parts)
+        texts = []
+        for part in parts:
+            if part in replaced and not buffered:
+                texts.append(self.source(part._replace(term=self._old_copy(part.term)), reader))
+            else:
+                texts.append(self.source(part._replace(term=self.holders.get(part.term, part.term)), reader))
+        found = {"from": texts if len(texts) > 1 else texts[0]}
+        return found | {"access": "buffered"} if buffered else found
+
+    def mask(self, term: Term, reader: Term) -> str:
+        (part,) = parts_of(term)
+        return self.source(part._replace(term=self._old_copy(part.term)) if part.term in self.holders else part, reader)
+
+    def _old_copy(self, previous: Term) -> Term:
+        if previous not in self.old_copies:
+            copy = self.old_copies[previous] = copy_of(previous)
+            self.names[copy] = unique(f"old_{self.names[self.holders[previous]]}", self.taken)
+        return self.old_copies[previous]
+
+    def value(self, constant: Constant, name: str, shape: tuple[int, ...]) -> Any:
+        """A learned constant becomes the parameter of this name."""
+        if not constant.learned and constant.array.size <= _LARGEST_FIXED:
+            return numbers(constant.array)
+        self.weights[name] = np.ascontiguousarray(np.broadcast_to(constant.array, shape), np.float32)
+        if constant.origin:
+            self.uses[constant.origin].add(name)
+        return "learn"
+
+
+class _FeatureWriter:
+    def __init__(self, writer: _Writer, feature: Feature) -> None:
+        self.writer, self.feature, self.root = writer, feature, feature.root
+        self.path = writer.path(feature.root)
+        self.taken = {"bias"}
+        self.names: dict[Hashable, str] = {}
+        self.projections: dict[str, Any] = {}
+        self.parameters: dict[str, Any] = {}
+        self.with_bias: Term | None = None  # the projection whose bias is the feature's
+
+    def write(self) -> dict[str, Any]:
+        writer, feature, count = self.writer, self.feature, self.root.count
+        entry = writer.head(self.root)
+        if state := writer.states.get(self.root):
+            if isinstance(state.initial, Given):
+                entry["initial"] = {"from": writer.names[state.initial]}
+            elif not state.initial.is_fixed_at(0):
+                entry["initial"] = writer.value(state.initial, f"{self.path}.initial", (count,))
+        if feature.mask:
+            entry["where"] = writer.mask(feature.mask, self.root)
+
+        summands = self._summands(feature.combine)
+        if bias := self._take_bias(summands):
+            entry["bias"] = writer.value(bias, f"{self.path}.bias", (count,))
+        trees = [self._tree(summand, None) for summand in summands]
+        combine = trees[0]
+        for tree in trees[1:]:
+            combine = ast.BinOp(combine, ast.Add(), tree)
+        if sorted(map(ast.unparse, trees)) != sorted(self.projections):
+            entry["combine"] = ast.unparse(combine)
+        if how := feature.normalize:
+            options = {"groups": how.groups, "over": how.over, "epsilon": number(how.epsilon)}
+            defaults = {"groups": 1, "over": "cells", "epsilon": 1e-5}
+            entry["normalize"] = {key: value for key, value in options.items() if value != defaults[key]} or True
+        if feature.transfer is not feature.x:
+            transfer = ast.unparse(self._tree(feature.transfer, feature.x))
+            if transfer != "x":
+                entry["transfer"] = re.sub(r"^(\w+)\(x\)$", r"\1", transfer)
+        if self.parameters:
+            entry["parameters"] = self.parameters
+        return entry | {"projections": self.projections}
+
+    def _is_inlined(self, term: Term | Constant) -> bool:
+        return term is self.root or (isinstance(term, Pointwise | Projection) and term not in self.writer.turns)
+
+    def _summands(self, term: Term | Constant) -> list[Term | Constant]:
+        if isinstance(term, Pointwise) and term.formula == "a + b" and self._is_inlined(term):
+            return [summand for argument in term.arguments for summand in self._summands(argument)]
+        return [term]
+
+    def _take_bias(self, summands: list[Term | Constant]) -> Constant | None:
+        """A constant among them, or else the bias of a projection that is added and has no other use."""
+        for summand in summands:
+            if isinstance(summand, Constant):
+                summands.remove(summand)
+                return summand
+        for term in summands:
+            if isinstance(term, Projection) and self._is_inlined(term) and term.bias and term.bias.array.ndim == 1:
+                others = [other for other in summands if other is not term and isinstance(other, Term)]
+                if len(others) == len(summands) - 1 and term not in reachable(others):
+                    self.with_bias = term
+                    return term.bias
+        return None
+
+    def _tree(self, term: Term | Constant, x: Term | None, word: str = "factor") -> ast.expr:
+        if term is x:
+            return ast.Name("x")
+        if isinstance(term, Constant):
+            if term.array.size == 1 and not term.learned:
+                return ast.parse(str(numbers(term.array)), mode="eval").body
+            return ast.Name(self._parameter(term, word))
+        if isinstance(term, Projection) and self._is_inlined(term):
+            return self._projection(term)
+        if not (isinstance(term, Pointwise) and self._is_inlined(term)):
+            return ast.Name(self._copy(term))
+        word = {"a * b": "scale", "a + b": "shift", "a - b": "shift", "leaky_relu(a, b)": "slope"}.get(
+            term.formula, word
+        )
+        arguments = dict(zip("abc", (self._tree(argument, x, word) for argument in term.arguments), strict=False))
+
+        class Substitute(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.expr:
+                return arguments.get(node.id, node)
+
+        tree: ast.expr = Substitute().visit(ast.parse(term.formula, mode="eval").body)
+        return tree
+
+    def _parameter(self, constant: Constant, word: str) -> str:
+        if constant not in self.names:
+            name = self.names[constant] = local_name(word, self.taken)
+            self.parameters[name] = self.writer.value(constant, f"{self.path}.{name}", (self.root.count,))
+        return self.names[constant]
+
+    def _source_name(self, term: Term) -> str:
+        first = parts_of(term)[0].term
+        return (
+            "old"
+            if self.writer.holders.get(first) is self.root
+            else self.writer.names[self.writer.holders.get(first, first)]
+        )
+
+    def _copy(self, term: Term) -> str:
+        key = parts_of(term)
+        if key not in self.names:
+            name = self.names[key] = local_name(self._source_name(term), self.taken)
+            entry = self.writer.sources(term, self.root)
+            self.projections[name] = entry["from"] if len(entry) == 1 else entry | self._copying(term)
+        return self.names[key]
+
+    def _copying(self, source: Term) -> dict[str, Any]:
+        return {"channelwise": True, "weights": 1} if source.count > 1 else {"weights": 1}
+
+    def _projection(self, p: Projection) -> ast.expr:
+        is_backward = _ratio(p.source.scale, p.scale) > 1
+        if p not in self.names:
+            if p.weights == "copy" and p.offset == (0, 0) and _ratio(p.scale, p.source.scale) <= 1:
+                return ast.Name(self._copy(p.source))
+            name = self.names[p] = local_name(self._word(p), self.taken)
+            entry = self.writer.sources(p.source, self.root) | self._weights(p, f"{self.path}.{name}")
+            if p.bias and p is not self.with_bias and not (is_backward and p.bias.array.ndim == 1):
+                entry["bias"] = self.writer.value(p.bias, f"{self.path}.{name}.bias", p.bias.array.shape)
+            self.projections[name] = entry
+        if p.bias and p is not self.with_bias and is_backward and p.bias.array.ndim == 1:  # one for all phases
+            return ast.BinOp(ast.Name(self.names[p]), ast.Add(), ast.Name(self._parameter(p.bias, "shift")))
+        return ast.Name(self.names[p])
+
+    def _word(self, p: Projection) -> str:
+        if isinstance(p.weights, str):
+            return self._source_name(p.source) if p.weights == "copy" else f"{self._source_name(p.source)}_{p.weights}"
+        if not p.weights.learned:
+            return "filter"
+        if identifier(p.label, "module") == self.writer.names[self.root]:
+            return "linear" if p.scale is None else "conv"
+        last = p.label.rpartition(".")[2]
+        return identifier(p.label if last.isdigit() else last, "module")
+
+    def _weights(self, p: Projection, path: str) -> dict[str, Any]:
+        """The keys that say which cells and channels it reads, and with which weights."""
+        entry: dict[str, Any] = {}
+        stride = self._stride(p)
+        window, shows_window = p.window or stride, False
+        if isinstance(p.weights, str):
+            if p.weights == "bilinear":
+                return {"weights": "bilinear"}
+            entry = {"pool": "max"} if p.weights == "max" else {"weights": "mean" if p.weights == "mean" else 1}
+            if p.count > 1:
+                entry = {"channelwise": True} | entry
+        else:
+            array = p.weights.array
+            if p.groups == p.count == p.source.count > 1:
+                entry["channelwise"] = True
+            elif p.groups > 1:
+                entry["groups"] = p.groups
+            literal, shows_window = (None, False) if p.weights.learned else fixed_weights(array)
+            if not p.weights.learned and np.size(literal) <= _LARGEST_FIXED:
+                entry["weights"] = literal
+                if np.ndim(literal) in (0, 2) and min(array.shape[-4:-2]) > 1:
+                    entry["channelwise"] = False
+            elif (owner := self._owner(p.weights, path)) != path:
+                entry["weights"] = f"same({owner})"
+            else:
+                self.writer.value(Constant(array, True, p.weights.origin), f"{path}.weights", array.shape)
+                shows_window = False
+        is_tied_mean = isinstance(p.weights, str) and p.window and p.scale is None and p.source.scale is not None
+        if (window != stride and not shows_window) or is_tied_mean:
+            entry["window"] = _pair(window)
+        if p.dilation != (1, 1):
+            entry["dilation"] = _pair(p.dilation)
+        centred = tuple((stride[a] - (window[a] - 1) * p.dilation[a] - 1) // 2 for a in (0, 1))
+        if p.offset != centred:
+            entry["offset"] = _pair(p.offset)
+        if p.border != 0:
+            entry["border"] = p.border if isinstance(p.border, str) else number(p.border)
+        return entry
+
+    def _stride(self, p: Projection) -> Pair:
+        if p.scale is None:
+            return layer_shape(self.writer.graph.size, p.source.scale)
+        ratio = max(int(_ratio(p.scale, p.source.scale)), 1)
+        return ratio, ratio
+
+    def _owner(self, weights: Constant, path: str) -> str:
+        """The first projection with these weights. Exporters merge equal arrays, such as two that start at zero."""
+        array = weights.array
+        if not weights.origin or (array == array.flat[0]).all():
+            return path
+        return self.writer.owners.setdefault((weights.origin, array.shape, array.tobytes()), path)
+
+
+def _ratio(a: Scale, b: Scale) -> Fraction | float:
+    """How many times coarser `a` is."""
+    if a is None or b is None:
+        return 1 if a == b else math.inf if a is None else 0
+    return a / b
+
+
+def _pair(pair: Pair) -> int | list[int]:
+    return int(pair[0]) if pair[0] == pair[1] else [int(pair[0]), int(pair[1])]
