@@ -14,7 +14,7 @@ from napc.show import panels
 from napc.show.activity import Activities
 from napc.show.panels import Scale
 from napc.show.pyramid import draw_pyramid
-from napc.show.recording import Recording, Trace, probed, record, spread
+from napc.show.recording import Recording, Trace, probed, record, reference_is_quicker, spread
 from napc.show.weights import draw_weights, footprints
 from napc.spec import initial_parameters, load_network
 from plans import one_layer
@@ -151,6 +151,27 @@ def test_a_picture_gives_every_view(adder):
     assert shows(opened(written[1]), panels.tile(image, Scale(0, 1), 110))
     assert shows_text(opened(written[2]), "adder: projections at step 2 of 2", size=19, bold=True)
     assert shows_text(opened(written[3]), "0.25", panels.FAINT, 12)
+
+
+def test_a_small_picture_needs_no_compiler_and_gives_the_kernels_values(adder, monkeypatch):
+    succeed("show", adder, "noise.png", "--view", "activity", "-o", "kernels.png", "--backend", "cpu")
+    monkeypatch.setenv("CC", "absent")
+    succeed("show", adder, "noise.png", "--view", "activity", "-o", "numpy.png")
+    assert np.abs(opened("numpy.png").astype(int) - opened("kernels.png")).max() <= 1
+    assert not reference_is_quicker(load_network("contrast_norm"), 1920 * 1080, 15)
+
+
+def test_each_page_is_drawn(adder):
+    Image.new("L", (4, 4)).save("a.tif", save_all=True, append_images=[Image.new("L", (4, 4), 255)])
+    written = succeed("show", adder, "a.tif", "--view", "activity", "-o", "out/").split()
+    assert written == ["out/a-1.png", "out/a-2.png"]
+    assert [shows(opened(path), panels.framed(panels.blank(110, 110, "black"), 0)) for path in written] == [True, False]
+
+
+def test_a_plot_has_its_curve_at_the_right_height():
+    panel = panels.plot([(np.array([1.0, 1.0, np.nan]), "#ff0000"), (np.array([0.5] * 3), "#0000ff")], 220, 110)
+    red, blue = (np.nonzero((panel == colour).all(axis=2))[0].mean() for colour in ([255, 0, 0], [0, 0, 255]))
+    assert (88 - red) / (88 - blue) == pytest.approx(2, abs=0.1)  # the axis is at row 88
 
 
 def test_a_gif_plays_the_steps(adder):

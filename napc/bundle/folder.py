@@ -20,18 +20,20 @@ from numpy.typing import NDArray
 
 from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, checksum, source_file
 from napc_runtime.errors import ArgumentError, BundleError
+from napc_runtime.files import replacing
 from napc_runtime.parameters import Parameters
 
 
 class Written(NamedTuple):
     manifest: Mapping[str, Any]
-    set_aside: Path | None  # where the folder's earlier weights are now, if others took their place
+    set_aside: Mapping[Path, Path]  # where earlier weights and edited files are now, if others took their place
 
 
-def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None) -> Written:
+def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None, overwrite: bool = False) -> Written:
     """Makes `folder`, or replaces the bundle in it whole. The same arguments give the same bytes.
 
-    Only generated files are ever dropped. Without `weights`, those already in the folder stay in use.
+    Only generated files are ever dropped, and edited ones only with `overwrite`. Without `weights`, those already
+    in the folder stay in use.
     """
     try:
         place = folder.resolve()
@@ -48,29 +50,29 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None) -> W
                 raise BundleError(f"{error}; move that file away, or pass --weights") from None
         manifest, files = _contents(bundle, trained=bool(weights or earlier))
 
-        aside = None
+        replaced = sorted({*generated, *files})
+        kept = [] if overwrite else [name for name in replaced if _is_edited(folder, name, generated, files)]
         if weights and earlier and earlier.exists() and filecmp.cmp(weights, earlier, shallow=False):
             weights = None
         elif weights and earlier:
-            names = (earlier.with_suffix(f".old{n}.safetensors") for n in count(1))
-            aside = next(name for name in names if not os.path.lexists(name))
+            kept.append(WEIGHTS)
+        aside = {name: _free_name(folder, name) for name in kept}
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".napc-", dir=place.parent) as scratch:
             new = Path(scratch, "new")
             if place.exists():
-                _copy_except(place, new, {*generated, *files})
-            if aside:
-                (new / WEIGHTS).rename(new / aside.name)
+                _copy_except(place, new, {*replaced} - {*kept})
+            for name, other in aside.items():
+                (new / name).rename(new / other)
             if weights:
-                new.mkdir(exist_ok=True)
-                shutil.copy(weights, new / WEIGHTS)  # as private as the original
-            for name, content in files.items():
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                (new / name).write_bytes(content)
+                files[WEIGHTS] = weights.read_bytes()
+            _fill(new, files, folder)
+            if weights:
+                shutil.copymode(weights, new / WEIGHTS)  # as private as the original
             _swap(new, place, Path(scratch, "old"))
     except OSError as error:
         raise ArgumentError(f"cannot write the bundle {folder}: {error.strerror or error}") from None
-    return Written(manifest, aside)
+    return Written(manifest, {folder / name: folder / other for name, other in aside.items()})
 
 
 def check_weights(bundle: Bundle, weights: Path) -> None:
@@ -105,18 +107,50 @@ def _npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     return content.getvalue()
 
 
-def _generated_files(folder: Path) -> Collection[str]:
-    """What an earlier compilation wrote here. Refuses a folder that is neither empty nor a bundle."""
+def _generated_files(folder: Path) -> Mapping[str, str]:
+    """The checksums of what an earlier compilation wrote here. Refuses a folder that is neither empty nor a bundle."""
     if not folder.exists() or not any(folder.iterdir()):
-        return ()
+        return {}
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(content := (folder / MANIFEST).read_bytes())
         if manifest["plans"] and TABLES in manifest["files"]:
-            return [*map(str, manifest["files"])]
+            sums = {name: found for name, found in dict(manifest["files"]).items() if _lies_inside(name)}
+            if manifest.pop("checksum", None) == checksum(manifest):
+                sums[MANIFEST] = checksum(content)
+            return sums
     # Compiling again is the cure for a damaged manifest, so the other files must be enough to tell.
     if (folder / TABLES).exists() and any(folder.glob(source_file("cpu", "run_*"))):
-        return ()
+        return {}
     raise ArgumentError(f"{folder} holds other files and is not a bundle; name a new or an empty folder")
+
+
+def _lies_inside(name: str) -> bool:
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _is_edited(folder: Path, name: str, generated: Mapping[str, str], files: Mapping[str, bytes]) -> bool:
+    """Whether something is there that neither the earlier compilation wrote, nor this one would."""
+    path = folder / name
+    if not path.is_file():
+        return os.path.lexists(path)
+    return checksum(path.read_bytes()) not in (generated.get(name), checksum(files.get(name, b"")))
+
+
+def _free_name(folder: Path, name: str) -> str:
+    path = Path(name)
+    names = (str(path.with_suffix(f".old{n}{path.suffix}")) for n in count(1))
+    return next(other for other in names if not os.path.lexists(folder / other))
+
+
+def _fill(new: Path, files: Mapping[str, bytes], folder: Path) -> None:
+    try:
+        for name, content in files.items():
+            if (new / name).parent.is_symlink():  # a write would go through to the earlier files
+                raise ArgumentError(f"{folder / Path(name).parent} is a link; move it away")
+            with replacing(new / name) as file:
+                file.write(content)
+    except ArgumentError as error:
+        raise ArgumentError(str(error).replace(str(new), str(folder))) from None
 
 
 def _copy_except(source: Path, copy: Path, left: Collection[str]) -> None:

@@ -4,13 +4,14 @@ import gc
 import keyword
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import napc
-from napc.cli.terminal import one_line, plain_output
+from napc.cli.terminal import one_line, plain_output, showing_builds
 
 # Each with its line in `napc --help`.
 COMMANDS: dict[str, str] = {
@@ -28,15 +29,23 @@ COMMANDS: dict[str, str] = {
 }
 
 BAD_INPUT = 2
+_SILENT_BUILDERS = (
+    "run",
+    "show",
+    "explain",
+    "doctor",
+    "import",
+)  # the others build nothing, or show their own progress
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. The exit status is 0, 2 after bad input, or 130 after Ctrl-C."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     gc.set_threshold(100_000)  # at the default, collecting among the imports takes a tenth of a short command
-    with plain_output():
+    called = next((word for word in words if not word.startswith("-")), None)
+    with plain_output(), showing_builds() if called in _SILENT_BUILDERS else nullcontext():
         try:
-            _application(next((word for word in words if not word.startswith("-")), None))(words, "napc")
+            _application(called)(words, "napc")
         except SystemExit as done:  # Typer always ends this way
             return int(done.code or 0)
         except KeyboardInterrupt:

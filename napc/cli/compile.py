@@ -15,12 +15,14 @@ from napc.bundle.manifest import make_bundle
 from napc.cli import options
 from napc.cli.options import counted
 from napc.spec import Network, find_weights, initial_parameters, shipped_weights
+from napc.spec.network import Feature
 from napc_runtime import BundleError
 from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, source_file
 
 Folder = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="DIR", help="The bundle's folder; by default build/NAME.")
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Drop generated files that have been edited.")]
 
 
 def compile(
@@ -30,23 +32,25 @@ def compile(
     settings: options.Constants = None,
     layout: options.LayoutFile = None,
     seed: options.Seed = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Writes a bundle: a folder with the network's CUDA and C kernels, forward and backward, and its weights.
 
     This needs neither a GPU nor a C compiler. An earlier bundle in the folder is replaced, but its weights
-    and any files that you added are kept.
+    and any files that you added or edited are kept.
     """
     network = options.read_network(spec, settings)
     folder = out or Path("build", network.name)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
-    manifest, set_aside = write_bundle(bundle, folder, chosen)
+    manifest, set_aside = write_bundle(bundle, folder, chosen, overwrite)
 
     print(options.summarise(network))
     _print_table([("layer", "cells", "parameters", "features"), *_layers(network)])
     _print_table([(f"{folder}/", "size", "holds"), *_files(manifest, folder, chosen)])
-    if set_aside:
-        print(f"\nThe weights that were there before are now {set_aside}.")
+    for before, now in set_aside.items():
+        what = "The weights that were there before are" if before.name == WEIGHTS else f"The edited {before} is"
+        print(f"\n{what} now {now}.")
     if network.parameters and not manifest["trained"]:
         print("\nThe bundle has no weights yet: run `napc train`, then compile again with --weights.")
 
@@ -72,8 +76,13 @@ def _layers(network: Network) -> Iterator[tuple[str, ...]]:
             layer.name,
             f"{columns}x{rows}" if layer.scale else "global",
             f"{sum(math.prod(parameter.shape) for parameter in own):,}",
-            ", ".join(f.name.partition(".")[2] + f" ({f.count})" * (f.count > 1) for f in features),
+            ", ".join(map(_with_count, features)),
         )
+
+
+def _with_count(feature: Feature) -> str:
+    name = feature.name.partition(".")[2]
+    return f"{name} ({feature.count})" if feature.count > 1 else name
 
 
 def _files(manifest: Mapping[str, Any], folder: Path, weights: Path | None) -> Iterator[tuple[str, ...]]:

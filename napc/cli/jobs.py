@@ -13,7 +13,7 @@ from typing import NamedTuple
 from napc.cli.folders import Extent, extent_of, names_a_picture, pictures_in
 from napc.images import has_pages, written_by_napc
 from napc_runtime import ArgumentError
-from napc_runtime.arguments import unknown
+from napc_runtime.arguments import Described, unknown
 from napc_runtime.files import check_replaceable
 
 
@@ -31,17 +31,17 @@ class Job(NamedTuple):
 
 def plan_jobs(
     words: Sequence[str],
-    inputs: Sequence[str],
+    inputs: Mapping[str, Described],
     outputs: Sequence[str],
     frames: int,
     out: str,
     suffix: str,
     overwrite: bool,
-    optional: Sequence[str] = (),
+    number_pages: bool = False,
 ) -> list[Job]:
-    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder. The `optional`
-    inputs take a picture only if one is given by their name."""
-    named, place = _by_input(words, inputs, optional), Path(out)
+    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder. Pages share a
+    file where its format has pages, unless `number_pages`."""
+    named, place = _by_input(words, inputs), Path(out)
     files = {name: _expand(paths, place) for name, paths in named.items()}
     lead = max(files, key=lambda name: len(files[name]), default=None)
     groups = _group(files, lead) if lead else [{}]
@@ -63,7 +63,7 @@ def plan_jobs(
     # Reading a file of no extent will say what is wrong with it.
     known = {path: extent_of(path) or Extent(1, 0) for paths in files.values() for path in paths}
     extents = [max((known[path] for path in group.values()), default=Extent(1, 0)) for group in groups]
-    is_paged = has_pages(folder / f"{stems[0]}{suffix}")
+    is_paged = has_pages(folder / f"{stems[0]}{suffix}") and not number_pages
     endings = [_endings(outputs, frames, extent.pages, is_paged, suffix) for extent in extents]
     jobs = [
         Job(group, extent, {result: folder / f"{stem}{ending}" for result, ending in own.items()})
@@ -92,28 +92,32 @@ def _endings(outputs: Sequence[str], frames: int, pages: int, is_paged: bool, su
     return endings
 
 
-def _by_input(words: Sequence[str], inputs: Sequence[str], optional: Sequence[str]) -> dict[str, list[Path]]:
+def _by_input(words: Sequence[str], inputs: Mapping[str, Described]) -> dict[str, list[Path]]:
+    """A random or optional input may go without, but some input has to bring the size."""
+    fixed = [name for name, described in inputs.items() if not described["random"]]
+    required = [name for name in fixed if not inputs[name]["optional"]]
+    usual = required or fixed
+    usage = " ".join(f"{name}=PICTURE" for name in usual) if len(usual) > 1 else "a picture or a folder"
     named: dict[str, list[Path]] = {name: [] for name in inputs}
-    usage = " ".join(f"{name}=PICTURE" for name in inputs) if len(inputs) > 1 else "a picture or a folder"
     for word in words:
         name, equals, path = word.partition("=")
         if equals and name.isidentifier() and not os.path.lexists(word):
-            if name not in named and name not in optional:
-                raise ArgumentError(f"{word}: {unknown('input', name, [*inputs, *optional])}")
+            if name not in named:
+                raise ArgumentError(f"{word}: {unknown('input', name, inputs)}")
             if not path:
                 raise ArgumentError(f"{word}: the picture is missing after the equals sign")
             # A shell does not always expand a tilde after an equals sign.
-            named.setdefault(name, []).append(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on ~nobody)
-        elif not inputs:
+            named[name].append(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on ~nobody)
+        elif not usual:
             raise ArgumentError(f"{word}: the network has no input; pass no picture")
-        elif len(inputs) > 1:
-            raise ArgumentError(f"{word}: the network has {len(inputs)} inputs, so name each: {usage}")
+        elif len(usual) > 1:
+            raise ArgumentError(f"{word}: the network has {len(usual)} inputs, so name each: {usage}")
         else:
-            named[inputs[0]].append(Path(word))
-    for name, paths in named.items():
-        if not paths:
+            named[usual[0]].append(Path(word))
+    for name in required if words else usual:
+        if not named[name]:
             raise ArgumentError(f'input "{name}" has no picture; pass {usage}')
-    return named
+    return {name: paths for name, paths in named.items() if paths}
 
 
 def _expand(paths: Iterable[Path], results: Path) -> list[Path]:

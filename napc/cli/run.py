@@ -65,6 +65,7 @@ def run(
     overwrite: options.Overwrite = False,
     weights: options.Weights = None,
     steps: options.Steps = None,
+    seed: options.Seed = 0,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
     settings: options.Constants = None,
@@ -94,11 +95,11 @@ def run(
         raise ArgumentError("--rgba draws an output of four channels, and there is none; leave it out")
 
     frames = (steps or net.steps) if every_step else 1
-    jobs = plan_jobs(pictures or (), list(net.inputs), wanted, frames, out, f".{kind}", overwrite)
+    jobs = plan_jobs(pictures or (), net.inputs, wanted, frames, out, f".{kind}", overwrite)
     encoding = Encoding(int(bits) if bits else None, rgba)
     check_format(next(iter(jobs[0].results.values())), encoding)
     with progress(net.name, sum(job.extent.pages for job in jobs)) as advance:
-        runner = _Runner(net, partial(net.run, steps=steps, every_step=every_step), encoding, advance)
+        runner = _Runner(net, partial(net.run, steps=steps, every_step=every_step, seed=seed), encoding, advance)
         failed = 0
         for faults in _process_all(runner, jobs) if len(jobs) > 1 else [runner.process(jobs[0])]:
             failed += bool(faults)

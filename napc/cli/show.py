@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,7 @@ from napc.cli.inputs import open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
 from napc.cli.terminal import one_line
 from napc.images import write_frames
+from napc.ir.lower import optional_inputs
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import unknown
@@ -67,7 +69,7 @@ def show(
 
     Several views go to several files, such as OUT-activity.png. A .gif file plays the steps.
     """
-    from napc.show.recording import probed
+    from napc.show.recording import probed, reference_is_quicker
 
     network = options.read_network(spec, settings)
     if out is None or not (pictures or os.path.splitext(out)[1]):  # noqa: PTH122 (Path's drops the slash of v1.2/)
@@ -75,11 +77,22 @@ def show(
         out = str(Path(out or "build", f"{network.name}.png"))
     wanted = _views(views, bool(pictures), weights is not None, Path(out).suffix.lower() == ".gif")
     features = _features(network, only)
-    jobs = plan_jobs(pictures or (), list(network.inputs) if pictures else [], wanted, 1, out, ".png", overwrite)
-    file = options.choose_weights(spec, weights)
-    net = napc.compile(probed(network, features, View.PROJECTIONS in wanted), backend, file, seed=seed)
+    inputs = _described_inputs(network) if pictures else {}
+    jobs = plan_jobs(pictures or (), inputs, wanted, 1, out, ".png", overwrite, number_pages=True)
+    left_out = {feature.name for name, feature in network.inputs.items() if name not in jobs[0].pictures}
+    watched = probed(
+        network, [name for name in features if name not in left_out] or features, View.PROJECTIONS in wanted
+    )
+    net = napc.compile(watched, "reference", options.choose_weights(spec, weights), seed=seed)
+    steps = steps or network.steps
+    if backend == "auto" and reference_is_quicker(watched, _pixels(network, jobs), steps):
+        backend = "reference"
+    untrained = net.parameters.untrained
+    if backend != "reference":
+        net = napc.compile(watched, backend, net.parameters)
+    title = f"{network.name} (untrained)" if untrained else network.name
     for job in jobs:
-        for path, frames in _draw(network, net, features, job, steps or network.steps):
+        for path, frames in _draw(network, net, features, job, steps, seed, title):
             write_frames(path, frames)
             print(one_line(path))
 
@@ -88,7 +101,7 @@ def _views(asked: list[View] | None, has_picture: bool, has_weights: bool, anima
     if not asked:
         if has_picture:
             return list(_OF_A_PICTURE if animated else View)
-        return [View.PYRAMID, *[View.WEIGHTS] * has_weights]
+        return [View.PYRAMID, View.WEIGHTS] if has_weights else [View.PYRAMID]
     for view in asked:
         if view in _OF_A_PICTURE and not has_picture:
             raise ArgumentError(f"--view {view} runs the network; pass a picture after the spec")
@@ -106,24 +119,41 @@ def _features(network: Network, patterns: list[str] | None) -> list[str]:
     return [name for name in network.features if name in chosen]
 
 
-def _draw(network: Network, net: Net, features: list[str], job: Job, steps: int) -> Iterator[tuple[Path, list[Panel]]]:
+def _described_inputs(network: Network) -> dict[str, dict[str, bool]]:
+    optional, inputs = optional_inputs(network), network.inputs | network.random_inputs
+    return {name: {"optional": name in optional, "random": bool(each.random)} for name, each in inputs.items()}
+
+
+def _pixels(network: Network, jobs: list[Job]) -> int:
+    """At most so many cells of scale 1 are computed in a step, over all pictures."""
+    coarsest = max(feature.scale or 1 for feature in network.inputs.values())
+    usual = network.size[0] * network.size[1]  # which a global input does not change
+    return sum(max(job.extent.pixels * coarsest**2, usual) * job.extent.pages for job in jobs)
+
+
+def _draw(
+    network: Network, net: Net, features: list[str], job: Job, steps: int, seed: int, title: str
+) -> Iterator[tuple[Path, list[Panel]]]:
     from napc.show.activity import Activities
     from napc.show.pyramid import draw_pyramid
     from napc.show.recording import record
     from napc.show.weights import draw_weights
 
-    title = network.name + " (untrained)" * net.parameters.untrained
-    if any(view in _OF_A_PICTURE for view, _, _ in job.results):
+    @lru_cache(1)
+    def activities(page: int) -> Activities:
         with open_inputs(job) as pictures:
-            inputs, _ = read_inputs(net, pictures, 0)
-        activities = Activities(network, record(net, inputs, steps), title)
-    for (view, _, _), path in job.results.items():
+            inputs, _ = read_inputs(net, pictures, page)
+        return Activities(network, record(net, inputs, steps, seed), title)
+
+    if any(result.output in _OF_A_PICTURE for result in job.results):
+        activities(0)  # a picture that cannot be used leaves no file
+    for (view, _, page), path in job.results.items():
         animated = path.suffix.lower() == ".gif"
         if view == View.PYRAMID:
             yield path, [draw_pyramid(network, options.summarise(network))]
         elif view == View.WEIGHTS:
             yield path, [draw_weights(network, net.parameters, features, title)]
         elif view == View.ACTIVITY:
-            yield path, list(activities.step_by_step()) if animated else [activities.over_steps()]
+            yield path, list(activities(page).step_by_step()) if animated else [activities(page).over_steps()]
         else:
-            yield path, list(activities.contributions(slice(None) if animated else slice(-1, None)))
+            yield path, list(activities(page).contributions(slice(None) if animated else slice(-1, None)))

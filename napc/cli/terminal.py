@@ -7,8 +7,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO, cast
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TextIO, cast
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 # Control characters, and those that break a line or reorder it; the tab and the line feed apart.
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -47,12 +51,28 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     if total < 2 or not sys.stderr.isatty():
         yield lambda: None
         return
-    from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True, soft_wrap=True), transient=True) as bar:
+    with Progress(console=_console(sys.stderr), transient=True) as bar:
         task = bar.add_task(title, total=total)
         yield lambda: bar.advance(task)
+
+
+def showing_builds() -> AbstractContextManager[None]:
+    """Within this, a terminal shows a spinner while a kernel build takes long."""
+    from napc_runtime.toolchain import showing_slow_builds
+
+    if not (terminal := sys.stderr).isatty():
+        return nullcontext()
+    return showing_slow_builds(lambda: _console(terminal).status("Building kernels, which the cache will keep"))
+
+
+@lru_cache(1)
+def _console(terminal: TextIO) -> Console:
+    """One for the bar and the spinner, which can then share the terminal."""
+    from rich.console import Console
+
+    return Console(file=terminal, soft_wrap=True)
 
 
 class _Escaping:

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from napc.show import panels
-from napc.show.panels import FAINT, RULE, Panel, Scale, column, note, row, text
+from napc.show.panels import Panel, Scale, column, note, row, text
 from napc.show.pyramid import ARROWS, layer_heading
 from napc.show.recording import LARGEST_SIDE, Recording, spread
 from napc.spec.network import Feature, Network
@@ -82,7 +81,7 @@ class Activities:
                     self._part(feature, frame, text(words, _colour(n)), name, scales[name])
                     for n, (words, name) in enumerate(parts[feature].items())
                 ]
-                heading = text("input" if feature.input else "activity", bold=True)
+                heading = text(_kind(feature), bold=True)
                 activity = self._part(feature, frame, heading, feature.name, self.scales[feature.name])
                 label = column([text(feature.name, bold=True), plots.get(feature, note(""))], 2)
                 rows.append([label, activity, panels.flow(cells or [note("")], 12, _WIDTH + 160)])
@@ -108,7 +107,9 @@ class Activities:
 
     def _label(self, feature: Feature, name: str) -> Panel:
         shown = self.traces[feature.name].planes.shape[1]
-        lines = [str(self.scales[feature.name])] + [f"{shown} of {feature.count} channels"] * (shown < feature.count)
+        lines = [str(self.scales[feature.name])]
+        if shown < feature.count:
+            lines.append(f"{shown} of {feature.count} channels")
         return column([text(name, bold=True), *map(note, lines)], 1)
 
     def _part(self, feature: Feature, frame: int, heading: Panel, name: str, scale: Scale) -> Panel:
@@ -129,19 +130,13 @@ class Activities:
         return panels.mosaic([panels.tile(plane, scale, (side - 1) // abreast - 1) for plane in planes], columns)
 
     def _plot(self, names: list[str]) -> Panel:
-        figure = panels.new_figure(220, 110)
-        axes = figure.add_axes((0.2, 0.2, 0.76, 0.72))
-        for n, name in enumerate(names):
-            strength = self.traces[name].strength
-            axes.plot(range(1, len(strength) + 1), strength, ".-", color=_colour(n), linewidth=1.3, markersize=3)
-        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(3))
-        axes.yaxis.set_major_formatter("{x:.3g}")
-        axes.tick_params(labelsize=10, color=RULE, labelcolor=FAINT)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.spines[:].set_color(RULE)
-        return panels.rendered(figure)
+        return panels.plot([(self.traces[name].strength, _colour(n)) for n, name in enumerate(names)], 220, 110)
+
+
+def _kind(feature: Feature) -> str:
+    if feature.random:
+        return "random"
+    return "input" if feature.input else "activity"
 
 
 def _colour(number: int) -> str:

@@ -11,12 +11,14 @@ import numpy as np
 from matplotlib import colormaps, font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 Panel = NDArray[np.uint8]  # [rows, columns, 3]
 
 INK, FAINT, RULE, NOT_FINITE = "#1f2328", "#656d76", "#d0d7de", "#ff00ff"
+_SIGNED, _GREY = colormaps["RdBu_r"], colormaps["gray"]  # each look-up makes a new table
 
 
 class Scale(NamedTuple):
@@ -38,13 +40,14 @@ class Scale(NamedTuple):
     def paint(self, values: NDArray[Any]) -> Panel:
         finite = np.isfinite(values)
         levels = (np.where(finite, values, 0).astype(np.float64) - self.low) / (self.high - self.low)
-        panel: Panel = colormaps["RdBu_r" if self.signed else "gray"](levels.clip(0, 1), bytes=True)[..., :3]
+        panel: Panel = (_SIGNED if self.signed else _GREY)(levels.clip(0, 1), bytes=True)[..., :3]
         panel[~finite] = ImageColor.getrgb(NOT_FINITE)
         return panel
 
 
 def blank(width: int, height: int, colour: str = "white") -> Panel:
-    return np.full((height, width, 3), ImageColor.getrgb(colour), np.uint8)
+    line = np.full((width, 3), ImageColor.getrgb(colour), np.uint8)
+    return np.repeat(line[None], height, axis=0)  # NumPy is slow to broadcast three bytes
 
 
 @cache
@@ -88,7 +91,7 @@ def mosaic(tiles: Sequence[Panel], columns: int, gap: int = -1) -> Panel:
     panel = blank(columns * (width + gap) - gap, math.ceil(len(tiles) / columns) * (height + gap) - gap)
     for number, one in enumerate(tiles):
         top, left = number // columns * (height + gap), number % columns * (width + gap)
-        panel[top : top + height, left : left + width] = framed(one, 0)
+        _paste(panel, framed(one, 0), top, left)
     return panel
 
 
@@ -102,19 +105,31 @@ def framed(panel: Panel, margin: int, colour: str = RULE, line: int = 1) -> Pane
 
 def widened(panel: Panel, width: int = 0, height: int = 0, align: float = 0) -> Panel:
     """At least this large. `align` is the share of the added space that comes before it."""
-    spare = max(height - panel.shape[0], 0), max(width - panel.shape[1], 0)
-    margins = [(int(extra * align), extra - int(extra * align)) for extra in spare]
-    return np.pad(panel, [*margins, (0, 0)], constant_values=255)
+    outer = blank(max(width, panel.shape[1]), max(height, panel.shape[0]))
+    top, left = (int((outer.shape[axis] - panel.shape[axis]) * align) for axis in (0, 1))
+    _paste(outer, panel, top, left)
+    return outer
 
 
 def row(panels: Sequence[Panel], gap: int, align: float = 0) -> Panel:
-    height = max(len(panel) for panel in panels)
-    parts = [part for panel in panels for part in (blank(gap, height), widened(panel, 0, height, align))]
-    return np.hstack(parts[1:])
+    height, left = max(len(panel) for panel in panels), 0
+    joined = blank(sum(panel.shape[1] + gap for panel in panels) - gap, height)
+    for panel in panels:
+        _paste(joined, panel, int((height - len(panel)) * align), left)
+        left += panel.shape[1] + gap
+    return joined
 
 
-def column(panels: Sequence[Panel], gap: int, align: float = 0) -> Panel:
-    return row([panel.swapaxes(0, 1) for panel in panels], gap, align).swapaxes(0, 1)
+def column(panels: Sequence[Panel], gap: int) -> Panel:
+    joined, top = blank(max(panel.shape[1] for panel in panels), sum(len(panel) + gap for panel in panels) - gap), 0
+    for panel in panels:
+        _paste(joined, panel, top, 0)
+        top += len(panel) + gap
+    return joined
+
+
+def _paste(onto: Panel, panel: Panel, top: int, left: int) -> None:
+    onto[top : top + panel.shape[0], left : left + panel.shape[1]] = panel
 
 
 def table(rows: Sequence[Sequence[Panel]], gap: int) -> list[Panel]:
@@ -144,6 +159,36 @@ def ruled(bands: Sequence[Panel]) -> Panel:
 def sheet(title: str, notes: Sequence[str], body: Panel) -> Panel:
     heading = column([text(title, size=19, bold=True), *map(note, notes)], 4)
     return framed(column([heading, body], 14), 20, "white")
+
+
+def plot(curves: Sequence[tuple[NDArray[Any], str]], width: int, height: int) -> Panel:
+    """Values from 0 up, by step, each curve in its colour. A Matplotlib figure for each would take most of `show`."""
+    left, top, right, bottom, fine = 50, 8, width - 10, height - 22, 3  # drawn `fine` times as large, for smooth lines
+    steps = len(curves[0][0])
+    highest = 1.1 * max(float(values[np.isfinite(values)].max(initial=0)) for values, _ in curves) or 1
+
+    def point(step: float, value: float) -> tuple[float, float]:
+        return fine * (left + (right - left) * (step - 0.5) / steps), fine * (bottom - (bottom - top) * value / highest)
+
+    image = Image.new("RGB", (fine * width, fine * height), "white")
+    draw = ImageDraw.Draw(image)
+    draw.line([point(0.5, highest), point(0.5, 0), point(steps + 0.5, 0)], RULE, fine)
+    for values, colour in curves:
+        points = [point(step, value) for step, value in enumerate(values, 1) if math.isfinite(value)]
+        draw.line(points, colour, fine + 1)
+        for centre in points if steps <= 40 else ():
+            draw.circle(centre, 2 * fine, colour)
+    panel = np.array(image.reduce(fine))
+    for step in MaxNLocator(5, integer=True, min_n_ticks=1).tick_values(0.5, steps + 0.5):
+        if 1 <= step <= steps:
+            label = text(f"{step:g}", FAINT, 10)
+            middle = round(point(step, 0)[0] / fine)
+            _paste(panel, label, bottom + 4, min(middle - label.shape[1] // 2, width - label.shape[1]))
+    for value in MaxNLocator(3).tick_values(0, highest):
+        if 0 <= value <= highest:
+            label = text(f"{value:.3g}", FAINT, 10)[:, : left - 3]
+            _paste(panel, label, round(point(1, value)[1] / fine) - len(label) // 2, left - 3 - label.shape[1])
+    return panel
 
 
 def new_figure(width: int, height: int) -> Figure:

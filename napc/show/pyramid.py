@@ -73,10 +73,16 @@ def _band(network: Network, layer: Layer) -> Panel:
 
 
 def _card(network: Network, feature: Feature) -> Panel:
-    roles = ["input"] * bool(feature.input) + [f"{feature.update} update"] * (feature.update != "parallel")
-    roles += [f'output "{name}"' for name, source in network.outputs.items() if source.feature == feature.name]
+    roles = _roles(network, feature)
     heading = [text(feature.name.partition(".")[2], bold=True)]
-    heading += [note(f"{feature.count} channels")] * (feature.count > 1) + [text(role, size=12) for role in roles]
+    if feature.count > 1:
+        heading.append(note(f"{feature.count} channels"))
+    if feature.normalize:
+        groups = f" in {feature.normalize.groups} groups" if feature.normalize.groups > 1 else ""
+        heading.append(note(f"normalised over {feature.normalize.over}{groups}"))
+    if feature.where:
+        heading.append(note(f"where {_source(network, feature, feature.where)}"))
+    heading += [text(role, size=12) for role in roles]
     lines = [
         [projection_heading(p), text(", ".join(_source(network, feature, s) for s in p.sources)), note(_weights(p))]
         for p in feature.projections
@@ -85,10 +91,20 @@ def _card(network: Network, feature: Feature) -> Panel:
     return panels.framed(content, 7, INK if roles else RULE)
 
 
+def _roles(network: Network, feature: Feature) -> list[str]:
+    roles = []
+    if feature.input:
+        roles.append(f"random {feature.random}" if feature.random else "input")
+    if feature.update != "parallel":
+        roles.append(f"{feature.update} update")
+    return roles + [f'output "{name}"' for name, source in network.outputs.items() if source.feature == feature.name]
+
+
 def _source(network: Network, reader: Feature, source: Source) -> str:
-    is_whole = source.stop - source.start == network.features[source.feature].count
-    channels = "" if is_whole else f"[{source.start}:{source.stop}]"
-    return source.feature.removeprefix(f"{reader.layer}.") + channels + " (t-1)" * (source.delayed and not source.fresh)
+    words = source.feature.removeprefix(f"{reader.layer}.")
+    if source.stop - source.start != network.features[source.feature].count:
+        words += f"[{source.start}:{source.stop}]"
+    return f"{words} (t-1)" if source.delayed and not source.fresh else words
 
 
 def _weights(p: Projection) -> str:
@@ -99,7 +115,12 @@ def _weights(p: Projection) -> str:
         kind = "tied"
     else:
         kind = "learned" + {"positive": " ≥ 0", "negative": " ≤ 0", None: ""}[parameter.sign]
-    return f"{p.window[1]}x{p.window[0]} {kind}"
+    parts = [f"{p.window[1]}x{p.window[0]} {kind}"]
+    if p.dilation != (1, 1):
+        parts.append(f"dilation {p.dilation[1]}x{p.dilation[0]}")
+    if p.groups > 1:
+        parts.append(f"{p.groups} groups")
+    return ", ".join(parts)
 
 
 def _draw_plate(axes: Axes, network: Network, layer: Layer, plate: _Plate) -> None:

@@ -1,9 +1,10 @@
-"""What every feature and projection holds at each step, from the compiled kernels."""
+"""What every feature and projection holds at each step."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,11 @@ from napc_runtime import Net
 LARGEST_SIDE = 320  # of a plane that is kept
 MOST_CHANNELS = 64
 MOST_FRAMES = 40
+
+# Rough costs in seconds, from profiles of the shipped specs. They only choose between two ways to the same values.
+_REFERENCE_PER_PRODUCT, _REFERENCE_PER_VALUE, _REFERENCE_PER_CALL = 1e-9, 2e-8, 2e-4
+_BUILD, _BUILD_PER_FEATURE = 1.0, 0.02
+_MOST_REFERENCE_VALUES = 20_000_000  # it keeps every step, in float64
 
 
 @dataclass(frozen=True)
@@ -73,16 +79,28 @@ def _probe(feature: Feature, p: Projection) -> Feature:
         transfer=X,
         initial=zeros,
         update="parallel",
+        normalize=None,
+        parameters={},
     )
 
 
-def record(net: Net, inputs: Mapping[str, Any], steps: int) -> Recording:
-    """Of the first example. A step at a time, so that a photograph needs the memory of one step."""
+def reference_is_quicker(network: Network, pixels: int, steps: int) -> bool:
+    """Whether NumPy is done with so many pixels of the finest layer before kernels would be built."""
+    products = values = calls = 0.0
+    for feature in network.features.values():
+        cells = pixels / feature.scale**2 if feature.scale else 1
+        values += cells * feature.count
+        products += sum(cells * math.prod(p.weights.shape) for p in feature.projections)
+        calls += len(feature.projections) if feature.update == "parallel" else cells
+    seconds = steps * (products * _REFERENCE_PER_PRODUCT + values * _REFERENCE_PER_VALUE + calls * _REFERENCE_PER_CALL)
+    return steps * values <= _MOST_REFERENCE_VALUES and seconds < _BUILD + _BUILD_PER_FEATURE * len(network.features)
+
+
+def record(net: Net, inputs: Mapping[str, Any], steps: int, seed: int = 0) -> Recording:
+    """Of the first example."""
     kept = spread(steps, MOST_FRAMES)
     planes, strengths = defaultdict(list), defaultdict(list)
-    stream = net.stream()
-    for step in range(1, steps + 1):
-        outputs = stream.step(inputs)
+    for step, outputs in enumerate(_each_step(net, inputs, steps, seed), 1):
         for name, (activity, *_) in outputs.items():
             strengths[name].append(np.sqrt(np.square(activity, dtype=np.float64).mean()))
             if step in kept:
@@ -91,6 +109,15 @@ def record(net: Net, inputs: Mapping[str, Any], steps: int) -> Recording:
         name: Trace(np.array(planes[name]), np.array(strengths[name]), x.shape[2:]) for name, x in outputs.items()
     }
     return Recording(kept, traces)
+
+
+def _each_step(net: Net, inputs: Mapping[str, Any], steps: int, seed: int) -> Iterator[Mapping[str, Any]]:
+    """Kernels take a step at a time, so that a photograph needs the memory of one step."""
+    if net.backend == "reference":
+        history = net.run(inputs, steps, every_step=True, seed=seed)
+        return ({name: frames[:, step] for name, frames in history.items()} for step in range(steps))
+    stream = net.stream(seed)
+    return (stream.step(inputs) for _ in range(steps))
 
 
 def spread(count: int, most: int) -> list[int]:

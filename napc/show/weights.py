@@ -17,7 +17,7 @@ from napc.spec.network import Network, Projection
 _MOST_CHANNELS = 32  # of the target, and of the sources
 _BLOCK, _WIDTH = 420, 1500  # pixels that a projection aims to stay within, and a line of them
 _KEY = [
-    "A row for each channel of the feature, a column for each source channel. Blue is negative, red positive.",
+    "A row for each channel of the feature, a column for each source channel it reads. Blue is negative, red positive.",
     "A backward projection is drawn from its source: the target cells that one source cell feeds.",
 ]
 
@@ -31,6 +31,8 @@ def draw_weights(
             blocks = [_projection(p, parameters) for p in feature.projections]
             if (bias := array_of(feature.bias, parameters)).any():
                 blocks.append(column([text("bias"), _windows(bias.reshape(-1, 1, 1, 1))], 2))
+            for name, value in feature.parameters.items():
+                blocks.append(column([text(name), _windows(array_of(value, parameters).reshape(-1, 1, 1, 1))], 2))
             if blocks:
                 rows.append([text(feature.name, bold=True), panels.flow(blocks, 20, _WIDTH)])
     body = panels.ruled(panels.table(rows, 20)) if rows else note("An input has no weights.")
@@ -57,10 +59,11 @@ def footprints(p: Projection, parameters: Mapping[str, NDArray[Any]]) -> NDArray
 def _windows(weights: NDArray[np.float64]) -> Panel:
     count, channels, rows, columns = weights.shape
     if (weights == weights.flat[0]).all():
-        return note(f"{weights.flat[0]:.3g}" + f" on {columns}x{rows} cells" * (rows * columns > 1))
+        value = f"{weights.flat[0]:.3g}"
+        return note(f"{value} on {columns}x{rows} cells" if rows * columns > 1 else value)
     shown, scale = weights[:_MOST_CHANNELS, :_MOST_CHANNELS], Scale.around_zero(weights)
     cells, room = max(rows, columns), max(_BLOCK // max(shown.shape[:2]), 24)
     side = cells * min(room // cells, 9 if cells > 1 else 14) or room  # whole pixels for a weight, if they fit
     tiles = [panels.tile(window, scale, side) for windows in shown for window in windows]
-    cut = f", {len(shown)} by {shown.shape[1]} of {count} by {channels} channels" * (shown.size < weights.size)
+    cut = f", {len(shown)} by {shown.shape[1]} of {count} by {channels} channels" if shown.size < weights.size else ""
     return column([note(f"{scale}{cut}"), panels.mosaic(tiles, shown.shape[1], 3 if cells > 1 else -1)], 2)

@@ -113,13 +113,13 @@ def test_a_refusal_leaves_the_bundle_as_it_was(words, message):
     assert contents("build") == before
 
 
-@pytest.mark.parametrize("failing", ["write_bytes", "rename"])
+@pytest.mark.parametrize("failing", ["replace", "rename"])
 def test_a_failed_write_leaves_the_bundle_as_it_was(monkeypatch, failing):
     succeed("compile", "learner.yaml", "--weights", "first")
     before, original = contents("build"), getattr(Path, failing)
 
     def fail_near_the_end(path, argument):
-        if path.name in ("manifest.json", "new"):
+        if path.name == "new" or argument.name == "manifest.json":
             raise OSError(28, "No space left on device")
         return original(path, argument)
 
@@ -155,7 +155,26 @@ def test_compiling_again_mends_a_damaged_bundle():
     before = contents(BUNDLE)
     (BUNDLE / "manifest.json").write_text("{")
     succeed("compile", "learner.yaml")
-    assert contents(BUNDLE) == before
+    assert contents(BUNDLE) == before | {"manifest.old1.json": b"{"}
+
+
+def test_an_edited_kernel_is_set_aside_unless_it_may_be_overwritten():
+    succeed("compile", "learner.yaml")
+    before, kernel = contents(BUNDLE), min(BUNDLE.glob("cuda/*.cu"))
+    kernel.write_text("// by hand")
+    assert f"The edited {kernel} is now {kernel.with_suffix('.old1.cu')}" in succeed("compile", "learner.yaml")
+    kept = before | {f"cuda/{kernel.stem}.old1.cu": b"// by hand"}
+    assert contents(BUNDLE) == kept
+    kernel.write_text("// again")
+    succeed("compile", "learner.yaml", "--overwrite")
+    assert contents(BUNDLE) == kept
+
+
+def test_names_that_are_not_identifiers_keep_their_own_folders():
+    names = ["цифры", "буквы", "a-b", "a_b"]
+    for name in names:
+        succeed("compile", write_spec(f"{name}.yaml", ADDER))
+    assert {manifest(folder)["name"] for folder in Path("build").iterdir()} == set(names)
 
 
 def test_shipped_weights(monkeypatch):

@@ -1,11 +1,14 @@
 """File names and warnings, as they reach the terminal."""
 
+import io
+import sys
 import warnings
 
 import pytest
 
-from commands import ADDER, call, refusal, write_spec
-from napc.cli import options
+from commands import ADDER, call, refusal, write_noise, write_spec
+from napc.cli import main, options
+from napc_runtime import toolchain
 
 NAME = "a\x1b[2J\x9b\r\u202e"
 
@@ -42,3 +45,18 @@ def test_a_warning_is_one_line_and_shown_once(monkeypatch):
 
     monkeypatch.setattr(options, "summarise", summarise)
     assert call("check", "contrast_norm").err == "warning: little memory\n"
+
+
+def test_a_slow_build_shows_on_a_terminal(tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    write_noise(tmp_path / "in/a.png")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NAPC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolchain, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    words = ["run", write_spec(tmp_path / "adder.yaml", ADDER), tmp_path / "in/a.png", "-o", tmp_path / "out"]
+    assert main([*map(str, words), "--backend", "cpu"]) == 0
+    assert "Building kernels" in terminal.getvalue() and r"\x1b" not in terminal.getvalue()
