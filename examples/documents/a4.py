@@ -19,7 +19,7 @@ from examples.documents.dibco import f_measure
 from examples.documents.synthetic import sample
 from napc.bench.timing import wall_clock
 from napc.images import read_picture, write_picture
-from napc_runtime.pool import usable_cores
+from napc_runtime.limits import usable_cores
 
 A4, TWELVE_POINTS = (3508, 2480), 50  # pixels
 RUNS = 5  # after the first

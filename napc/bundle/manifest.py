@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from napc.bundle.choices import choices
 from napc.ir.lower import carried, optional_inputs
 from napc.schedule.layout import Layout
-from napc.spec.network import Feature, Network
+from napc.spec.network import SEED_PER_STEP, Feature, Network
 from napc_runtime.bundle import FORMAT, Bundle, Code
 
 
@@ -36,10 +36,16 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
         "size": list(network.size),
         "tied": network.tied,
         "steps": network.steps,
-        "seed": int(seed),
+        "seed": int(seed) % 2**32,
+        "seed_per_step": SEED_PER_STEP,
         "inputs": [
-            {"name": name, **array(feature), "optional": name in optional, "random": None}
-            for name, feature in network.inputs.items()
+            {
+                "name": name,
+                **array(feature),
+                "optional": name in optional or bool(feature.random),
+                "random": feature.random,
+            }
+            for name, feature in (network.inputs | network.random_inputs).items()
         ],
         "outputs": [
             {"name": name, **array(network.features[source.feature], source.stop - source.start)}

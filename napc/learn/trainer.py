@@ -35,7 +35,7 @@ from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import State, read_checkpoint
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net
-from napc_runtime.pool import usable_cores
+from napc_runtime.limits import usable_cores
 
 
 def train(

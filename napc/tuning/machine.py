@@ -4,10 +4,10 @@ import platform
 import re
 from pathlib import Path
 
-from napc_runtime.devices import Cpu
+from napc_runtime.device import Device
 
 
-def describe_machine(device: Cpu) -> str:
+def describe_machine(device: Device) -> str:
     if device.name == "cuda":
         card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)
         return f"{card['name'].decode()} (sm_{card['major']}{card['minor']})"

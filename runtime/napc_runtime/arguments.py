@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from napc_runtime import borrowed
 from napc_runtime.errors import ArgumentError
 
 Arrays = Mapping[str, Any]
@@ -64,7 +65,21 @@ def as_float32(value: Any, what: str, backend: str) -> Any:
         raise ArgumentError(f"{what} has type {array.dtype}, and must be floating point{fix}")
     if xp is not np and array.device != xp.cuda.Device():
         raise ArgumentError(f"{what} is on GPU {array.device.id}; make the call under `with x.device:`")
-    return np.require(array, _FLOAT32, ["C", "A", "E"]) if xp is np else xp.ascontiguousarray(array, _FLOAT32)
+    if xp is np:
+        return np.require(array, _FLOAT32, ["C", "A", "E"])
+    if (converted := xp.ascontiguousarray(array, _FLOAT32)) is not array:
+        borrowed.hold(xp, [array])
+    return converted
+
+
+def copy_of(array: Any) -> Any:
+    """Of what `as_float32` gave, on the same device."""
+    copy = array.copy()
+    if not isinstance(array, np.ndarray):
+        import cupy
+
+        borrowed.hold(cupy, [array])
+    return copy
 
 
 def arrays_of(given: Any, kind: str, known: Mapping[str, Described], backend: str) -> dict[str, Any]:
@@ -77,6 +92,10 @@ def arrays_of(given: Any, kind: str, known: Mapping[str, Described], backend: st
             raise ArgumentError(unknown(_NAMED_AFTER.get(kind, kind), name, known))
         arrays[name] = as_float32(value, f'{kind} "{name}"', backend)
     return arrays
+
+
+def copies_of(given: Any, kind: str, known: Mapping[str, Described], backend: str) -> dict[str, Any]:
+    return {name: copy_of(array) for name, array in arrays_of(given, kind, known, backend).items()}
 
 
 def full_shape(shape: Shape, described: Described, what: str) -> Shape:
@@ -151,9 +170,11 @@ def whole_number(what: str, value: Any, most: int) -> int:
     return operator.index(value)
 
 
-def seed_of(value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= operator.index(value) < 2**64:
-        raise ArgumentError(f"seed must be a whole number from 0 to 2**64 - 1; got {value!r}")
+def seed_of(value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 0:
+        raise ArgumentError(f"seed must be a whole number from 0 up; got {value!r}")
     return operator.index(value)
 
 

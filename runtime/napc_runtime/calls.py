@@ -9,15 +9,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from napc_runtime import borrowed
 from napc_runtime.arguments import Arrays, Shape, Sizes, arrays_of, sizes_of, step_weights_of
 from napc_runtime.bundle import Bundle
-from napc_runtime.devices import Cpu
-from napc_runtime.errors import ArgumentError
-from napc_runtime.launch import ZEROED, Executor, Run
+from napc_runtime.device import Device
+from napc_runtime.errors import ArgumentError, NapcError
+from napc_runtime.executor import ZEROED, BoundPlan, Executor, Executors, Held
 
 Kind = Literal["run", "loss", "pullback"]
 Results = dict[str, dict[str, Any]]  # by role, then by name
 
+_SEEDS = 2**32
 _MOST_PREPARED = 32  # kinds of call that stay ready
 # An array's name in the kernels is its role and its number in one of the manifest's lists.
 _LISTS = {
@@ -69,6 +71,23 @@ def call_variables(
     }
 
 
+class Call(NamedTuple):
+    """A finished call; on a GPU, a queued one."""
+
+    sizes: Sizes
+    results: Results
+    seed: int | None  # what gives these random numbers again, from a state that counts no steps
+    on_host: bool  # whether the results are NumPy's
+
+
+class _Options(NamedTuple):
+    kind: Kind
+    steps: Any
+    every_step: bool
+    step_weights: str | Sequence[float]
+    return_state: bool
+
+
 class _Result(NamedTuple):
     role: str
     name: str
@@ -81,7 +100,7 @@ class _Prepared(NamedTuple):
     """All that follows from a call's shapes and options."""
 
     sizes: Sizes
-    run: Run | None  # None for an empty batch
+    plan: BoundPlan | None  # None for an empty batch
     constants: dict[str, Any]
     roles: tuple[str, ...]  # of the results
     results: list[_Result]
@@ -90,14 +109,16 @@ class _Prepared(NamedTuple):
 class Caller:
     """The calls of one network on one device, from any number of threads."""
 
-    def __init__(self, bundle: Bundle, device: Cpu) -> None:
+    def __init__(self, bundle: Bundle, device: Device) -> None:
         self.bundle, self.device = bundle, device
         self.plan: str | None = None  # the name of the one that was last made ready
         self.described = {role: {e["name"]: e for e in bundle.manifest[entries]} for role, entries in _LISTS.items()}
-        self._symbols = {
+        self.symbols = {
             role: {name: f"{role}{n}" for n, name in enumerate(names)} for role, names in self.described.items()
         }
-        self._local = threading.local()
+        self.draws = any(entry["random"] for entry in bundle.manifest["inputs"])
+        self._next_seed, self._seed_lock = bundle.manifest["seed"], threading.Lock()
+        self._executors = Executors(bundle, device)
 
     def call(
         self,
@@ -111,60 +132,80 @@ class Caller:
         every_step: bool = False,
         step_weights: str | Sequence[float] = "last",
         return_state: bool = False,
-        keep_state_on_device: bool = False,
-    ) -> tuple[Sizes, Results]:
+        held: Held | None = None,
+    ) -> Call:
         """`given` has the keys of `_ROLES`. `weights` is a snapshot of the parameters, or a vector."""
-        device, xp = self.device, self.device.xp
-        read, key = {}, [kind, repr(steps), every_step, step_weights, return_state]
+        read: dict[str, Any] = {}
+        key = kind, repr(steps), every_step, step_weights, return_state, held and held.key
         for what, arrays in given.items():
-            role = _ROLES[what]
-            for name, array in arrays_of(arrays, what, self.described[role], device.name).items():
-                read[symbol := self._symbols[role][name]] = array
-                key += symbol, array.shape
+            symbols, described = self.symbols[_ROLES[what]], self.described[_ROLES[what]]
+            for name, array in arrays_of(arrays, what, described, self.device.name).items():
+                read[symbols[name]] = array
+                key += symbols[name], array.shape  # type: ignore[assignment]
+        executor, idle = self._executors.take()
         try:
-            executors, queue = self._local.__dict__, device.queue()
-            if (executor := executors.get(queue)) is None:  # type: ignore[call-overload]
-                executor = executors[queue] = Executor(self.bundle, device)  # type: ignore[index]
-            if (prepared := executor.prepared.get(tuple(key))) is None:
-                prepared = self._prepare(executor, kind, read, steps, every_step, step_weights, return_state)
-                if len(executor.prepared) >= _MOST_PREPARED:
+            if (prepared := executor.prepared.get(key)) is None:
+                try:
+                    options = _Options(kind, steps, every_step, step_weights, return_state)
+                    prepared = executor.prepared[key] = self._prepare(executor, options, read, held)
+                except NapcError:
+                    idle.append(executor)
+                    raise
+                if len(executor.prepared) > _MOST_PREPARED:
                     del executor.prepared[next(iter(executor.prepared))]
-                executor.prepared[tuple(key)] = prepared
-
-            if seed is not None:
-                read["seed"] = np.array([seed % 2**32, seed >> 32, steps_before % 2**32], np.uint32)
-            to_host = False
-            if xp is not np:
-                placed = [a for symbol, a in read.items() if not (keep_state_on_device and symbol.startswith("state"))]
-                to_host = all(isinstance(array, np.ndarray | bytes) for array in (*placed, weights))
-                read = {symbol: xp.asarray(array) for symbol, array in read.items()}
-            results: Results = {role: {} for role in prepared.roles}
-            written = {}
-            for role, name, symbol, shape, zeroed in prepared.results:
-                results[role][name] = written[symbol] = (xp.zeros if zeroed else xp.empty)(shape, np.float32)
-            if prepared.run is not None:
-                prepared.run(weights, {**read, **prepared.constants}, written)
-            if to_host:
-                for role in results.keys() - ({"next_state"} if keep_state_on_device else set()):
-                    results[role] = {name: array.get() for name, array in results[role].items()}
+            if self.draws:
+                seed = self.first_seed(seed, steps_before, prepared.sizes.steps)
+                read["seed"] = np.array([seed], np.uint32)
+            if self.device.xp is np:
+                results, on_host = self._execute(prepared, weights, read, held), True
+            else:
+                results, on_host = self._execute_on_gpu(prepared, weights, read, held)
         except MemoryError as error:  # a call is checked against all memory, of which other programs may hold much
-            self._local.__dict__.clear()
+            self._executors.clear()
             raise ArgumentError(f"the device is out of memory ({error}); pass fewer or smaller images") from None
-        return prepared.sizes, results
+        idle.append(executor)  # not after an interruption, which leaves its memory in any state
+        return Call(prepared.sizes, results, seed, on_host)
 
-    def _prepare(
-        self,
-        executor: Executor,
-        kind: Kind,
-        read: Arrays,
-        steps: Any,
-        every_step: bool,
-        step_weights: str | Sequence[float],
-        return_state: bool,
-    ) -> _Prepared:
+    def first_seed(self, seed: int | None, steps_before: int, steps: int) -> int:
+        """What the kernels draw from. Calls without a seed go on where the last of them ended."""
+        per_step: int = self.bundle.manifest["seed_per_step"]
+        if seed is not None:
+            return (seed + per_step * steps_before) % _SEEDS
+        with self._seed_lock:
+            first: int = self._next_seed % _SEEDS
+            self._next_seed = first + per_step * steps
+        return first
+
+    def _execute(self, prepared: _Prepared, weights: Any, read: Arrays, held: Held | None) -> Results:
+        xp, written = self.device.xp, {}
+        results: Results = {role: {} for role in prepared.roles}
+        for role, name, symbol, shape, zeroed in prepared.results:
+            results[role][name] = written[symbol] = (xp.zeros if zeroed else xp.empty)(shape, np.float32)
+        if prepared.plan is not None:
+            prepared.plan.run(weights, {**read, **prepared.constants}, written, held)
+        return results
+
+    def _execute_on_gpu(
+        self, prepared: _Prepared, weights: Any, read: Arrays, held: Held | None
+    ) -> tuple[Results, bool]:
+        """The results come back to the host if all that the call brought is there."""
+        xp, brought = self.device.xp, (*read.values(), weights)
+        try:
+            results = self._execute(prepared, weights, {symbol: xp.asarray(a) for symbol, a in read.items()}, held)
+        finally:
+            borrowed.hold(xp, brought)
+        if not all(isinstance(array, np.ndarray | bytes) for array in brought):
+            return results, False
+        self.device.wait()
+        return {role: {name: a.get() for name, a in named.items()} for role, named in results.items()}, True
+
+    def _prepare(self, executor: Executor, options: _Options, read: Arrays, held: Held | None) -> _Prepared:
+        kind, steps, every_step, step_weights, return_state = options
+        if held:
+            read = {**read, **held.read, **held.written}
         manifest, pullback = self.bundle.manifest, kind == "pullback"
         inputs, targets, state, state_gradients = (
-            {name: read[symbol].shape for name, symbol in self._symbols[role].items() if symbol in read}
+            {name: read[symbol].shape for name, symbol in self.symbols[role].items() if symbol in read}
             for role in ("input", "target", "state", "next_state_gradient")
         )
         what = "output gradient" if pullback else "target"
@@ -182,7 +223,7 @@ class Caller:
                 raise ArgumentError("the outputs' gradients must all be for the last step, or all for every step")
             step_weights = "constant" if True in forms else "last"
         results = [
-            _Result(role, name, self._symbols[role][name], shape, role in ZEROED)
+            _Result(role, name, self.symbols[role][name], shape, role in ZEROED)
             for role, named in shapes.items()
             for name, shape in named.items()
         ]
@@ -195,11 +236,11 @@ class Caller:
             count = sum(math.prod(entry["shape"]) for entry in manifest["parameters"])
             results.append(_Result("gradient", "vector", "gradient", (count + 1,), not sizes.batch))  # and the loss
             roles += ("gradient",)
-        run = None
+        plan = None
         if sizes.batch:
             variables = call_variables(
-                manifest, sizes, frames, every_step, return_state or bool(state_gradients), pullback
+                manifest, sizes, frames, every_step, return_state or bool(held or state_gradients), pullback
             )
             size = 4 * sum(math.prod(result.shape) for result in results)
-            self.plan, run = executor.bind("run" if kind == "run" else "gradient", variables, size)
-        return _Prepared(sizes, run, constants, roles, results)
+            self.plan, plan = executor.bind("run" if kind == "run" else "gradient", variables, size)
+        return _Prepared(sizes, plan, constants, roles, results)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from napc_runtime.devices import Cpu, Launcher
+from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
 
 _INSTALL = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
+_BUSY_SECONDS, _POLL_SECONDS = (
+    0.005,
+    0.0002,
+)  # a wait spins for so long, as CUDA's own does, and then sleeps in such steps
 
 
-class Gpu(Cpu):
+class Gpu(Device):
     name, target, integer = "cuda", "cuda", "i"
 
     def __init__(self, threads: int | None) -> None:
@@ -46,14 +53,33 @@ class Gpu(Cpu):
         return int(self.xp.cuda.Device().mem_info[1])
 
     def queue(self) -> Hashable:
-        return self.xp.cuda.runtime.getDevice(), self.xp.cuda.get_current_stream().ptr
+        runtime, stream = self.xp.cuda.runtime, self.xp.cuda.get_current_stream().ptr
+        # That one handle means another stream in each thread.
+        return runtime.getDevice(), stream, threading.get_ident() if stream == runtime.streamPerThread else None
+
+    def release_unused(self) -> None:
+        """CuPy's pool offers a freed block only to the stream that had it, which may never ask again."""
+        self.xp.get_default_memory_pool().free_all_blocks()
+
+    def wait(self) -> None:
+        """CUDA's own wait would keep Python from its signal handlers."""
+        event, began = self.xp.cuda.Event(disable_timing=True), time.monotonic()
+        event.record()
+        while not event.done:
+            if time.monotonic() - began > _BUSY_SECONDS:
+                time.sleep(_POLL_SECONDS)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def load(self, source: str, shared: int) -> Launcher:
-        module = self.xp.RawModule(code=source, options=("--std=c++17",))
-        module.compile()
+        # The errors of the driver, of the CUDA runtime and of NVRTC are all RuntimeErrors.
+        faults = (self.xp.cuda.compiler.CompileException, RuntimeError)
+        try:
+            module = self.xp.RawModule(code=source, options=("--std=c++17",))
+            module.compile()
+        except faults as error:
+            raise BackendError(f"cannot build the kernels for this GPU: {str(error)[:4000]}") from None
 
         @cache
         def function(name: str) -> Any:
@@ -64,26 +90,39 @@ class Gpu(Cpu):
         def launch(kernel: str, blocks: int, threads: int, shared: int, call: bytes) -> None:
             # CuPy passes an array of one element by value.
             argument = np.frombuffer(call, np.dtype([("words", np.uint64, (len(call) // 8,))]))
-            function(kernel)((blocks,), (threads,), (argument,), shared_mem=shared)
+            try:
+                function(kernel)((blocks,), (threads,), (argument,), shared_mem=shared)
+            except faults as error:
+                shape = f"{blocks} blocks of {threads} threads with {shared} bytes of shared memory"
+                raise BackendError(f"the GPU cannot launch the kernel {kernel} as {shape}: {error}") from None
 
         return launch
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         """The first call launches, which loads the kernels; from the second on a graph is replayed."""
-        cuda, graphs = self.xp.cuda, list[Any]()
+        cuda, graph, is_loaded = self.xp.cuda, None, False
 
         def replay() -> None:
+            nonlocal graph, is_loaded
             stream = cuda.get_current_stream()
-            if not graphs or (stream.ptr and stream.is_capturing()):
-                graphs[:] = graphs or [None]
-                return launches()
-            if graphs[0] is None:
-                with cuda.Stream(non_blocking=True) as side:  # the default stream cannot be captured
-                    side.begin_capture()
-                    try:
-                        launches()
-                    finally:
-                        graphs[0] = side.end_capture()
-            graphs[0].launch(stream)
+            if not is_loaded or (stream.ptr and stream.is_capturing()):
+                launches()
+                is_loaded = True
+                return
+            if graph is None:
+                graph = self._capture(launches)
+            graph.launch(stream)
 
         return replay
+
+    def _capture(self, launches: Callable[[], None]) -> Any:
+        """A graph of all the launches, or an exception: never one of those before an interruption."""
+        with self.xp.cuda.Stream(non_blocking=True) as side:  # the default stream cannot be captured
+            side.begin_capture()
+            try:
+                launches()
+            except BaseException:
+                with suppress(RuntimeError):  # a failed launch makes the capture fail too
+                    side.end_capture()
+                raise
+            return side.end_capture()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 
-from napc_runtime.arguments import Arrays, arrays_of, as_float32, seed_of
+from napc_runtime.arguments import Arrays, as_float32, copies_of, copy_of, seed_of
 from napc_runtime.bundle import Bundle
-from napc_runtime.calls import Caller, State, steps_before
+from napc_runtime.calls import Call, Caller, State, steps_before
 from napc_runtime.devices import open_device
 from napc_runtime.errors import ArgumentError
 from napc_runtime.parameters import Gradients, Parameters, WeightsSource, write_weights
@@ -20,7 +19,6 @@ from napc_runtime.stream import Stream
 
 Outputs = dict[str, Any]
 Pullback = Callable[..., tuple[Any, ...]]
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that neighbouring seeds' calls do not meet
 
 
 class Net:
@@ -46,8 +44,6 @@ class Net:
         self.outputs = {entry["name"]: entry for entry in manifest["outputs"]}
         self.states = {entry["name"]: entry for entry in manifest["states"]}
         self._caller = Caller(bundle, self._device)
-        self._draws = any(entry["random"] for entry in manifest["inputs"])
-        self._seeds = itertools.count(manifest["seed"], _SEED_STRIDE)
         self._parameters = Parameters(manifest["parameters"])
         self._parameters.start_from(bundle.start)
         if weights is not None:
@@ -100,10 +96,8 @@ class Net:
         parameters: Any = None,
     ) -> Any:
         """The outputs after the last step, or after every one; and on request the state after the last."""
-        outputs, after = self._run(
-            inputs, steps, bool(every_step), state, bool(return_state), self._seed(seed), self._weights(parameters)
-        )
-        return (outputs, after) if return_state else outputs
+        call = self._run(inputs, steps, bool(every_step), state, bool(return_state), seed, self._weights(parameters))
+        return (call.results["output"], _state_after(call, state)) if return_state else call.results["output"]
 
     @overload
     def loss_and_grad(
@@ -151,22 +145,20 @@ class Net:
         if not isinstance(step_weights, str):
             step_weights = tuple(np.ravel(step_weights).tolist())
         given = {"input": inputs, "target": targets, "state": {} if state is None else state}
-        sizes, results = self._compiled().call(
+        call = self._compiled().call(
             "loss",
             given,
             steps,
             self._weights(parameters),
-            self._seed(seed),
+            seed_of(seed),
             steps_before(state),
             step_weights=step_weights,
             return_state=bool(return_state),
         )
-        vector = results["gradient"]["vector"]
+        vector = call.results["gradient"]["vector"]
         loss = float(vector[-1]) if isinstance(vector, np.ndarray) else vector[-1]
         gradients = self._parameters.split(vector[:-1])
-        if return_state:
-            return loss, gradients, State(results["next_state"], steps_before(state) + sizes.steps)
-        return loss, gradients
+        return (loss, gradients, _state_after(call, state)) if return_state else (loss, gradients)
 
     def pullback(
         self,
@@ -184,7 +176,7 @@ class Net:
 
         The forward pass is computed again, which is quicker than storing it.
         """
-        if self._draws and seed is None:
+        if self._caller.draws and seed is None:
             raise ArgumentError("a pullback draws the random numbers of its run again; pass both one seed, or use vjp")
         given = {
             "input": inputs,
@@ -192,9 +184,10 @@ class Net:
             "state": {} if state is None else state,
             "state gradient": {} if state_gradients is None else state_gradients,
         }
-        _, results = self._compiled().call(
-            "pullback", given, steps, self._weights(parameters), self._seed(seed), steps_before(state)
+        call = self._compiled().call(
+            "pullback", given, steps, self._weights(parameters), seed_of(seed), steps_before(state)
         )
+        results = call.results
         gradients = self._parameters.split(results["gradient"]["vector"][:-1]), results["input_gradient"]
         return gradients if state is None else (*gradients, results["state_gradient"])
 
@@ -236,30 +229,24 @@ class Net:
         parameters: Any = None,
     ) -> Any:
         """What `run` returns, and then its `pullback` at the inputs, state, seed and parameters as they are now."""
-        inputs = self._copies(inputs, "input", self.inputs)
-        if state is not None:
-            state = State(self._copies(state, "state", self.states), steps_before(state))
-        then = self._parameters.snapshot() if parameters is None else self._weights(parameters).copy()
-        seed = self._seed(seed)
-        outputs, after = self._run(inputs, steps, bool(every_step), state, bool(return_state), seed, then)
+        inputs = copies_of(inputs, "input", self.inputs, self.backend)
+        kept = None if state is None else copies_of(state, "state", self.states, self.backend)
+        then = self._weights(parameters)
+        if not isinstance(then, bytes):
+            then = copy_of(then)
+        call = self._run(inputs, steps, bool(every_step), state, bool(return_state), seed, then)
+        outputs, steps, seed = call.results["output"], call.sizes.steps, call.seed
 
         def pullback(output_gradients: Arrays, state_gradients: Arrays | None = None) -> tuple[Any, ...]:
             return self.pullback(
-                inputs,
-                output_gradients,
-                steps,
-                state=state,
-                state_gradients=state_gradients,
-                seed=seed,
-                parameters=then,
+                inputs, output_gradients, steps, state=kept, state_gradients=state_gradients, seed=seed, parameters=then
             )
 
-        return (outputs, after, pullback) if return_state else (outputs, pullback)
+        return (outputs, _state_after(call, state), pullback) if return_state else (outputs, pullback)
 
     def stream(self, seed: int | None = None) -> Stream:
         """With a `seed`, the stream draws the random numbers that one long run with that seed would."""
-        seed = None if seed is None else seed_of(seed)
-        return Stream(self._compiled(), self._parameters, lambda: self._seed(seed))
+        return Stream(self._compiled(), self._parameters, seed_of(seed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the parameters as a safetensors file."""
@@ -281,22 +268,20 @@ class Net:
         every_step: bool,
         state: Arrays | None,
         return_state: bool,
-        seed: int | None,
+        seed: Any,
         weights: Any,
-    ) -> tuple[Outputs, State | None]:
+    ) -> Call:
         given = {"input": inputs} if state is None else {"input": inputs, "state": state}
-        before = steps_before(state)
-        sizes, results = self._caller.call(
-            "run", given, steps, weights, seed, before, every_step=every_step, return_state=return_state
+        return self._caller.call(
+            "run",
+            given,
+            steps,
+            weights,
+            seed_of(seed),
+            steps_before(state),
+            every_step=every_step,
+            return_state=return_state,
         )
-        return results["output"], State(results["next_state"], before + sizes.steps) if return_state else None
-
-    def _seed(self, seed: Any) -> int | None:
-        """None for a network that draws no random numbers."""
-        seed = None if seed is None else seed_of(seed)
-        if not self._draws:
-            return None
-        return int(next(self._seeds) % 2**64 if seed is None else seed)
 
     def _weights(self, parameters: Any) -> Any:
         """A snapshot of the network's own parameters, or the vector that stands in for them."""
@@ -309,5 +294,6 @@ class Net:
             raise ArgumentError(f"parameters has shape {list(vector.shape)}; expected {list(shape)}")
         return vector
 
-    def _copies(self, arrays: Arrays, kind: str, known: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: array.copy() for name, array in arrays_of(arrays, kind, known, self.backend).items()}
+
+def _state_after(call: Call, state: Arrays | None) -> State:
+    return State(call.results["next_state"], steps_before(state) + call.sizes.steps)

@@ -4,8 +4,12 @@ import ctypes
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from napc_runtime import toolchain
+from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
 
 _FLAGS = ("-std=c++17", "-O1", "-march=native", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions")
@@ -13,6 +17,21 @@ _SANITIZERS = ("-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all
 _KERNEL = re.compile(r"__global__\s+void\s+__launch_bounds__\((\d+)[^)]*\)\s*(\w+)")
 # Unlike a CDLL's functions, this keeps the GIL: the scheduler runs one launch at a time.
 _LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_char_p, *[ctypes.c_void_p] * 3, *[ctypes.c_long] * 4)
+
+
+class Simulated(Device):
+    """Chooses plans as a large card would, and gives each buffer an allocation of its own, full of NaNs."""
+
+    name, target, integer, pooled = "cuda-sim", "cuda", "i", False
+
+    def facts(self) -> dict[str, int]:
+        return {"processors": 132, "shared_limit": 227 << 10}
+
+    def allocate(self, size: int) -> Any:
+        return np.full(size, 255, np.uint8)
+
+    def load(self, source: str, shared: int) -> Launcher:
+        return Module(source).launch
 
 
 class Module:

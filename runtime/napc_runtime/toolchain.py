@@ -65,7 +65,7 @@ def build(source: str | Sequence[str], *, language: Language = "c", flags: Itera
 def _compile_objects(command: list[str], options: list[str], files: list[Path]) -> list[Path]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from napc_runtime.pool import usable_cores
+    from napc_runtime.limits import usable_cores
 
     def compile_object(file: Path) -> None:
         run([*command, "-c", "-fPIC", str(file), "-o", str(file.with_suffix(".o")), *options], file.parent)

@@ -12,7 +12,7 @@ import pytest
 import napc
 from cases import relative_error
 from napc.schedule.layout import Layout, TargetLayout
-from napc_runtime import devices, gpu, launch, toolchain
+from napc_runtime import devices, executor, limits, toolchain
 from plans import BACKENDS, CPU_PLANS, NO_GPU, SIM_PLANS, compile_plan, one_layer
 
 STATE = {
@@ -99,8 +99,8 @@ def test_memory_that_others_hold_gives_a_refusal_and_the_network_goes_on(monkeyp
 def test_large_arrays_are_not_copied_for_a_recording(monkeypatch):
     arguments = {"image": random(2, 1, 9, 7)}, {"out": random(2, 2, 9, 7)}
     recorded = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
-    monkeypatch.setattr(launch, "_MOST_OWNED", 100)
-    monkeypatch.setattr(devices.Cpu, "record", lambda *_: None)
+    monkeypatch.setattr(executor, "_MOST_OWNED", 100)
+    monkeypatch.setattr(devices.Simulated, "record", lambda *_: None)
     direct = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
     assert (direct[0].vector == recorded[0].vector).all() and (direct[1]["image"] == recorded[1]["image"]).all()
 
@@ -115,7 +115,7 @@ def test_what_a_network_cannot_be_made_from(net):
 
 def test_auto_keeps_a_cell_by_cell_update_off_the_gpu(monkeypatch):
     monkeypatch.setattr(devices, "_has_driver", lambda: True)
-    monkeypatch.setattr(gpu, "Gpu", devices.Simulated)
+    monkeypatch.setattr(devices, "Gpu", devices.Simulated)
     chosen = [napc.compile(one_layer(STATE | {"count": 1, "update": mode})).backend for mode in ("parallel", "scan")]
     assert chosen == ["cuda-sim", "cpu"]
 
@@ -311,7 +311,7 @@ def test_pytorch_may_be_imported_between_threaded_calls():
 
 
 def test_the_default_threads_keep_to_the_quota(monkeypatch):
-    monkeypatch.setattr(devices.pool, "usable_cores", lambda: 1)
+    monkeypatch.setattr(limits, "usable_cores", lambda: 1)
     assert napc.compile(SPEC, "cpu").threads == 1
 
 

@@ -192,31 +192,3 @@ def test_lanes_follow_the_flags(monkeypatch):
     assert build_anew().napc_lanes() == (16 if has_avx512 else 8)
     monkeypatch.setenv("NAPC_CFLAGS", "-march=x86-64")
     assert build_anew().napc_lanes() == 8
-
-
-V1 = "3:cpuset:/\n2:cpu,cpuacct:/docker/abc\n0::/"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        (None, {}, 16),
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 16),
-        ("0::/a/b:c", {"a/cpu.max": "300000 100000", "a/b:c/cpu.max": "800000 100000"}, 3),
-        (V1, {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"}, 4),
-        (V1, {"cpu/docker/abc/cpu.cfs_quota_us": "500", "cpu/docker/abc/cpu.cfs_period_us": "100"}, 5),
-        (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_usable_cores(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    if membership:
-        files["proc/self/cgroup"] = membership
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert pool.usable_cores(tmp_path) == cores

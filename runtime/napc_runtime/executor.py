@@ -1,0 +1,214 @@
+"""Gives a plan its weights and working memory, and launches it."""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from napc_runtime.arguments import Arrays
+from napc_runtime.bundle import Bundle, Code
+from napc_runtime.device import Device
+from napc_runtime.errors import ArgumentError
+from napc_runtime.launch import MOST_DIRECT, choose, evaluate, expand, layout_warnings
+
+ZEROED = ("input_gradient", "state_gradient")  # results that kernels add to, or may never reach
+_MOST_OWNED = 16 << 20  # bytes of arrays that one recording may keep copies of
+_MOST_QUEUES = 4  # CUDA streams that keep their working memory
+_ALIGNMENT = 128
+
+
+class Held:
+    """Arrays that many calls read or write, such as a stream's state. Their addresses are looked up once."""
+
+    def __init__(self, read: Arrays, written: Arrays) -> None:
+        self.read, self.written = read, written
+        self.key = repr([(symbol, array.shape) for symbol, array in read.items()])
+        self.plan: BoundPlan | None = None  # whose `pointers` these are
+        self.pointers: list[int] = []
+
+
+class _Kernels:
+    """A plan on a device, with the weights as it wants them."""
+
+    def __init__(self, device: Device, code: Code) -> None:
+        self.device, self.launch = device, device.load(code.source, code.plan["shared"])
+        self.tables = {name: device.xp.asarray(table) for name, table in code.tables.items()}
+        self.weights = _aligned(device, 4 * len(code.tables["gather"])).view(np.float32)
+        self._packed: bytes | None = None
+
+    def pack(self, parameters: Any) -> None:
+        """From a snapshot, which is packed once, or from a vector, which may have changed."""
+        if parameters is not self._packed:
+            xp, is_snapshot = self.device.xp, isinstance(parameters, bytes)
+            self._packed = None
+            vector = xp.asarray(np.frombuffer(parameters, np.float32) if is_snapshot else parameters)
+            self.weights[...] = xp.concatenate([vector, self.tables["constants"]]).take(self.tables["gather"])
+            self._packed = parameters if is_snapshot else None
+
+
+class BoundPlan:
+    """A plan with the sizes and the working memory of one kind of call."""
+
+    def __init__(self, kernels: _Kernels, plan: Mapping[str, Any], variables: dict[str, int], buffers: Arrays) -> None:
+        self._kernels, device = kernels, kernels.device
+        self._fixed = {"weights": kernels.weights, **kernels.tables, **buffers}
+        if "stop" in plan["pointers"]:
+            self._fixed["stop"] = device.xp.zeros(1, np.int32)
+        integers = struct.Struct(f"{len(plan['integers'])}{device.integer}0P")
+        self._launches = [
+            (kernel, blocks, threads, shared, integers.pack(*(now.get(n, 0) for n in plan["integers"])))
+            for kernel, blocks, threads, shared, now in expand(plan["steps"], variables)
+        ]
+        self._places = {name: place for place, name in enumerate(plan["pointers"])}
+        self._pack = struct.Struct(f"{len(self._places)}P").pack
+        self._pointers = self._with_addresses([0] * len(self._places), self._fixed)
+        self._is_quick = False
+        self._records = len(self._launches) > MOST_DIRECT
+        self._owned: dict[str, Any] = {}
+        self._replay: Any = None
+
+    def run(self, parameters: Any, read: Arrays, written: Arrays, held: Held | None) -> None:
+        self._kernels.pack(parameters)
+        if self._records:
+            if held:
+                read, written = {**read, **held.read}, {**written, **held.written}
+            self._run_recorded(read, written)
+            return
+        pointers = self._pointers
+        if held:
+            if held.plan is not self:
+                held.plan, held.pointers = self, self._with_addresses(pointers, {**held.read, **held.written})
+            pointers = held.pointers
+        arrays = {**read, **written}
+        head = self._pack(*self._with_addresses(pointers, arrays))
+        if self._is_quick:
+            _launch(self._kernels, self._launches, head)
+        else:
+            self._watch(head, arrays, held)
+
+    def _watch(self, head: bytes, *arrays: object) -> None:
+        def launch(alive: object = arrays) -> None:  # kernels may outlive an interrupted call
+            _launch(self._kernels, self._launches, head)
+
+        self._is_quick = self._kernels.device.watch(launch, self._fixed.get("stop", [0]))
+
+    def _with_addresses(self, pointers: list[int], arrays: Arrays) -> list[int]:
+        pointers, places, address = pointers.copy(), self._places, self._kernels.device.address
+        for symbol, array in arrays.items():
+            if symbol in places:
+                pointers[places[symbol]] = address(array)
+        return pointers
+
+    def _run_recorded(self, read: Arrays, written: Arrays) -> None:
+        """A recording holds addresses, so it works on arrays of its own."""
+        kernels, launches = self._kernels, self._launches
+        if self._replay is None:
+            arrays = {**read, **written}
+            if sum(array.nbytes for array in arrays.values()) > _MOST_OWNED:
+                self._records = False
+                self._watch(self._pack(*self._with_addresses(self._pointers, arrays)), arrays)
+                return
+            self._owned = {symbol: kernels.device.xp.empty_like(array) for symbol, array in arrays.items()}
+            head = self._pack(*self._with_addresses(self._pointers, self._owned))
+            self._replay = kernels.device.record(lambda: _launch(kernels, launches, head))
+        for symbol, array in read.items():
+            self._owned[symbol][...] = array
+        for symbol in written:
+            if symbol.startswith(ZEROED):
+                self._owned[symbol].fill(0)
+        self._replay()
+        for symbol, array in written.items():
+            array[...] = self._owned[symbol]
+
+
+def _launch(kernels: _Kernels, launches: Sequence[tuple[str, int, int, int, bytes]], pointers: bytes) -> None:
+    for kernel, blocks, threads, shared, integers in launches:
+        kernels.launch(kernel, blocks, threads, shared, pointers + integers)
+
+
+def _aligned(device: Device, size: int) -> Any:
+    if not device.pooled:
+        return device.allocate(size)
+    block = device.allocate(size + _ALIGNMENT)
+    start = -device.address(block) % _ALIGNMENT
+    return block[start : start + size]
+
+
+class Executor:
+    """Serves one call at a time, on one queue. All its calls share one working memory."""
+
+    def __init__(self, bundle: Bundle, device: Device) -> None:
+        self.bundle, self.device = bundle, device
+        self.prepared: dict[Any, Any] = {}  # the caller's, by whatever tells its calls apart
+        self._kernels: dict[str, _Kernels] = {}
+        self._arena = _aligned(device, 0)
+
+    def bind(self, entry: str, variables: Mapping[str, int], results: int) -> tuple[str, BoundPlan]:
+        """The plan that a call takes, after its name. `results` is how many bytes the caller will allocate."""
+        device, memory = self.device, self.device.memory()
+        facts = {**device.facts(), "memory": memory // 2}
+        chosen, code, known = choose(self.bundle, device.target, entry, {**variables, **facts})
+        name, plan = chosen["name"], code.plan
+        sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
+        for warning in layout_warnings(self.bundle.manifest, chosen, sum(sizes.values())):
+            warnings.warn(warning, stacklevel=6)
+        if (needed := sum(sizes.values()) + results) > memory:
+            call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
+            raise ArgumentError(
+                f"{call} need {_amount(needed)}, and the device has {_amount(memory)}; pass fewer or smaller images"
+            )
+        if name not in self._kernels:
+            self._kernels[name] = _Kernels(device, code)
+        return name, BoundPlan(self._kernels[name], plan, known, self._allocate(sizes, plan["zeroed"]))
+
+    def _allocate(self, sizes: Mapping[str, int], zeroed: Sequence[str]) -> dict[str, Any]:
+        device = self.device
+        if not device.pooled:
+            return {name: device.allocate(size) for name, size in sizes.items()}
+        starts, end = {}, 0
+        for name, size in sizes.items():
+            # The odd gap keeps buffers of a round size out of each other's cache sets.
+            starts[name], end = end, end + (-(-size // _ALIGNMENT) + 3) * _ALIGNMENT
+        if end > len(self._arena):
+            self.prepared.clear()
+            self._arena = _aligned(device, 0)  # let go of the old one first
+            self._arena = _aligned(device, end)
+        buffers = {name: self._arena[start : start + sizes[name]] for name, start in starts.items()}
+        for name in zeroed:
+            buffers[name] = _aligned(device, sizes[name])
+            buffers[name].fill(0)
+        return buffers
+
+
+def _amount(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+class Executors:
+    """A network's executors that no call is using. There are as many as calls have run at once, up to a limit, so
+    threads and CUDA streams that come and go leave no memory behind. It takes no lock, which a fork could find held."""
+
+    def __init__(self, bundle: Bundle, device: Device) -> None:
+        self._bundle, self._device = bundle, device
+        self._idle: dict[Hashable, deque[Executor]] = {}
+
+    def take(self) -> tuple[Executor, deque[Executor]]:
+        """An executor for the current queue, and where to put it back."""
+        queue = self._device.queue()
+        if (idle := self._idle.get(queue)) is None:
+            if len(queues := list(self._idle)) >= _MOST_QUEUES:
+                self._idle.pop(queues[0], None)
+                self._device.release_unused()
+            idle = self._idle[queue] = deque(maxlen=max(self._device.threads, _MOST_QUEUES))
+        try:
+            return idle.pop(), idle
+        except IndexError:
+            return Executor(self._bundle, self._device), idle
+
+    def clear(self) -> None:
+        self._idle.clear()
