@@ -16,9 +16,8 @@ import torch
 
 from benchmarks.networks.contenders import CPU_PEERS, Engine
 from benchmarks.networks.task import Task
-from napc.bench.timing import ROUNDED_TOLERANCE, SETTLE_SECONDS, TOLERANCE, BenchmarkError, cause, check, sample
+from napc.bench.timing import SETTLE_SECONDS, TOLERANCES, BenchmarkError, cause, check, sample
 
-TOLERANCES = {"float32": TOLERANCE, "bfloat16": ROUNDED_TOLERANCE}
 # A peer that is so much slower than another of its precision, after so many rounds, sits the other rounds out.
 _HOPELESS, _FULL_ROUNDS = 1.5, 2
 _REFERENCE = CPU_PEERS["eager"]

@@ -1,6 +1,6 @@
 """Times napc beside PyTorch, JAX and ONNX Runtime programs that are built from the same spec.
 
-Network -> export.graph (whole-array operations) -> model (over a library) -> torch_peer, jax_peer -> harness
+Network -> graph (whole-array operations) -> model (over a library) -> torch_peer, jax_peer -> harness
 """
 
 from napc.bench.harness import Comparison, compare

@@ -11,7 +11,7 @@ from typing import Any
 import napc
 from napc.bench.peers import choose, time_peer
 from napc.bench.timing import BenchmarkError, Contender, Row, measure
-from napc.bench.workload import LOSS, Problem, Workload, nominal_flops, pose
+from napc.bench.workload import LOSS, SEED, Problem, Workload, nominal_flops, pose
 from napc.spec import load_network
 from napc_runtime import Net
 
@@ -69,8 +69,8 @@ def napc_contender(net: Net, problem: Problem) -> Contender:
 
     def compute(inputs: Mapping[str, Any], targets: Mapping[str, Any]) -> Mapping[str, Any]:
         if not targets:
-            return net.run(inputs, problem.steps)
-        loss, gradients = net.loss_and_grad(inputs, targets, problem.steps)
+            return net.run(inputs, problem.steps, seed=SEED)
+        loss, gradients = net.loss_and_grad(inputs, targets, problem.steps, seed=SEED)
         return {LOSS: loss, **gradients}
 
     xp = import_module("cupy" if net.backend == "cuda" else "numpy")

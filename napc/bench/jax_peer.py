@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import jax
@@ -33,6 +34,9 @@ PRIMITIVES: dict[str, Callable[..., Array]] = {
     "tanh": jnp.tanh,
     "logistic": jax.nn.sigmoid,
     "log1pexp": jax.nn.softplus,
+    "erf": lax.erf,
+    "sin": jnp.sin,
+    "cos": jnp.cos,
     "if_less": lambda a, b, then, otherwise: jnp.where(a < b, then, otherwise),
     "if_equal": lambda a, b, then, otherwise: jnp.where(a == b, then, otherwise),
 }
@@ -72,17 +76,24 @@ class Jax(Library):
     def kernel(self, weights: Array) -> Array:
         return weights.transpose(2, 3, 1, 0)
 
-    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, groups: int) -> Array:
+    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, dilation: Pair, groups: int) -> Array:
         margins, orders = [(margin, margin) for margin in zeros], (self.order, "HWIO", self.order)
-        return lax.conv_general_dilated(x, kernel, stride, margins, None, None, orders, groups)
+        return lax.conv_general_dilated(x, kernel, stride, margins, None, dilation, orders, groups)
 
     def pool(self, x: Array, window: Pair) -> Array:
         tile = self._ordered([1, 1, *window])
         return lax.reduce_window(x, 0.0, lax.add, tile, tile, "VALID") / (window[0] * window[1])
 
-    def pool_max(self, x: Array, window: Pair, stride: Pair) -> Array:
-        tile, step = self._ordered([1, 1, *window]), self._ordered([1, 1, *stride])
-        return lax.reduce_window(x, -jnp.inf, lax.max, tile, step, "VALID")
+    def pool_max(self, x: Array, window: Pair, stride: Pair, dilation: Pair) -> Array:
+        if dilation == (1, 1):
+            tile, step = self._ordered([1, 1, *window]), self._ordered([1, 1, *stride])
+            return lax.reduce_window(x, -jnp.inf, lax.max, tile, step, "VALID")
+        # `reduce_window` has no gradient with a dilation.
+        for axis in (1, 0):
+            x = reduce(
+                PRIMITIVES["max"], [self.tap(x, axis, n, window[axis], stride, dilation) for n in range(window[axis])]
+            )
+        return x
 
     def channel_max(self, x: Array) -> Array:
         winner = x.argmax(self.axes[0], keepdims=True)  # jnp.max would share a tie's gradient
@@ -107,6 +118,43 @@ class Jax(Library):
 
     def softplus(self, x: Array, beta: float) -> Array:
         return jax.nn.softplus(beta * x) / beta
+
+    def clip(self, x: Array, floor: float, ceiling: float) -> Array:
+        return PRIMITIVES["min"](PRIMITIVES["max"](x, floor), ceiling)
+
+    def silu(self, x: Array) -> Array:
+        return jax.nn.silu(x)
+
+    def gelu(self, x: Array) -> Array:
+        return jax.nn.gelu(x, approximate=False)
+
+    def elu(self, x: Array, alpha: float) -> Array:
+        return jax.nn.elu(x, alpha)
+
+    def leaky_relu(self, x: Array, slope: float) -> Array:
+        return jnp.where(x > 0, x, slope * x)  # JAX's own has derivative 1 at 0
+
+    def normalize_cells(self, x: Array, groups: int, epsilon: float) -> Array:
+        return self._normalized(x, groups, epsilon, (2, 3, 4))
+
+    def normalize_channels(self, x: Array, groups: int, epsilon: float) -> Array:
+        return self._normalized(x, groups, epsilon, (2,))
+
+    def _normalized(self, x: Array, groups: int, epsilon: float, axes: tuple[int, ...]) -> Array:
+        """Over these axes of [N, groups, C / groups, H, W]."""
+        shape = (x := self.plain(x)).shape
+        x = x.reshape(shape[0], groups, -1, *shape[2:])
+        x = (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + epsilon)
+        return self.image(x.reshape(shape))
+
+    def expand(self, x: Array, channels: int) -> Array:
+        return x.repeat(channels, self.axes[0])
+
+    def to_bfloat16(self, x: Array) -> Array:
+        return x.astype(jnp.bfloat16)
+
+    def to_float32(self, x: Array) -> Array:
+        return x.astype(jnp.float32)
 
 
 def configure(threads: int) -> None:
@@ -152,9 +200,8 @@ def contender(problem: Problem, gpu: bool, channels_last: bool = False) -> Conte
     parameters = {name: library.array(x) for name, x in problem.parameters.items()}
     first = jax.jit(model.arrange)(parameters) if problem.targets is None else parameters
     compute = jax.jit(outputs if problem.targets is None else gradients)
-    given = (problem.inputs, problem.targets or {})
-    held = jax.device_put(given)
+    held = jax.device_put(model.given)
     return Contender(
-        call=lambda: jax.device_get(compute(first, *given)),
+        call=lambda: jax.device_get(compute(first, *model.given)),
         resident=lambda: jax.block_until_ready(compute(first, *held)),
     )

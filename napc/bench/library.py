@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from napc.export.graph import Pass
+from napc.bench.graph import Pass
 from napc.spec.network import Border, Pair
 
 Array = Any
@@ -50,14 +50,14 @@ class Library(ABC):
         """[K, C, rows, columns] as `convolve` takes it."""
 
     @abstractmethod
-    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, groups: int) -> Array: ...
+    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, dilation: Pair, groups: int) -> Array: ...
 
     @abstractmethod
     def pool(self, x: Array, window: Pair) -> Array:
         """The means of windows that tile the image."""
 
     @abstractmethod
-    def pool_max(self, x: Array, window: Pair, stride: Pair) -> Array: ...
+    def pool_max(self, x: Array, window: Pair, stride: Pair, dilation: Pair) -> Array: ...
 
     @abstractmethod
     def channel_max(self, x: Array) -> Array:
@@ -83,6 +83,40 @@ class Library(ABC):
     @abstractmethod
     def softplus(self, x: Array, beta: float) -> Array: ...
 
+    @abstractmethod
+    def clip(self, x: Array, floor: float, ceiling: float) -> Array:
+        """Has derivative 1 at both ends."""
+
+    @abstractmethod
+    def silu(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def gelu(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def elu(self, x: Array, alpha: float) -> Array: ...
+
+    @abstractmethod
+    def leaky_relu(self, x: Array, slope: float) -> Array: ...
+
+    @abstractmethod
+    def normalize_cells(self, x: Array, groups: int, epsilon: float) -> Array:
+        """To mean 0 and variance 1 in each example and group of channels."""
+
+    @abstractmethod
+    def normalize_channels(self, x: Array, groups: int, epsilon: float) -> Array:
+        """The same in each cell by itself."""
+
+    @abstractmethod
+    def expand(self, x: Array, channels: int) -> Array:
+        """One channel for all."""
+
+    @abstractmethod
+    def to_bfloat16(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def to_float32(self, x: Array) -> Array: ...
+
     def reshape(self, x: Array, shape: tuple[int, ...]) -> Array:
         return x.reshape(shape)
 
@@ -105,20 +139,23 @@ class Library(ABC):
     def dense(self, x: Array, matrix: Array) -> Array:
         return self.image((x.reshape(x.shape[0], -1) @ matrix)[:, :, None, None])
 
-    def stencil(self, x: Array, kernel: Array, passes: tuple[Pass, ...], stride: Pair) -> Array:
+    def tap(self, x: Array, axis: int, tap: int, taps: int, stride: Pair, dilation: Pair) -> Array:
+        """What one of a window's taps down the rows (`axis` 0) or along them (1) reads, for every window."""
+        own, start = self.axes[1 + axis], dilation[axis] * tap
+        return self.cut(x, own, start, start + x.shape[own] - dilation[axis] * (taps - 1), stride[axis])
+
+    def stencil(self, x: Array, kernel: Array, passes: tuple[Pass, ...], stride: Pair, dilation: Pair) -> Array:
         """One window for all channels, given both ways. Shifted sums suit a library that fuses them."""
-        _, rows, columns = self.axes
-        for taps, (down, across) in passes:
-            height, width = x.shape[rows] - len(taps) + 1, x.shape[columns] - len(taps[0]) + 1
+        for taps, step in passes:
             terms = [
-                weight * self.cut(self.cut(x, rows, v, v + height, down), columns, u, u + width, across)
+                weight * self.tap(self.tap(x, 0, v, len(taps), step, dilation), 1, u, len(row), step, dilation)
                 for v, row in enumerate(taps)
                 for u, weight in enumerate(row)
             ]
             x = sum(terms[1:], terms[0])
         return x
 
-    def frame(self, x: Array, margins: tuple[Pair, ...], border: Border) -> Array:
+    def with_border(self, x: Array, margins: tuple[Pair, ...], border: Border) -> Array:
         """Adds a border at each end of the rows and columns, or cuts cells off where a margin is negative."""
         grown = tuple((max(before, 0), max(after, 0)) for before, after in margins)
         if grown != ((0, 0), (0, 0)) and isinstance(border, str):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from napc.bench.expressions import Leaf, Op, Stage
+from napc.bench.graph import Graph
 from napc.bench.library import Array, Library
 from napc.bench.workload import Problem
-from napc.export.graph import Graph, Leaf, Op, Stage
 from napc.spec.algebra import Call, Const, Expr, walk
 
 Arrays = dict[str, Array]
@@ -69,8 +70,8 @@ class Model:
     def __init__(self, problem: Problem, library: Library) -> None:
         self.library = library
         self.outputs = problem.network.outputs
-        sequences = [name for name, x in problem.inputs.items() if x.ndim == 5]
-        graph = Graph(problem.network, problem.size, sequences)
+        self.given = (problem.inputs_and_draws(), problem.targets or {})  # NumPy arrays
+        graph = Graph(problem.network, problem.size, list(sequences(self.given[0])), problem.targets is not None)
         self.fixed = {name: library.array(values) for name, values in graph.fixed.items()}
         counts = {name: problem.network.features[name].count for name in graph.updates}
         self.shapes = {name: (problem.batch, counts[name], *graph.shapes[name]) for name in graph.updates}

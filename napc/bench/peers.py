@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import Any
 
-from napc.bench.timing import BenchmarkError, Contender, Row, cause, check, measure
+from napc.bench.timing import TOLERANCES, BenchmarkError, Contender, Row, cause, check, measure
 from napc.bench.workload import Problem
 
 
@@ -96,5 +96,5 @@ def _process(library: str, threads: int) -> ProcessPoolExecutor:
 
 def _check_and_time(peer: Peer, problem: Problem, expected: Mapping[str, Any], backend: str, budget: float) -> Row:
     contender = peer.contender(problem, backend)
-    check(peer.title, contender.call(), expected)
+    check(peer.title, contender.call(), expected, TOLERANCES[problem.network.precision])
     return measure(peer.title, contender, backend, budget)

@@ -18,6 +18,7 @@ from napc_runtime import NapcError
 TOLERANCE = 1e-3
 # With operands rounded to TF32 or bfloat16, a check only stops a contender that computes something else.
 ROUNDED_TOLERANCE = 0.25
+TOLERANCES = {"float32": TOLERANCE, "bfloat16": ROUNDED_TOLERANCE}
 MIN_CALLS = 3
 WARM_UP_SHARE = 0.3
 # Long enough for the idle threads of the previous contender to stop spinning.

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from napc.bench.graph import Pass
 from napc.bench.library import Array, Library, Strip
 from napc.bench.model import Arrays, Model, sequences
 from napc.bench.timing import CACHE, Contender
 from napc.bench.workload import LOSS, Floats, Problem
-from napc.export.graph import Pass
 from napc.spec.network import Pair
 
 PRIMITIVES: dict[str, Callable[..., Array]] = {
@@ -37,6 +37,9 @@ PRIMITIVES: dict[str, Callable[..., Array]] = {
     "tanh": torch.tanh,
     "logistic": torch.sigmoid,
     "log1pexp": functional.softplus,
+    "erf": torch.erf,
+    "sin": torch.sin,
+    "cos": torch.cos,
     "if_less": lambda a, b, then, otherwise: torch.where(a < b, then, otherwise),
     "if_equal": lambda a, b, then, otherwise: torch.where(a == b, then, otherwise),
 }
@@ -109,22 +112,22 @@ class Torch(Library):
     def kernel(self, weights: Array) -> Array:
         return self.image(weights)
 
-    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, groups: int) -> Array:
+    def convolve(self, x: Array, kernel: Array, stride: Pair, zeros: Pair, dilation: Pair, groups: int) -> Array:
         if self.compiled and kernel.shape[:2] == (1, 1):  # the libraries' convolutions are at their worst here
             padded = self.pad(x, tuple((margin, margin) for margin in zeros), 0.0)
-            return super().stencil(padded, kernel, ((kernel[0, 0], stride),), stride)
-        return functional.conv2d(x, kernel, stride=stride, padding=zeros, groups=groups)
+            return super().stencil(padded, kernel, ((kernel[0, 0], stride),), stride, dilation)
+        return functional.conv2d(x, kernel, stride=stride, padding=zeros, dilation=dilation, groups=groups)
 
-    def stencil(self, x: Array, kernel: Array, passes: tuple[Pass, ...], stride: Pair) -> Array:
+    def stencil(self, x: Array, kernel: Array, passes: tuple[Pass, ...], stride: Pair, dilation: Pair) -> Array:
         if self.compiled:
-            return super().stencil(x, kernel, passes, stride)
-        return self.convolve(x, kernel, stride, (0, 0), x.shape[1])
+            return super().stencil(x, kernel, passes, stride, dilation)
+        return self.convolve(x, kernel, stride, (0, 0), dilation, x.shape[1])
 
     def pool(self, x: Array, window: Pair) -> Array:
         return functional.avg_pool2d(x, window)
 
-    def pool_max(self, x: Array, window: Pair, stride: Pair) -> Array:
-        return functional.max_pool2d(x, window, stride)
+    def pool_max(self, x: Array, window: Pair, stride: Pair, dilation: Pair) -> Array:
+        return functional.max_pool2d(x, window, stride, dilation=dilation)
 
     def channel_max(self, x: Array) -> Array:
         return x.max(1, keepdim=True).values.expand_as(x)
@@ -152,6 +155,37 @@ class Torch(Library):
     def softplus(self, x: Array, beta: float) -> Array:
         return functional.softplus(x, beta)
 
+    def clip(self, x: Array, floor: float, ceiling: float) -> Array:
+        return x.clamp(floor, ceiling)
+
+    def silu(self, x: Array) -> Array:
+        return functional.silu(x)
+
+    def gelu(self, x: Array) -> Array:
+        return functional.gelu(x)
+
+    def elu(self, x: Array, alpha: float) -> Array:
+        return functional.elu(x, alpha)
+
+    def leaky_relu(self, x: Array, slope: float) -> Array:
+        return functional.leaky_relu(x, slope)
+
+    def normalize_cells(self, x: Array, groups: int, epsilon: float) -> Array:
+        return torch.group_norm(x, groups, eps=epsilon)  # `functional` refuses a group of one value
+
+    def normalize_channels(self, x: Array, groups: int, epsilon: float) -> Array:
+        cells = x.movedim(1, -1).unflatten(-1, (groups, -1))
+        return self.image(functional.layer_norm(cells, cells.shape[-1:], eps=epsilon).flatten(-2).movedim(-1, 1))
+
+    def expand(self, x: Array, channels: int) -> Array:
+        return x.expand(-1, channels, -1, -1)
+
+    def to_bfloat16(self, x: Array) -> Array:
+        return x.bfloat16()
+
+    def to_float32(self, x: Array) -> Array:
+        return x.float()
+
 
 def configure(threads: int) -> None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(CACHE / "torch"))
@@ -170,8 +204,8 @@ def contender(
     problem: Problem, gpu: bool, channels_last: bool = False, compiled: bool = False, replayed: bool = False
 ) -> Contender:
     library = Torch("cuda" if gpu else "cpu", channels_last, compiled)
-    compute = _computation(problem, library)
-    given = (problem.inputs, problem.targets or {})
+    model = Model(problem, library)
+    compute, given = _computation(problem, model, library), model.given
     held = [{name: library.array(x) for name, x in arrays.items()} for arrays in given]
 
     def resident() -> Arrays:
@@ -189,8 +223,7 @@ def contender(
     return Contender(call, run)
 
 
-def _computation(problem: Problem, library: Torch) -> Callable[[Arrays, Arrays], Arrays]:
-    model = Model(problem, library)
+def _computation(problem: Problem, model: Model, library: Torch) -> Callable[[Arrays, Arrays], Arrays]:
     parameters = {name: library.array(x) for name, x in problem.parameters.items()}
 
     def scored_step(constants: Arrays, state: Arrays, frames: Arrays, targets: Arrays) -> tuple[Arrays, Array]:

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napc.bench.timing import BenchmarkError
-from napc.spec.network import Network, Pair
+from napc.reference import draw
+from napc.spec.network import Feature, Network, Pair
 
 Floats = dict[str, NDArray[np.float32]]
 LOSS = "loss"  # its key among the gradients, whose own names all hold a dot
+SEED = 0  # of every call, so that all draw the same numbers
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,24 @@ class Problem:
     @property
     def batch(self) -> int:
         return len(next(iter(self.inputs.values())))
+
+    def inputs_and_draws(self) -> Floats:
+        """For the peers: with the numbers that napc draws from `SEED`, where no input replaces a random feature."""
+        found = dict(self.inputs)
+        for name, feature in self.network.random_inputs.items():
+            if name in found:
+                found[before_first_step(feature)] = found[name][:, 0] if found[name].ndim == 5 else found[name]
+                continue
+            layer = next(layer for layer in self.network.layers if layer.name == feature.layer)
+            shape = self.batch, feature.count, *layer.shape(self.size)
+            first, *later = (draw(feature, SEED, t, shape).astype(np.float32) for t in range(self.steps + 1))
+            found |= {before_first_step(feature): first, name: np.stack(later, axis=1)}
+        return found
+
+
+def before_first_step(feature: Feature) -> str:
+    """The name of a random feature's numbers at step 0."""
+    return f"{feature.input} at step 0"
 
 
 def pose(network: Network, workload: Workload, parameters: Floats) -> Problem:
