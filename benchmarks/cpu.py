@@ -19,7 +19,7 @@ from benchmarks.pages import DOCS, publish
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import PEERS
 from napc.bench.peers import choose
-from napc_runtime.pool import usable_cores
+from napc_runtime.limits import usable_cores
 
 PAGE = DOCS / "benchmarks.md"
 

@@ -114,12 +114,13 @@ def _method(tasks: Sequence[Task], rounds: int) -> str:
     weights = f"are trained for {', '.join(trained)}, and otherwise seeded" if trained else "are seeded"
     sentences = [
         f"The inputs are synthetic, and the weights {weights}.",
-        "The peers run the original PyTorch model a step at a time: `torch.compile` channels-last and, for a run, with "
-        "frozen weights. napc runs what `napc.torch.convert` makes of it.",
+        "The peers run the original PyTorch model: `torch.compile` channels-last and, for a run, with frozen weights; "
+        "ONNX Runtime and OpenVINO with fixed shapes. In bfloat16, PyTorch uses autocast, and OpenVINO its default.",
+        "napc runs what `napc.torch.convert` makes of the model.",
         "A gradient is that of the squared first output at the last step.",
         "Each engine is first checked against eager PyTorch in float32, and an error is the largest relative L2 error "
         "of a result.",
-        f"The engines take turns for {rounds} rounds, and a time is the median of the rounds' medians.",
+        f"The engines take turns, in {rounds} rounds; a time is the median of the rounds' medians.",
     ]
     for task in (task for task in tasks if task.model is GrowingNCA):
         shares = living_shares(task)

@@ -23,7 +23,7 @@ from napc.bench.table import figure
 from napc.bench.timing import check, median_seconds
 from napc.bench.workload import pose
 from napc.spec import load_network
-from napc_runtime.pool import usable_cores
+from napc_runtime.limits import usable_cores
 
 Call = Callable[[], dict[str, Any]]
 

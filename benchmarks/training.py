@@ -19,7 +19,7 @@ import numpy as np
 import napc
 from benchmarks.pages import DOCS, machine, publish, table
 from examples.reconstruction import denoise, experiment, occlusion, sequences, super_resolution
-from napc_runtime.pool import usable_cores
+from napc_runtime.limits import usable_cores
 
 
 def measure(spec: str, settings: dict[str, Any], seconds: float, threads: int) -> list[str]:

@@ -75,7 +75,7 @@ def tests(suite: Suite, part: str, seconds: float, *options: str) -> Outcome:
     if status == _SANITIZER_STATUS:
         summary += ", but the sanitizer found faults"
     # On a GPU, tests that all skip have shown nothing.
-    if status or (not passed and suite.backend == "cuda"):
+    if status or failures or (not passed and suite.backend == "cuda"):
         return Outcome("failed", f"{summary}; see {part}.log")
     return Outcome("passed" if passed else "skipped", summary)
 

@@ -181,43 +181,60 @@ def _pytorch(
     return Contender(call, run, comparable)
 
 
-def _exported(model: Model, inputs: Floats) -> bytes:
-    """One step, with fixed shapes."""
-    file, step = io.BytesIO(), first_step(inputs)
-    names = {"input_names": model.inputs, "output_names": model.outputs}
-    with warnings.catch_warnings(action="ignore"):  # the exporter that traces is deprecated, but writes opset 17
-        arguments = tuple(step[name] for name in model.inputs)
-        torch.onnx.export(model, arguments, file, **names, opset_version=_OPSET, dynamo=False)
-    return file.getvalue()
+class _AllSteps(torch.nn.Module):
+    def __init__(self, task: Task, model: Model) -> None:
+        super().__init__()
+        self.task, self.model = task, model
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(self.model.inputs, inputs, strict=True))
+        return tuple(_unroll(self.task, self.model, partial(_call, self.model), given).values())
+
+
+def _through_onnx(task: Task, load: Callable[[bytes], Callable[[Arrays], Any]]) -> Contender:
+    """With fixed shapes. A video's few frames are faster as one graph, and an automaton's many steps one by one."""
+    model, inputs = task.build()
+    file, steps = io.BytesIO(), [f"step {t + 1}" for t in range(task.steps)]
+    if task.every_step:
+        module, example, outputs = _AllSteps(task, model), {name: torch.tensor(x) for name, x in inputs.items()}, steps
+    else:
+        module, example, outputs = model, first_step(inputs), model.outputs
+    arguments, names = (
+        tuple(example[name] for name in model.inputs),
+        {"input_names": model.inputs, "output_names": outputs},
+    )
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # the exporter that traces is deprecated
+        torch.onnx.export(module, arguments, file, **names, opset_version=_OPSET, dynamo=False)
+    run = load(file.getvalue())
+
+    def call() -> Arrays:
+        return dict(zip(steps, run(inputs), strict=True)) if task.every_step else _unroll(task, model, run, inputs)
+
+    return Contender(call, call, lambda found: {name: x.copy() for name, x in found.items()})
 
 
 def _onnx_runtime(task: Task, backend: str, threads: int, precision: str) -> Contender:
     from napc.bench import onnxruntime_peer
 
-    model, inputs = task.build()
     onnxruntime_peer.configure(threads)
-    session = onnxruntime_peer.session(_exported(model, inputs))
-    call = partial(_unroll, task, model, partial(session.run, None), inputs)
-    return Contender(call, call)
+    return _through_onnx(task, lambda model: partial(onnxruntime_peer.session(model).run, None))
 
 
 def _openvino(task: Task, backend: str, threads: int, precision: str) -> Contender:
     import openvino
 
-    model, inputs = task.build()
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     if precision == "float32":  # its default is bfloat16, where the processor has the instructions
         settings["INFERENCE_PRECISION_HINT"] = "f32"
-    core = openvino.Core()
-    compiled = core.compile_model(core.read_model(_exported(model, inputs)), "CPU", settings)
-    # Results stay in a request's own memory, so two take turns, or as many as there are results to keep.
-    requests = cycle([compiled.create_infer_request() for _ in range(task.steps if task.every_step else 2)])
 
-    def step(given: Arrays) -> Any:
-        return next(requests).infer(given, share_inputs=True, share_outputs=True).to_tuple()
+    def load(model: bytes) -> Callable[[Arrays], Any]:
+        core = openvino.Core()
+        compiled = core.compile_model(core.read_model(model), "CPU", settings)
+        # Results stay in a request's own memory, which the next step reads. So two take turns.
+        requests = cycle([compiled.create_infer_request() for _ in range(2)])
+        return lambda given: next(requests).infer(given, share_inputs=True, share_outputs=True).to_tuple()
 
-    call = partial(_unroll, task, model, step, inputs)
-    return Contender(call, call, lambda found: {name: x.copy() for name, x in found.items()})
+    return _through_onnx(task, load)
 
 
 _MAKERS = {"napc": _napc, "torch": _pytorch, "onnxruntime": _onnx_runtime, "openvino": _openvino}

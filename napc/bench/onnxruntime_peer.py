@@ -23,11 +23,13 @@ def session(model: bytes) -> Any:
 
 
 def contender(problem: Problem, gpu: bool) -> Contender:
-    sequences = [name for name, x in problem.inputs.items() if x.ndim == 5]
+    given = problem.inputs_and_draws()
+    sequences = [name for name, x in given.items() if x.ndim == 5]
     model = onnx_model(problem.network, problem.parameters, problem.steps, size=problem.size, sequences=sequences)
     ready, names = session(model.SerializeToString()), list(problem.network.outputs)
+    inputs = {wanted.name: given[wanted.name] for wanted in ready.get_inputs()}
 
     def call() -> Floats:
-        return dict(zip(names, ready.run(names, problem.inputs), strict=True))
+        return dict(zip(names, ready.run(names, inputs), strict=True))
 
     return Contender(call, call)
