@@ -13,9 +13,32 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.utils.dlpack import from_dlpack
 
-from napc_runtime import ArgumentError, BackendError, Net
-from napc_runtime.arguments import sizes_of
+from napc_runtime import ArgumentError, BackendError, Net, State
+from napc_runtime.arguments import seed_of, sizes_of, unknown
 from napc_runtime.bundle import checksum
+from napc_runtime.calls import SEEDS, steps_before
+
+
+def convert(
+    module: nn.Module,
+    example_inputs: Any,
+    *,
+    state: Mapping[str, str | int] | None = None,
+    steps: int | None = None,
+    outputs: Sequence[str] | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> Net:
+    """A PyTorch module as a network with its weights, by way of ONNX.
+
+    `state` maps an argument of `forward` to the output that replaces it after each step. `options` are those of
+    `napc.compile`, such as `backend`.
+    """
+    from napc.driver import compile
+    from napc.importer.pytorch import import_module  # needs an optional package
+
+    imported = import_module(module, example_inputs, state=state, steps=steps, outputs=outputs, name=name)
+    return compile(imported.spec, weights=imported.weights, **options)
 
 
 class Module(nn.Module):
@@ -37,17 +60,38 @@ class Module(nn.Module):
         self.register_load_state_dict_pre_hook(_load_from_names)
 
     def forward(
-        self, inputs: Mapping[str, Tensor], steps: int | None = None, every_step: bool = False
-    ) -> dict[str, Tensor]:
-        """The outputs in float32, after the last step or after every one."""
+        self,
+        inputs: Mapping[str, Tensor],
+        steps: int | None = None,
+        every_step: bool = False,
+        *,
+        state: Mapping[str, Tensor] | None = None,
+        return_state: bool = False,
+        seed: int | None = None,
+    ) -> Any:
+        """The outputs in float32, after the last step or after every one; and on request the state after the last.
+
+        Without a `seed`, random features follow PyTorch's generator, as dropout does.
+        """
         kernels = self._kernels
-        given = [_float32(x) for x in _in_order(inputs, kernels.inputs)]
+        given = _by_number(inputs, "input", kernels.inputs, 0)
+        given |= _by_number({} if state is None else state, "state", kernels.states, len(kernels.inputs))
+        tensors = [_float32(x) for x in given.values()]
         flat = [parameter.reshape(-1) for parameter in self._named().values()]
-        vector = torch.cat(flat).float() if flat else given[0].new_empty(0)
+        vector = torch.cat(flat).float() if flat else tensors[0].new_empty(0) if tensors else torch.empty(0)
         # An operator would give the tangent 0, and not an error.
-        if any(unpack_dual(x).tangent is not None for x in (vector, *given)):
+        if any(unpack_dual(x).tangent is not None for x in (vector, *tensors)):
             raise BackendError("a napc module has no forward-mode derivatives; use backward() or torch.autograd.grad")
-        return dict(zip(kernels.outputs, run(kernels.key, vector, given, steps, every_step), strict=True))
+        drawn = kernels.seed(seed_of(seed), state)
+        results = run(kernels.key, vector, tensors, list(given), steps, every_step, return_state, drawn)
+        outputs = dict(zip(kernels.outputs, results, strict=False))
+        if not return_state:
+            return outputs
+        after = dict(zip(kernels.states, results[len(outputs) :], strict=True))
+        if seed is None:
+            return outputs, after
+        taken = next((x.shape[1] for x in tensors if x.ndim == 5), steps or kernels.net.steps)
+        return outputs, State(after, steps_before(state) + taken)
 
     def to_net(self) -> Net:
         """A new network with the parameters as they are now, to run without PyTorch or to `save`."""
@@ -106,21 +150,26 @@ def _rename(state: dict[str, Any], prefix: str, names: Mapping[str, str]) -> Non
     state.update({prefix + new: state.pop(prefix + old) for old, new in names.items() if prefix + old in state})
 
 
-def _in_order(inputs: Mapping[str, Tensor], names: Sequence[str]) -> list[Tensor]:
-    if not isinstance(inputs, Mapping):
-        found = type(inputs).__name__
-    elif set(inputs) != set(names) or not all(isinstance(x, Tensor) for x in inputs.values()):
-        found = "{" + ", ".join(f'"{name}": {type(x).__name__}' for name, x in inputs.items()) + "}"
+def _by_number(given: Mapping[str, Tensor], kind: str, names: Sequence[str], first: int) -> dict[int, Tensor]:
+    """An operator takes no names, so the inputs are numbered, and then the features of the state."""
+    if not isinstance(given, Mapping):
+        found = type(given).__name__
+    elif not all(isinstance(x, Tensor) for x in given.values()):
+        found = "{" + ", ".join(f'"{name}": {type(x).__name__}' for name, x in given.items()) + "}"
+    elif strange := [name for name in given if name not in names]:
+        raise ArgumentError(unknown(kind, strange[0], names))
     else:
-        return [inputs[name] for name in names]
+        return {number: given[name] for number, name in enumerate(names, first) if name in given}
     wanted = ", ".join(f'"{name}": Tensor' for name in names)
-    raise ArgumentError(f"inputs are given by name, as {{{wanted}}}; got {found}")
+    raise ArgumentError(f"{kind}s are given by name, as {{{wanted}}}; got {found}")
 
 
 def _float32(x: Tensor) -> Tensor:
     """Converts where autograd sees it. An integer's scale is ambiguous, so it is refused."""
     if not x.is_floating_point():
-        raise ArgumentError(f"an input has type {x.dtype}, and must be floating point; convert it with x.float()")
+        raise ArgumentError(
+            f"an input or a state has type {x.dtype}, and must be floating point; convert it with x.float()"
+        )
     return x.float()
 
 
@@ -128,10 +177,28 @@ class _Kernels:
     """A network under a `key`, as an operator can take a string but no object. Copies of a module share it."""
 
     def __init__(self, net: Net) -> None:
-        self.net, self.inputs, self.outputs = net, list(net.inputs), list(net.outputs)
+        self.net, self.inputs, self.outputs, self.states = net, list(net.inputs), list(net.outputs), list(net.states)
+        self._draws = any(entry["random"] for entry in net.inputs.values())
+        self._seed_per_step: int = net.bundle.manifest["seed_per_step"]
         # torch.compile keeps graphs on disk by their arguments, so the key covers all that decides a shape.
         self.key = f"{checksum(net.bundle.manifest)[:16]}_{next(_numbers)}"
         _living[self.key] = self
+
+    def seed(self, seed: int | None, state: Mapping[str, Tensor] | None) -> Tensor | None:
+        """As a tensor, so that a compiled graph draws another in each call."""
+        if not self._draws:
+            return None
+        if seed is None:
+            return torch.randint(SEEDS, (), device="cpu")
+        return torch.tensor((seed + self._seed_per_step * steps_before(state)) % SEEDS, device="cpu")
+
+    def named(self, numbers: Sequence[int], values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The inputs and the state, from the numbers of `_by_number`."""
+        given = dict(zip(numbers, values, strict=True))
+        return (
+            {name: given[n] for n, name in enumerate(self.inputs) if n in given},
+            {name: given[n] for n, name in enumerate(self.states, len(self.inputs)) if n in given},
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Kernels:
         return self
@@ -156,7 +223,7 @@ def _find(key: str) -> _Kernels:
 @contextmanager
 def _on_device_of(vector: Tensor, inputs: Sequence[Tensor]) -> Iterator[None]:
     """CuPy has a current device and stream of its own. With PyTorch's in their place, nothing has to wait."""
-    device = inputs[0].device
+    device = inputs[0].device if inputs else vector.device
     if strays := [x.device for x in (vector, *inputs) if x.device != device]:
         raise ArgumentError(f"the parameters and inputs are on both {device} and {strays[0]}; move them with .to()")
     if device.type != "cuda":
@@ -168,9 +235,9 @@ def _on_device_of(vector: Tensor, inputs: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
-def _detached(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     """DLPack takes no tensor that needs a gradient."""
-    return {name: x.detach() for name, x in zip(names, tensors, strict=True)}
+    return [x.detach() for x in tensors]
 
 
 # CuPy allocates the results, outside the memory that a CUDA graph of PyTorch's holds on to.
@@ -178,53 +245,95 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @torch.library.custom_op("napc::run", mutates_args=(), tags=_TAGS)
-def run(key: str, vector: Tensor, inputs: list[Tensor], steps: int | None, every_step: bool) -> list[Tensor]:
+def run(
+    key: str,
+    vector: Tensor,
+    tensors: list[Tensor],
+    numbers: list[int],
+    steps: int | None,
+    every_step: bool,
+    return_state: bool,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    """The outputs, then the state if it is asked for."""
     kernels = _find(key)
-    with _on_device_of(vector, inputs):
-        outputs = kernels.net.run(_detached(kernels.inputs, inputs), steps, every_step, parameters=vector.detach())
-        return [from_dlpack(output) for output in outputs.values()]
+    inputs, state = kernels.named(numbers, _detached(tensors))
+    options: dict[str, Any] = {
+        "state": state,
+        "seed": None if seed is None else int(seed),
+        "parameters": vector.detach(),
+    }
+    with _on_device_of(vector, tensors):
+        if not return_state:
+            return [from_dlpack(x) for x in kernels.net.run(inputs, steps, every_step, **options).values()]
+        outputs, after = kernels.net.run(inputs, steps, every_step, return_state=True, **options)
+        return [from_dlpack(x) for x in (*outputs.values(), *after.values())]
 
 
 @torch.library.custom_op("napc::pullback", mutates_args=(), tags=_TAGS)
 def pullback(
-    key: str, vector: Tensor, inputs: list[Tensor], steps: int | None, output_gradients: list[Tensor]
+    key: str,
+    vector: Tensor,
+    tensors: list[Tensor],
+    numbers: list[int],
+    steps: int | None,
+    seed: Tensor | None,
+    gradients: list[Tensor],
 ) -> list[Tensor]:
-    """The gradient of the vector, then those of the inputs."""
-    kernels = _find(key)
-    with _on_device_of(vector, inputs):
-        of_parameters, of_inputs = kernels.net.pullback(
-            _detached(kernels.inputs, inputs),
-            _detached(kernels.outputs, output_gradients),
+    """From the gradients of what `run` returned, that of the vector, then those of the tensors."""
+    kernels, gradients = _find(key), _detached(gradients)
+    inputs, state = kernels.named(numbers, _detached(tensors))
+    with _on_device_of(vector, tensors):
+        of_parameters, of_inputs, of_state = kernels.net.pullback(
+            inputs,
+            dict(zip(kernels.outputs, gradients, strict=False)),
             steps,
+            state=state,
+            state_gradients=dict(zip(kernels.states, gradients[len(kernels.outputs) :], strict=False)),
+            seed=None if seed is None else int(seed),
             parameters=vector.detach(),
         )
-        return [from_dlpack(gradient) for gradient in (of_parameters.vector, *of_inputs.values())]
+        return [from_dlpack(x) for x in (of_parameters.vector, *of_inputs.values(), *of_state.values())]
 
 
 @run.register_fake
-def _run_shapes(key: str, vector: Tensor, inputs: list[Tensor], steps: int | None, every_step: bool) -> list[Tensor]:
-    net = _find(key).net
-    shapes = {name: tuple(x.shape) for name, x in zip(net.inputs, inputs, strict=True)}
-    sizes = sizes_of(net.bundle.manifest, shapes, {}, steps, "target")
-    return [vector.new_empty(sizes.shape(entry, *[sizes.steps] * every_step)) for entry in net.outputs.values()]
+def _run_shapes(
+    key: str,
+    vector: Tensor,
+    tensors: list[Tensor],
+    numbers: list[int],
+    steps: int | None,
+    every_step: bool,
+    return_state: bool,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    kernels = _find(key)
+    net, (inputs, state) = kernels.net, kernels.named(numbers, [tuple(x.shape) for x in tensors])
+    sizes = sizes_of(net.bundle.manifest, inputs, {}, steps, "target", state)
+    time = (sizes.steps,) if every_step else ()
+    shapes = [sizes.shape(entry, *time) for entry in net.outputs.values()]
+    if return_state:
+        shapes += [sizes.shape(entry) for entry in net.states.values()]
+    return [vector.new_empty(shape) for shape in shapes]
 
 
 @pullback.register_fake
-def _pullback_shapes(key: str, vector: Tensor, inputs: list[Tensor], *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (vector, *inputs)]
+def _pullback_shapes(key: str, vector: Tensor, tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (vector, *tensors)]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     """The pullback runs the network again, so a call leaves nothing behind that a later one could overwrite."""
-    key, vector, tensors, ctx.steps, _ = inputs
+    key, vector, tensors, ctx.numbers, ctx.steps, _, _, seed = inputs
     ctx.kernels = _find(key)
-    ctx.save_for_backward(vector, *tensors)
+    ctx.save_for_backward(seed, vector, *tensors)
 
 
-def _backward(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
-    vector, *inputs = ctx.saved_tensors
-    of_vector, *of_inputs = pullback(ctx.kernels.key, vector, inputs, ctx.steps, output_gradients)
-    return None, of_vector, of_inputs, None, None
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    seed, vector, *tensors = ctx.saved_tensors
+    of_vector, *of_tensors = pullback(ctx.kernels.key, vector, tensors, ctx.numbers, ctx.steps, seed, gradients)
+    # PyTorch takes an empty list for one of tensors.
+    return None, of_vector, of_tensors, None if ctx.numbers else [], None, None, None, None
 
 
 def _double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:

@@ -30,6 +30,23 @@ def test_a_bundle(backend, tmp_path):
     assert net.loss_and_grad(INPUTS, TARGETS)[0] == pytest.approx(EXPECTED["loss"], rel=1e-5)
 
 
+def test_a_bundle_of_format_1_carries_a_state_through_streams_alone(tmp_path):
+    shutil.unpack_archive(STORED / "bundle.tar.xz", tmp_path)
+    net = napc_runtime.load(tmp_path / "bundle", "cpu")
+    assert {plan["entry"] for plan in net.bundle.manifest["plans"]} == {"run", "gradient"}
+    assert {plan["kind"] for plan in net.bundle.manifest["plans"]} >= {"columns", "tiled"}
+    first, second = net.stream(), net.stream()
+    first.step(INPUTS)
+    second.state = first.state
+    outputs = [second.step(INPUTS) for _ in range(net.steps - 1)][-1]
+    assert outputs["state"] == pytest.approx(EXPECTED["state"], abs=1e-5)
+    for options in ({"state": first.state}, {"return_state": True}):
+        with pytest.raises(napc.ArgumentError, match=r"has format 1, .* compile the spec again"):
+            net.run(INPUTS, **options)
+        with pytest.raises(napc.ArgumentError, match=r"has format 1, .* compile the spec again"):
+            net.loss_and_grad(INPUTS, TARGETS, **options)
+
+
 def test_a_checkpoint(tmp_path):
     shutil.copy(STORED / "run.checkpoint.safetensors", tmp_path)
     run = {"out": tmp_path / "run.safetensors", "resume": True, "progress": False}

@@ -46,6 +46,7 @@ def export(
     no_step: NoStep = False,
     steps: options.Steps = None,
     seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Writes a network, with its weights, for programs that have no Python.
 
@@ -76,6 +77,7 @@ def export(
         layout=layout,
         without=without,
         seed=seed,
+        overwrite=overwrite,
     )
     print(f"Wrote {header} and {len(others)} more files. In CMake, add the folder and link to {header.stem}.")
     if network.parameters and chosen is None:

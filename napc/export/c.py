@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -17,9 +17,12 @@ from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
 from napc.export.plans import PlanPrinter, initialiser
 from napc.ir.index import variable
+from napc.names import c_name
 from napc.spec import Network, initial_parameters
+from napc_runtime import limits
 from napc_runtime.arguments import MOST_STEPS, MOST_THREADS, Sizes
 from napc_runtime.errors import ArgumentError
+from napc_runtime.files import check_replaceable, is_sealed, sealed, write_files
 from napc_runtime.parameters import FORMAT, Parameters, WeightsSource
 from napc_runtime.toolchain import C_FLAGS
 
@@ -38,17 +41,19 @@ def export_c(
     layout: LayoutSource | None = None,
     without: Collection[str] = (),
     seed: int = 0,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Writes a library whose symbols start with napc_NAME, and returns its files, the header first.
 
-    `weights` are embedded; without them, the starting values that `seed` gives. `without` names the entry
-    points to leave out: "gradient", "step". Only unedited files of an earlier export of this name are replaced.
+    `weights` are embedded; without them, the starting values that `seed` gives. `without` names the calls
+    to leave out: "gradient", "step". Without `overwrite`, only unedited files of an earlier export of this name
+    are replaced.
     """
-    name = network.name if name is None else name
+    name = c_name(network.name) if name is None else name
     if not re.fullmatch(r"\w+", name, re.ASCII):
         raise ArgumentError(f"the name {name!r} becomes part of C names, so it takes only letters, digits and _")
     prefix, chosen = f"napc_{name}", load_layout(network, layout)
-    manifest = make_bundle(network, chosen, {}).manifest
+    manifest = make_bundle(network, chosen, {}, seed).manifest
     parameters = Parameters(manifest["parameters"])
     parameters.load(initial_parameters(network, seed) if weights is None else weights)
 
@@ -61,7 +66,8 @@ def export_c(
     context = {
         "mark": mark,
         "p": prefix,
-        "P": prefix.upper(),
+        # Of constants and include guards. In capitals, those of `Net` would be those of `net`.
+        "P": prefix.upper() if name == name.lower() else prefix,
         "cuda": target == "cuda",
         "streams": "step" not in without,
         "trained": weights is not None,
@@ -69,7 +75,7 @@ def export_c(
         **_network_context(manifest, parameters),
         **_runtime_context(),
     }
-    return _replace(folder, dict(_render(printer, "cu" if target == "cuda" else "c", context)), mark)
+    return _replace(folder, dict(_render(printer, "cu" if target == "cuda" else "c", context)), mark, overwrite)
 
 
 def _network_context(manifest: Mapping[str, Any], parameters: Parameters) -> dict[str, Any]:
@@ -78,6 +84,7 @@ def _network_context(manifest: Mapping[str, Any], parameters: Parameters) -> dic
     inputs, outputs, states = (len(manifest[kind]) for kind in ("inputs", "outputs", "states"))
     return {
         "manifest": manifest,
+        "state_names": _state_names(manifest),
         "vector": parameters.vector,
         "embedded": initialiser(parameters.vector),
         "parameters": [
@@ -96,9 +103,21 @@ def _network_context(manifest: Mapping[str, Any], parameters: Parameters) -> dic
     }
 
 
+def _state_names(manifest: Mapping[str, Any]) -> list[str]:
+    """LAYER_FEATURE, with more underscores where that is taken."""
+    names: list[str] = []
+    for state in manifest["states"]:
+        name = state["name"].replace(".", "_")
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
 def _runtime_context() -> dict[str, Any]:
     return {
         "pool": files("napc_runtime").joinpath("pool.c").read_text(encoding="utf-8"),
+        "cgroups": limits,
         "most_steps": MOST_STEPS,
         "most_threads": MOST_THREADS,
         "weights_format": FORMAT,
@@ -136,34 +155,19 @@ def _render(printer: PlanPrinter, suffix: str, context: Mapping[str, Any]) -> It
         yield file, render("plan", plan=plan)
 
 
-def _replace(folder: Path, texts: Mapping[str, str], mark: str) -> list[Path]:
+def _replace(folder: Path, texts: Mapping[str, str], mark: str, overwrite: bool) -> list[Path]:
     """Stale plans go, since `cc *.c` would pick them up. Files that stay the same keep their dates for make."""
-
-    def sealed(name: str, text: bytes) -> bytes:
-        """With a checksum after the mark, which an edited or renamed file no longer fits."""
-        return text.replace(mark.encode(), b"%s Checksum %08x." % (mark.encode(), zlib.crc32(name.encode() + text)), 1)
-
-    def is_generated(path: Path) -> bool:
-        with path.open("rb") as file:
-            if mark.encode() not in file.readline(len(mark) + 8):
-                return False
-        text = path.read_bytes().replace(b"\r\n", b"\n")
-        return text == sealed(path.name, re.sub(rb" Checksum \w{8}\.", b"", text, count=1))
-
+    contents = {folder / name: sealed(name, text, mark) for name, text in texts.items()}
+    is_own = partial(is_sealed, mark=mark)
+    for path in contents:
+        check_replaceable(path, is_own, overwrite)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = {path.name for path in folder.iterdir() if path.is_file() and is_generated(path)}
-        if foreign := [name for name in texts if name not in earlier and (folder / name).exists()]:
-            raise ArgumentError(
-                f"{folder / foreign[0]} is edited, or not from an earlier export of this name; "
-                "move it away, or name another folder"
-            )
-        for name, text in texts.items():
-            content = sealed(name, text.encode())
-            if name not in earlier or (folder / name).read_bytes() != content:
-                (folder / name).write_bytes(content)
-        for name in earlier - texts.keys():
-            (folder / name).unlink()
+        # Only sources are opened, as the folder may hold a user's large or private files too.
+        sources = [path for pattern in ("*.c", "*.cu") for path in folder.glob(pattern) if path not in contents]
+        stale = [path for path in sources if path.is_file() and is_own(path)]
+        write_files({path: new for path, new in contents.items() if not path.exists() or path.read_bytes() != new})
+        for path in stale:
+            path.unlink()
     except OSError as error:
         raise ArgumentError(f"cannot write the export {folder}: {error.strerror}") from None
-    return [folder / name for name in texts]
+    return list(contents)

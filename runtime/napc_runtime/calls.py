@@ -19,7 +19,7 @@ from napc_runtime.executor import ZEROED, BoundPlan, Executor, Executors, Held
 Kind = Literal["run", "loss", "pullback"]
 Results = dict[str, dict[str, Any]]  # by role, then by name
 
-_SEEDS = 2**32
+SEEDS = 2**32
 _MOST_PREPARED = 32  # kinds of call that stay ready
 # An array's name in the kernels is its role and its number in one of the manifest's lists.
 _LISTS = {
@@ -170,9 +170,9 @@ class Caller:
         """What the kernels draw from. Calls without a seed go on where the last of them ended."""
         per_step: int = self.bundle.manifest["seed_per_step"]
         if seed is not None:
-            return (seed + per_step * steps_before) % _SEEDS
+            return (seed + per_step * steps_before) % SEEDS
         with self._seed_lock:
-            first: int = self._next_seed % _SEEDS
+            first: int = self._next_seed % SEEDS
             self._next_seed = first + per_step * steps
         return first
 

@@ -80,3 +80,66 @@ def test_two_pullbacks_equal_one_long_pullback(backend, plan, history):
     *_, returned = net.loss_and_grad({"image": VIDEO[:, :2], "start": START}, {"out": SEEDS[:, :2]}, return_state=True)
     for name, activities in state.items():
         close(returned[name], activities)
+
+
+@pytest.fixture(scope="module")
+def net():
+    return compile_plan(SPEC, "cpu", "columns")
+
+
+def test_a_part_of_a_state_leaves_the_other_features_their_initial_values(net):
+    inputs, part = {"image": VIDEO, "start": START}, {"fine.state": SEEDS[:, 0]}
+    outputs, state = net.run(inputs, state=part, return_state=True)
+    wanted, wanted_state = napc.compile(SPEC, "reference").run(inputs, state=part, return_state=True)
+    close(outputs["out"], wanted["out"])
+    for name in wanted_state:
+        close(state[name], wanted_state[name])
+    assert not np.allclose(outputs["out"], net.run(inputs)["out"], rtol=0, atol=1e-7)
+
+
+def test_an_input_that_only_initial_reads_is_zero_when_left_out(net):
+    assert np.array_equal(net.run({"image": VIDEO})["out"], net.run({"image": VIDEO, "start": 0 * START})["out"])
+
+
+def test_a_streams_state_is_saved_and_set(net):
+    whole = net.run({"image": VIDEO}, every_step=True)["out"]
+    stream, other = net.stream(), net.stream()
+    assert stream.state == {}
+    for t in range(5):
+        close(stream.step({"image": VIDEO[:, t]})["out"], whole[:, t])
+        if t == 1:
+            saved = stream.state
+    close(net.run({"image": VIDEO[:, 2:]}, state=saved)["out"], whole[:, -1])
+    other.state = saved
+    for activities in saved.values():
+        activities.fill(np.nan)
+    with pytest.raises(
+        napc.ArgumentError, match=r'state "fine.image" has shape \[2, 1, 6, 8\]; expected \[1, 1, 6, 8\]'
+    ):
+        other.step({"image": VIDEO[:1, 2]})
+    for t in range(2, 5):
+        close(other.step({"image": VIDEO[:, t]})["out"], whole[:, t])
+        with pytest.raises(napc.ArgumentError, match=r"frames are 2 x 6 x 8, but this one is 1 x 6 x 8; call reset"):
+            other.step({"image": VIDEO[:1, t]})
+
+
+def test_an_empty_batch_has_an_empty_state(net):
+    _, state, pullback = net.vjp({"image": VIDEO[:0]}, state={"fine.memory": START[:0]}, return_state=True)
+    assert state["coarse.late"].shape == (0, 1, 3, 4)
+    assert pullback({}, state)[2]["fine.memory"].shape == (0, 1, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state": {"fine.stat": START}}, 'no state "fine.stat"; did you mean "fine.state"'),
+        ({"state": {"fine.state": START}}, r'state "fine.state" has shape \[2, 1, 6, 8\]; expected \[2, 2, 6, 8\]'),
+        ({"state": {"fine.state": SEEDS}}, r"a state is one step, \[N, C, H, W\]"),
+        ({"state": START}, r'states are given by name, as \{"fine.image": array'),
+        ({"seed": -1}, "seed must be a whole number from 0 up; got -1"),
+        ({"seed": 0.5}, "seed must be a whole number from 0 up; got 0.5"),
+    ],
+)
+def test_a_bad_state_or_seed_is_refused_with_the_cause(net, options, message):
+    with pytest.raises(napc.ArgumentError, match=message):
+        net.run({"image": VIDEO, "start": START}, **options)

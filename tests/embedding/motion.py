@@ -82,3 +82,42 @@ def expected_gradient(video, target, step_weights="linear"):
 
 def stacked(steps):
     return {name: np.stack([outputs[name] for outputs in steps], axis=1) for name in steps[0]}
+
+
+def check_state(net, *stream):
+    """Calls that pass a state on, and a stream whose state is read and set, give what the runtime gives."""
+    python, video = compiled("cpu"), noise(2, 5, 1, 7, 19)
+    head, tail = np.ascontiguousarray(video[:, :2]), np.ascontiguousarray(video[:, 2:])
+    _, expected = python.run({"video": head}, return_state=True)
+    whole = python.run({"video": video})
+
+    def blank_state():
+        return {name: np.full_like(array, np.nan) for name, array in expected.items()}
+
+    state, outputs = blank_state(), blank_outputs(video)
+    net.run_with_state(sizes_of(head), spans(head), spans(*outputs.values()), None, spans(*state.values()), *stream)
+    assert_close(state, expected)
+    net.run_with_state(sizes_of(tail), spans(tail), spans(*outputs.values()), spans(*state.values()), None, *stream)
+    assert_close(outputs, whole)
+
+    vector, target, after = np.full(9, np.nan, np.float32), noise(2, 1, 4, 10), blank_state()
+    first, *others = state
+    part = spans(state[first], *[None] * len(others))
+    loss = spans(tail), spans(target, None), span(None), span(vector)
+    net.gradient_with_state(sizes_of(tail), *loss, part, spans(*after.values()), *stream)
+    loss, gradients, returned = python.loss_and_grad(
+        {"video": tail}, {"motion": target}, state={first: state[first]}, return_state=True
+    )
+    assert_close(
+        {"gradient": vector[:-1], "loss": vector[-1]} | after, {"gradient": gradients.vector, "loss": loss} | returned
+    )
+
+    net.reset()
+    saved = blank_state()
+    for t in range(5):
+        step(net, video[:, t], *stream)
+        if t == 1:
+            net.get_state(spans(*saved.values()), *stream)
+    assert_close(saved, expected)
+    net.set_state(sizes_of(video), spans(*saved.values()), *stream)
+    assert_close([step(net, tail[:, t], *stream) for t in range(3)][-1], whole)

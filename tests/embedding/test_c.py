@@ -16,6 +16,7 @@ from motion import (
     WEIGHTS,
     assert_close,
     blank_outputs,
+    check_state,
     compiled,
     expected_gradient,
     gradient,
@@ -114,6 +115,35 @@ def test_gradient_equals_the_runtime(net):
     assert_close(gradient(net, video, targets), expected_gradient(video, targets))
     still = noise(2, 1, 4, 10)
     assert_close(gradient(net, video, still, step_weights=weights), expected_gradient(video, still, weights))
+
+
+def test_state(net):
+    check_state(net)
+
+
+def test_a_bad_state_is_refused_with_the_cause(net):
+    video, state = noise(2, 1, 4, 6), [noise(2, 1, 4, 6, seed=n + 1) for n in range(2)]
+    call = sizes_of(video), spans(video), spans(*blank_outputs(video).values())
+    with refused(BAD_ARGUMENT, "overlaps another array of the call"):
+        net.run_with_state(*call, spans(*state), spans(*state))
+    with refused(BAD_ARGUMENT, 'state "pixels.video" has 288 floats; expected 48 for [2, 1, 4, 6]'):
+        net.run_with_state(*call, spans(noise(6, 48), None), None)
+    with refused(BAD_ARGUMENT, 'next state "pixels.background" has 0 floats'):
+        net.run_with_state(*call, None, spans(state[0], None))
+    with refused(BAD_ARGUMENT, 'the stream has no state "pixels.video" yet; take a step first'):
+        net.get_state(spans(*state))
+
+
+def test_names_that_differ_in_case_share_no_constant(tmp_path):
+    layout = {"cpu": {"plan": "columns"}}
+    headers = [
+        export_c(load_network(POOL), tmp_path / str(n), name=name, without=["gradient"], layout=layout)[0]
+        for n, name in enumerate(("net", "Net", "NET"))
+    ]
+    source = tmp_path / "main.c"
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    source.write_text(includes + "int inputs = NAPC_NET_INPUTS + napc_Net_INPUTS + napc_NET_INPUTS;\n")
+    assert toolchain.run(["gcc", *WARNINGS, "-fsyntax-only", str(source)]) == ""
 
 
 def test_under_a_memory_limit_the_gradient_keeps_less_history(net):

@@ -25,12 +25,12 @@ def test_the_default_folder_and_the_warning_about_weights(tmp_path, monkeypatch,
 
 
 def test_exporting_again_drops_stale_plans_and_keeps_the_user_s_files(tmp_path):
-    assert export("-o", tmp_path, "--no-gradient") == 0
-    (tmp_path / "step_counter.c").write_text("int steps;\n")
+    assert export("-o", tmp_path) == 0
+    (tmp_path / "gradient_mine.c").write_text("int steps;\n")
     plan = min(tmp_path.glob("run_*"))
     written = plan.stat().st_mtime_ns
     assert export("-o", tmp_path, "--no-gradient", "--no-step") == 0
-    assert [path.name for path in tmp_path.glob("step_*")] == ["step_counter.c"]
+    assert [path.name for path in tmp_path.glob("gradient_*")] == ["gradient_mine.c"]
     assert "napc_motion_step" not in (tmp_path / "napc_motion.h").read_text()
     assert plan.stat().st_mtime_ns == written
 
@@ -44,7 +44,8 @@ def test_edits_and_copies_survive_exporting_again(tmp_path, capsys):
     assert export(*words) == 0 and copy.exists()
     cmake.write_text(edited := cmake.read_text() + "add_executable(app app.c)\n")
     assert export(*words) == 2 and cmake.read_text() == edited
-    assert "CMakeLists.txt is edited" in capsys.readouterr().err
+    assert "or has been edited; pass --overwrite" in capsys.readouterr().err
+    assert export(*words, "--overwrite") == 0 and cmake.read_text() != edited
 
 
 def test_a_network_without_parameters_builds_without_warnings(tmp_path):
@@ -56,7 +57,7 @@ def test_a_network_without_parameters_builds_without_warnings(tmp_path):
 def test_a_file_of_the_user_s_is_not_overwritten(tmp_path, capsys):
     (tmp_path / "CMakeLists.txt").write_text("project(mine)\n")
     assert export("-o", tmp_path, "--no-gradient") == 2
-    assert "CMakeLists.txt is edited, or not from an earlier export of this name" in capsys.readouterr().err
+    assert "CMakeLists.txt is not a file that napc wrote" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["project(mine)\n"]
 
 

@@ -14,6 +14,7 @@ from motion import (
     WARNINGS,
     WEIGHTS,
     assert_close,
+    check_state,
     compiled,
     expected_gradient,
     gradient,
@@ -78,6 +79,10 @@ def test_run_step_and_gradient_equal_the_runtime(net, size):
     assert_close(stacked([step(net, video[:, t], STREAM) for t in range(4)]), expected)
     target = noise(*expected["motion"].shape)
     assert_close(gradient(net, video, target, STREAM), expected_gradient(video, target))
+
+
+def test_state(net):
+    check_state(net, STREAM)
 
 
 def test_under_a_memory_limit_the_batch_goes_in_portions_and_time_in_segments(net):

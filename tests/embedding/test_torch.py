@@ -119,6 +119,31 @@ def test_two_calls_before_one_backward(net, module):
     assert_close(gradients(total(outputs[0]) + total(outputs[1]), module, first), expected)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_two_calls_that_pass_the_state_on_have_the_gradients_of_one_long_call(net, module, compiled):
+    def in_two(inputs):
+        _, state = module(inputs, 2, return_state=True)
+        return total(module(inputs, 3, state=state))
+
+    inputs = random_inputs(2)
+    loss = torch.compile(in_two, fullgraph=True, backend="aot_eager") if compiled else in_two
+    assert_close(gradients(loss(inputs), module, inputs), expected_gradients(net, inputs, steps=5))
+
+
+def test_convert():
+    pytest.importorskip("onnxruntime")
+
+    class Cell(torch.nn.Conv2d):
+        def forward(self, frame, hidden):
+            return torch.tanh(super().forward(hidden) + frame)
+
+    torch.manual_seed(0)
+    cell, frame, hidden = Cell(2, 2, 3, padding=1), torch.rand(1, 2, 4, 6), torch.rand(1, 2, 4, 6)
+    net = napc.torch.convert(cell, (frame, hidden), state={"hidden": 0}, steps=2, backend="reference")
+    expected = {"output": cell(frame, cell(frame, hidden))}
+    assert_close(net.run(arrays({"frame": frame, "hidden": hidden})), arrays(expected))
+
+
 def test_an_input_changed_before_backward_is_noticed(module):
     inputs = {name: x.detach() for name, x in random_inputs(2).items()}
     loss = total(module(inputs))
@@ -226,7 +251,8 @@ def test_keep_signs(net, module):
     ("change", "message"),
     [
         (lambda x: x["image"], r'given by name, as {"image": Tensor, "hint": Tensor}; got Tensor'),
-        (lambda x: {"image": x["image"]}, r'; got {"image": Tensor}'),
+        (lambda x: {"image": x["image"]}, 'input "hint" is missing'),
+        (lambda x: x | {"hnit": x["hint"]}, 'no input "hnit"; did you mean "hint"'),
         (arrays, r'; got {"image": ndarray, "hint": ndarray}'),
         (lambda x: x | {"hint": x["image"]}, r'input "hint" has shape \[2, 1, 4, 6\]; expected \[2, 1, 2, 3\]'),
         (lambda x: x | {"hint": x["hint"].byte()}, r"torch.uint8, and must be floating point"),
@@ -262,10 +288,10 @@ def test_what_cannot_be_wrapped():
 def test_opcheck(net, module):
     key, vector = module._kernels.key, torch.tensor(net.parameters.vector, requires_grad=True)
     inputs = list(random_inputs(2).values())
-    results = torch.library.opcheck(napc.torch.run, (key, vector, inputs, 2, True))
+    results = torch.library.opcheck(napc.torch.run, (key, vector, inputs, [0, 1], 2, True, True, None))
     assert set(results.values()) == {"SUCCESS"}
     inputs, outputs = [x.detach() for x in inputs], [torch.ones(2, 2, 4, 6), torch.ones(2, 1, 2, 3)]
-    results = torch.library.opcheck(napc.torch.pullback, (key, vector.detach(), inputs, None, outputs))
+    results = torch.library.opcheck(napc.torch.pullback, (key, vector.detach(), inputs, [0, 1], None, None, outputs))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -1,10 +1,12 @@
 """A container's limits, in made-up trees of /proc and /sys."""
 
+import ctypes
 import os
 
+import jinja2
 import pytest
 
-from napc_runtime import limits
+from napc_runtime import limits, toolchain
 
 
 def make_tree(root, membership, files):
@@ -39,6 +41,17 @@ def test_usable_cores(tmp_path, monkeypatch, membership, files, cores):
     assert limits.usable_cores(make_tree(tmp_path, membership, files)) == cores
 
 
+@pytest.fixture(scope="module")
+def exported():
+    """The C export's function."""
+    template = jinja2.Environment(loader=jinja2.PackageLoader("napc.templates", "")).get_template("export/limits.j2")
+    source = "".join(f"#include <{name}.h>\n" for name in ("inttypes", "stdio", "string", "unistd"))
+    source += template.render(cgroups=limits) + "int64_t memory(const char *root) { return usable_memory(root); }"
+    function = toolchain.build(source).memory
+    function.restype = ctypes.c_int64
+    return function
+
+
 INSTALLED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -56,5 +69,6 @@ INSTALLED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, INSTALLED),
     ],
 )
-def test_usable_memory(tmp_path, membership, files, memory):
+def test_usable_memory_in_python_and_in_c(exported, tmp_path, membership, files, memory):
     assert limits.usable_memory(make_tree(tmp_path, membership, files)) == memory
+    assert exported(bytes(tmp_path)) == memory
