@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from napc.codegen.history import History
@@ -52,7 +52,7 @@ def stage_shape(window: Window, cells: Pair) -> tuple[int, int, int] | None:
     if not (overlaps or scatters) or (window.span and window.channels > 1):
         return None
     rows, columns = (
-        (axis.stride * (side - 1) + axis.ratio - 1) // axis.ratio + axis.taps
+        (axis.stride * (side - 1) + axis.ratio - 1) // axis.ratio + axis.span
         for axis, side in zip(window.axes, cells, strict=True)
     )
     fitting = [c for c in range(1, window.depth + 1) if window.depth % c == 0 and c * rows * columns <= STAGE_FLOATS]
@@ -165,8 +165,8 @@ class CudaTarget(Target):
             first = turn * depth + window.first
             with w.loop("i", THREAD, depth * rows * columns, patch.threads) as i:
                 x, y, c = w.unflatten(i, x=columns, y=rows, c=depth)
-                down = Tap(window.axes[0], patch.row, y, self.grid.rows, inside=False)
-                across = Tap(window.axes[1], patch.column, x, self.grid.columns, inside=False)
+                down = Tap(replace(window.axes[0], dilation=1), patch.row, y, self.grid.rows, inside=False)
+                across = Tap(replace(window.axes[1], dilation=1), patch.column, x, self.grid.columns, inside=False)
                 w.line(f"shared[{i}] = {self.read(whole, first + c, down, across)};")
             w.line("__syncthreads();")
             yield View("shared", strides_of("chw", *shape), (first, top, left)), turn * depth, depth

@@ -13,6 +13,7 @@ import jinja2
 
 from napc.codegen.loops import gather_sums, summed_windows
 from napc.codegen.plan import BARRIERS, Part, Plan, Steps
+from napc.codegen.pointwise import SPECIAL
 from napc.codegen.tables import Tables
 from napc.codegen.tiles import Machine, Tile, choose_tile, fit, interleave
 from napc.codegen.writer import Writer, identifier
@@ -20,7 +21,7 @@ from napc.ir.index import Int
 from napc.ir.program import Operation, Program, Update
 from napc.ir.window import Grid
 from napc.schedule.layout import Layout, TargetLayout
-from napc.spec.algebra import walk
+from napc.spec.algebra import Call, walk
 from napc.spec.network import Network, Pair
 
 _CALL_INTEGERS = ("batch", "height", "width", "steps", "first_output", "has_sequence_input", "return_state", "pullback")
@@ -115,6 +116,10 @@ class Module:
     def finish(self, template: str, kernels: dict[str, list[Operation]], shared: int = 0, **context: Any) -> Plan:
         tables, program = self.tables.arrays(), self.program
         fields = [("const float", "weights"), *(("float", array.symbol) for array in program.arrays)]
+        if program.draws:
+            fields.append(("const unsigned", "seed"))
+        nodes = walk(*(root for update in program.forward for root in update.roots))
+        special = any(isinstance(node, Call) and node.op in SPECIAL for node in nodes)
         if program.backward:
             fields += [("const float", "step_weights"), ("float", "gradient")]
             fields += [("const int", "sum_starts"), ("const int", "sum_runs")]
@@ -135,6 +140,8 @@ class Module:
                 parameters=program.parameters,
                 ranks=any(update.order == "activity" for update in program.forward),
                 gradient=bool(program.backward),
+                draws=program.draws,
+                special=special,
                 **context,
             )
         )

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 
 from napc.codegen.target import Cell, Tap, Target, border_name
 from napc.codegen.writer import literal
-from napc.ir.program import Array, Count, Fold, StepWeight, When, shared_nodes
+from napc.ir.program import Array, Count, Fold, Random, StepWeight, When, shared_nodes
 from napc.ir.window import Window
-from napc.spec.algebra import INFIX, Call, Const, Expr
+from napc.spec.algebra import INFIX, PRIMITIVES, Call, Const, Expr
 
+SPECIAL = ("erf", "sin", "cos")  # templates/common/special.j2 has them
 # The names that templates/common/functions.j2 and the targets give the primitives.
 FUNCTIONS = {
     "pow": "power",
@@ -21,6 +22,7 @@ FUNCTIONS = {
     "ln": "logarithm",
     "root": "square_root",
     "tanh": "hyperbolic_tangent",
+    **{op: PRIMITIVES[op].code for op in SPECIAL},
 }
 _WITH_CONSTANT = {
     "max": "at_least",
@@ -75,6 +77,9 @@ class Pointwise:
                 return self._fold(node)
             case Array():
                 return target.read_array(node, cell)
+            case Random(stream):
+                counters = ", ".join(i.bare() for i in (target.t, target.example, cell.channel, cell.row, cell.column))
+                return f"random_uniform(call->seed[0], {stream}u, {counters})"
             case StepWeight():
                 return target.broadcast(f"call->step_weights[{target.t}]")
             case Count(number):

@@ -65,7 +65,7 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Sche
         before, after = read.reach(reader.grid)[0]
         coarser = max(scale - own, 0)
         # The frame above the first row copies the rows below it, and the one below copies those above.
-        ahead = max((axis.offset + axis.taps - axis.stride) * scale + coarser, (before + 1) * scale - own, 0)
+        ahead = max((axis.offset + axis.span - axis.stride) * scale + coarser, (before + 1) * scale - own, 0)
         behind = max(before, after + 1 if after else 0) * scale + coarser
         return ahead + scale * tile_rows[writer] - 1, behind + own * tile_rows[reader] - 1
 

@@ -6,6 +6,7 @@ derivative of its update. That is again window sums and a pointwise expression: 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from napc.ir.derivatives import pull_back, recoverable
 from napc.ir.index import Int
+from napc.ir.paths import Paths
 from napc.ir.program import (
     PULLBACK,
     STEPS,
@@ -27,7 +29,7 @@ from napc.ir.program import (
     total,
     when,
 )
-from napc.ir.window import Grid, Tensor, Weights, Window, adjoint, load
+from napc.ir.window import Grid, Tensor, Weights, Window, adjoint, load, select_channels
 from napc.spec.algebra import Call, Expr, Var, call, substitute, walk
 
 _GRADIENT = Var("gradient")  # stands for an update's gradient until all its readers are known
@@ -48,23 +50,25 @@ class _Backward:
         self.flows: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
         # For each tensor of the state, what its gradient gains from that of the state that the call returned.
         self.returned: dict[Tensor, Expr] = {}
-        self.learned = _depends_on_parameters(forward)
+        self.paths = Paths(forward)
+        self.finite_copies: list[Update] = []
 
     def program(self) -> Program:
         computed = [update for update in self.forward.forward if update.tensors]
         exports = [update for update in self.forward.forward if not update.tensors]
         backward = [u for output in exports if not output.returns_state for u in self.seed(output)]
         returns = [self.seed_state(update) for update in exports if update.returns_state]
-        derived = [self.derive(update) for update in computed]
+        derived = [self.derive(update) if update in self.paths.reached else (update, {}) for update in computed]
         for update, (_, stores) in reversed(list(zip(computed, derived, strict=True))):
             if stores:
-                active = update.active if update in self.learned else update.active & PULLBACK
+                active = update.active if update in self.paths.learned else update.active & PULLBACK
                 first, *others = stores
                 if isinstance(first, Array) and first.optional and not others:
                     active = update.active & first.is_given
                 folds, gradient = self.gather(update, active)
                 stores = {place: substitute(value, {_GRADIENT: gradient}) for place, value in stores.items()}
                 backward += [*folds, *_guard_optional(replace(update, stores=stores, active=active))]
+        backward += self.finite_copies
         forward = (*(update for update, _ in derived), *returns)
         return Program(forward, self.forward.parameters, tuple(backward), tuple(self.weight_gradients), self.varies)
 
@@ -100,13 +104,14 @@ class _Backward:
         (tensor,), (root,) = update.tensors, update.roots
         stores: dict[Tensor | Array, Expr] = {}
         groups: dict[Expr, list[Window]] = defaultdict(list)
-        for leaf, gradient in pull_back(root, _GRADIENT).items():
+        conditional = self.paths.conditional(update)
+        for leaf, gradient in pull_back(root, _GRADIENT, conditional).items():
             if isinstance(leaf, Window) and (leaf.source is not None or leaf.weights.learned):
                 groups[gradient].append(leaf)
             elif isinstance(leaf, Array):
                 stores[leaf.gradient] = gradient
         for number, (gradient, windows) in enumerate(groups.items()):
-            name = f"{'initial ' * update.is_start}{tensor.name} error{f' {number + 1}' * bool(number)}"
+            name = f"{update.title} error {number + 1}" if number else f"{update.title} error"
             error = Tensor(name, update.grid, update.channels)
             if _wraps(windows, error):
                 error = replace(error, border="wrap")
@@ -115,7 +120,8 @@ class _Backward:
                 if window.source is not None:
                     self.flows[window.source].append((update, window, error))
                 if window.weights.learned:
-                    self.weight_gradients.append(WeightGradient(update.grid, window, load(error), update.active))
+                    read = self.finite(window, update) if window in conditional else window
+                    self.weight_gradients.append(WeightGradient(update.grid, read, load(error), update.active))
 
         known = recoverable(root, load(tensor)) if isinstance(root, Call) and not update.is_start else {}
         saved = dict(update.stores)
@@ -131,6 +137,21 @@ class _Backward:
             else:
                 pending.extend(node.operands)
         return replace(update, stores=saved), {place: substitute(g, known) for place, g in stores.items()}
+
+    def finite(self, window: Window, update: Update) -> Window:
+        """The window over a copy of its source that has 0 for each infinity and NaN, if there can be any.
+
+        Where an `if` leaves the window out, its error is 0, and that times a NaN would spoil the weights' gradient.
+        """
+        source = window.source
+        if source is None or source not in self.paths.not_finite:
+            return window
+        start, stop = (window.first + end for end in window.span or (0, window.depth))
+        copy = Tensor(f"{source.name} finite {len(self.finite_copies) + 1}", source.grid, stop - start, source.border)
+        value = select_channels(source, start, stop, window.lag)
+        stores: dict[Tensor | Array, Expr] = {copy: call("if_less", call("abs", value), math.inf, value, 0)}
+        self.finite_copies.append(Update(copy.grid, copy.channels, stores, update.active))
+        return replace(window, source=copy, lag=0, first=window.first - start)
 
     def gather(self, update: Update, active: Int) -> tuple[list[Update], Expr]:
         """The gradient of what `update` stores, and the update that it needs first if a border copies cells."""
@@ -156,7 +177,7 @@ class _Backward:
         margin = int(reach[0, 0]), int(reach[1, 0])
         grid = update.grid
         grid = replace(grid, rows=grid.rows + int(reach[0].sum()), columns=grid.columns + int(reach[1].sum()))
-        wide = Tensor(f"{'initial ' * update.is_start}{tensor.name} gradient with halo", grid, tensor.channels)
+        wide = Tensor(f"{update.title} gradient with halo", grid, tensor.channels)
         value = total(when(read, adjoint(window, error, margin)) for read, window, error in folded)
         first = Update(grid, tensor.channels, {wide: value}, active, update.is_start)
         return [first], total(direct) + Fold(wide, tensor.border, margin)
@@ -196,20 +217,3 @@ def _is_periodic(window: Window, grid: Grid) -> bool:
     assert window.source is not None
     sides = zip(window.axes, grid.extents, window.source.grid.extents, strict=True)
     return all(cells * axis.stride == source_cells * axis.ratio for axis, cells, source_cells in sides)
-
-
-def _depends_on_parameters(program: Program) -> set[Update]:
-    """The updates whose errors some parameter's gradient needs."""
-    found = {
-        update
-        for update in program.forward
-        if any(isinstance(node, Window) and node.weights.learned for node in walk(*update.roots))
-    }
-    pending = list(found)
-    while pending:
-        for tensor in pending.pop().tensors:
-            for reader, _ in program.readers[tensor]:
-                if isinstance(reader, Update) and reader not in found:
-                    found.add(reader)
-                    pending.append(reader)
-    return found

@@ -1,64 +1,72 @@
-"""Derivatives of pointwise expressions."""
+"""Derivatives of pointwise expressions, by the rules in the table of primitives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import cache, partial
 
 from napc.ir.program import When, when
-from napc.spec.algebra import ONE, ZERO, Call, Const, Expr, call, walk
+from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Call, Const, Expr, Var, call, evaluate, walk
+from napc.spec.expressions import parse_definition
+
+_ARGUMENTS = "abcd"
+_CALLS: dict[str, Callable[..., Expr]] = {op: partial(call, op) for op in PRIMITIVES}
+_CHOICES = ("if_less", "if_equal")
+_KEEP_ZERO = (
+    "add",
+    "sub",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "exp",
+    *_CHOICES,
+)  # their rules give 0 for 0, whatever the values
 
 
-def _less(a: Expr | float, b: Expr | float, then: Expr | float, otherwise: Expr | float) -> Expr:
-    return call("if_less", a, b, then, otherwise)
+@cache
+def _rules(op: str) -> tuple[Expr, ...]:
+    names = {name: Var(name) for name in ("g", "y", *_ARGUMENTS)}
+    return tuple(parse_definition(text, names) for text in PRIMITIVES[op].gradients)
 
 
-def _to_winner(g: Expr, low: Expr, high: Expr) -> tuple[Expr, Expr]:
-    """To the second argument where low < high, else to the first. A result that was recovered from a scaled
-    activity is rounded, so it can stand in for the second argument only against 0."""
-    return _less(low, high, 0, g), _less(low, high, g, 0)
+def _sloped_operands(node: Expr) -> tuple[Expr, ...]:
+    """Those that get a gradient."""
+    if not isinstance(node, Call):
+        return node.operands
+    return tuple(a for a, rule in zip(node.args, _rules(node.op), strict=True) if rule != ZERO)
 
 
-def _one_minus_exp(y: Expr) -> Expr:
-    """1 - exp(-y), by its series where the difference would cancel."""
-    return _less(y, 0.03, y * (1 - y * (0.5 - y * (1 / 6))), 1 - call("exp", -y))
+def sloped_nodes(root: Expr) -> set[Expr]:
+    """The nodes that the gradient of `root` reaches."""
+    found, pending = {root}, [root]
+    while pending:
+        new = set(_sloped_operands(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
 
 
-# For each primitive: from the gradient g of its result y and its arguments, the gradient of each argument.
-# Rules use y where they can, because an activity is stored anyway. They select rather than multiply by 0,
-# so that an infinite slope behind a flat piece gives 0.
-RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
-    "add": lambda g, y, a, b: (g, g),
-    "sub": lambda g, y, a, b: (g, -g),
-    "mul": lambda g, y, a, b: (g * b, g * a),
-    "div": lambda g, y, a, b: (g / b, -(g * y / b)),
-    "neg": lambda g, y, a: (-g,),
-    "pow": lambda g, y, a, b: (g * b * call("pow", a, b - 1), _less(0, a, g * y * call("ln", a), 0)),
-    "floor": lambda g, y, a: (ZERO,),
-    "abs": lambda g, y, a: (_less(0, a, g, _less(a, 0, -g, 0)),),
-    "max": lambda g, y, a, b: _to_winner(g, a, y if a == ZERO else b),
-    "min": lambda g, y, a, b: _to_winner(g, y if a == ZERO else b, a),
-    "exp": lambda g, y, a: (call("if_equal", g, 0, 0, g * y),),
-    "ln": lambda g, y, a: (g / a,),
-    "root": lambda g, y, a: (g * 0.5 / y,),
-    "tanh": lambda g, y, a: (g * (1 - y * y),),
-    "logistic": lambda g, y, a: (g * (y * (1 - y)),),
-    "log1pexp": lambda g, y, a: (g * _one_minus_exp(y),),
-    "if_less": lambda g, y, a, b, p, q: (ZERO, ZERO, _less(a, b, g, 0), _less(a, b, 0, g)),
-    "if_equal": lambda g, y, a, b, p, q: (
-        ZERO,
-        ZERO,
-        call("if_equal", a, b, g, 0),
-        call("if_equal", a, b, 0, g),
-    ),
-}
+def conditional_nodes(nodes: Collection[Expr]) -> set[Expr]:
+    """Given the sloped nodes, those that one branch of an `if` uses and the other does not."""
+    found: set[Expr] = set()
+    for node in nodes:
+        if isinstance(node, Call) and node.op in _CHOICES:
+            found |= sloped_nodes(node.args[2]) ^ sloped_nodes(node.args[3])
+    return found
 
 
-def pull_back(root: Expr, gradient: Expr) -> dict[Expr, Expr]:
-    """The gradient of each leaf of `root`, given that of `root`."""
+def pull_back(root: Expr, gradient: Expr, conditional: Collection[Expr] = ()) -> dict[Expr, Expr]:
+    """The gradient of each leaf of `root`, given that of `root`.
+
+    A `conditional` node may be infinite or NaN where it is not used, so there a gradient of 0 passes on exactly 0.
+    """
     gradients = {root: gradient}
     for node in reversed(list(walk(root))):
         if isinstance(node, Call) and (g := gradients.pop(node, ZERO)) != ZERO:
-            for argument, part in zip(node.args, RULES[node.op](g, node, *node.args), strict=True):
+            guarded = node in conditional and node.op not in _KEEP_ZERO and not _scales(node)
+            for argument, part in _parts(node, g):
+                part = call("if_equal", g, ZERO, ZERO, part) if guarded else part
                 gradients[argument] = gradients.get(argument, ZERO) + part
         elif isinstance(node, When):
             part = when(node.condition, gradients.pop(node, ZERO))
@@ -66,8 +74,24 @@ def pull_back(root: Expr, gradient: Expr) -> dict[Expr, Expr]:
     return {leaf: g for leaf, g in gradients.items() if g != ZERO}
 
 
+def _scales(node: Call) -> bool:
+    return node.op == "mul" and any(isinstance(a, Const) for a in node.args)
+
+
+def _parts(node: Call, g: Expr) -> list[tuple[Expr, Expr]]:
+    """Each argument that gets a gradient, with its share of `g`."""
+    if node.op == "add":  # by far the most common
+        return [(argument, g) for argument in node.args]
+    values = {"g": g, "y": node, **dict(zip(_ARGUMENTS, node.args, strict=False))}
+    if node.op in ("max", "min") and values["a"] == ZERO:
+        # The result is stored anyway. Recovered from a scaled activity it is rounded, so it stands in against 0 alone.
+        values["b"] = node
+    rules = zip(node.args, _rules(node.op), strict=True)
+    return [(a, evaluate(rule, values, _CALLS)) for a, rule in rules if rule != ZERO and not isinstance(a, Const)]
+
+
 def recoverable(root: Expr, stored: Expr) -> dict[Expr, Expr]:
-    """The nodes of `root` whose values follow, without loss, from its `stored` value."""
+    """The nodes of `root` whose values follow from its `stored` value, wherever they have a gradient."""
     known = {root: stored}
     while True:
         match root:
@@ -77,6 +101,12 @@ def recoverable(root: Expr, stored: Expr) -> dict[Expr, Expr]:
                 stored = stored * c
             case Call("neg", (inner,)):
                 stored = -stored
+            case Call("if_less", (Const(0.0), inner, same, Call("mul", (Const(c), also)))) if (
+                c > 0 and inner == same == also
+            ):  # a leaky rectifier
+                stored = call("if_less", ZERO, stored, stored, stored * (ONE / c))
+            case Call("if_equal", (mask, Const(0.0), Const(0.0), inner)) if not mask.operands and mask != inner:
+                pass  # it is known where the mask is not 0
             case _:
                 return known
         root = inner

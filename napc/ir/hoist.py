@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from napc.ir.index import Int, select
-from napc.ir.program import HAS_SEQUENCE_INPUT, Program, T, Update, shared_nodes, summands, total
+from napc.ir.program import HAS_SEQUENCE_INPUT, Program, Random, T, Update, shared_nodes, summands, total
 from napc.ir.window import Grid, Tensor, Window, load
 from napc.spec.algebra import Call, Const, Expr, walk
 
@@ -31,6 +31,7 @@ class _Hoisting:
 
     def add(self, update: Update) -> None:
         changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.time_invariant}
+        changing.update(node for node in walk(*update.roots) if isinstance(node, Random))
         if update.is_start or not update.tensors:
             self.updates.append(update)
         elif not changing:

@@ -68,6 +68,16 @@ class StepWeight(Expr):
 
 
 @dataclass(frozen=True)
+class Random(Expr):
+    """Uniform in [0, 1): a hash of the call's seed, the stream, and this example, step, channel and cell."""
+
+    stream: int
+
+    def __str__(self) -> str:
+        return f"random({self.stream})"
+
+
+@dataclass(frozen=True)
 class Count(Expr):
     """An integer as a real number."""
 
@@ -262,6 +272,11 @@ class Program:
         stored = [place for update in self.updates for place in update.stores]
         nodes = walk(*(root for update in self.updates for root in update.roots))
         return list(dict.fromkeys(a for a in (*nodes, *stored) if isinstance(a, Array)))
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether its kernels need the call's seed."""
+        return any(isinstance(node, Random) for node in walk(*(r for update in self.forward for r in update.roots)))
 
     def __str__(self) -> str:
         sections = [

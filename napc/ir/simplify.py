@@ -44,7 +44,12 @@ def _fold_weights(window: Window) -> Expr:
             used = np.flatnonzero(np.moveaxis(array, 4 + dimension, 0).reshape(axis.taps, -1).any(axis=1))
             start, stop = int(used[0]), int(used[-1]) + 1
             array = array.take(range(start, stop), axis=4 + dimension)
-            axes[dimension] = replace(axis, offset=axis.offset + start, taps=stop - start)
+            axes[dimension] = replace(
+                axis,
+                offset=axis.offset + start * axis.dilation,
+                taps=stop - start,
+                dilation=axis.dilation if stop - start > 1 else 1,
+            )
     window = replace(window, axes=(axes[0], axes[1]))
     if window.source is not None and array.shape[2:4] == (1, 1):
         window = replace(window, span=(0, 1))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.ir.index import Index, Int, upper_bound
+from napc.ir.index import Index, Int, ceil_div, upper_bound
 from napc.spec.algebra import Expr
 from napc.spec.network import Border, Pair
 
@@ -40,17 +40,23 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Axis:
-    """Tap u of cell y reads (stride * y + shift) // ratio + offset + u, with the weights of phase
-    (stride * y + shift) % ratio. At most one of `stride` and `ratio` is above 1."""
+    """Tap u of cell y reads (stride * y + shift) // ratio + offset + dilation * u, with the weights of
+    phase (stride * y + shift) % ratio. At most one of `stride` and `ratio` is above 1."""
 
     stride: int = 1
     ratio: int = 1
     shift: int = 0
     offset: int = 0
     taps: int = 1  # 0 is the whole source, however long
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        """The cells from the first tap to the last."""
+        return self.dilation * (self.taps - 1) + 1
 
     def source(self, cell: Int, tap: Index = 0) -> Int:
-        return (cell * self.stride + self.shift) // self.ratio + self.offset + tap
+        return (cell * self.stride + self.shift) // self.ratio + self.offset + tap * self.dilation
 
     def phase(self, cell: Int) -> Int:
         return (cell + self.shift) % self.ratio
@@ -59,7 +65,11 @@ class Axis:
         """How far the taps go before and after the source, at most."""
         if self.stride == 0:
             return 0, 0
-        beyond = upper_bound(self.source(cells - 1, self.taps) - source_cells)
+        gap = self.source(cells - 1) + self.span - source_cells
+        if gap.value is None and ceil_div(cells, self.ratio) == ceil_div(source_cells, self.stride):
+            beyond = self.offset + self.span - 1 + min(self.shift, 1)  # however deep the sizes' own divisions nest
+        else:
+            beyond = upper_bound(gap)
         return max(-self.offset, 0), max(beyond, 0)
 
 
@@ -153,7 +163,7 @@ class Window(Expr):
             return weights
         rows, columns = self.axes
         notes = [f"{rows.taps or 'all'}x{columns.taps or 'all'}"]
-        for key in ("stride", "ratio", "offset"):
+        for key in ("stride", "ratio", "offset", "dilation"):
             pair = getattr(rows, key), getattr(columns, key)
             notes += [f"{key} {pair}"] if pair != (getattr(SAME, key),) * 2 else []
         return f"window({weights} * {read}, {', '.join(notes)})"
@@ -161,6 +171,16 @@ class Window(Expr):
 
 def load(tensor: Tensor, lag: int = 0) -> Window:
     return select_channels(tensor, 0, tensor.channels, lag)
+
+
+def along(tensor: Tensor, rows: Axis, columns: Axis) -> Window:
+    """Each channel by itself, with weights of 1."""
+    return replace(load(tensor), axes=(rows, columns))
+
+
+def matrix(tensor: Tensor, weights: NDArray[np.float64]) -> Window:
+    """Fixed weights [K, C] times a cell's channels."""
+    return Window(tensor, Weights(weights[None, None, :, :, None, None], learned=False))
 
 
 def select_channels(tensor: Tensor, start: int, stop: int, lag: int = 0) -> Window:
@@ -198,6 +218,13 @@ def _reverse(axis: Axis, weights: NDArray[Any], zero: float, margin: int) -> tup
     rest = weights.shape[2:]
     if axis.stride == 0:
         return (TOTAL if axis == SPREAD else SPREAD), weights
+    if axis.dilation > 1:
+        if axis.stride == axis.ratio == 1:
+            return replace(axis, offset=-(axis.offset + axis.span - 1 + margin)), weights[:, ::-1]
+        # Phases and dilation do not mix, so the cells between the taps get zeros.
+        dense = np.full((len(weights), axis.span, *rest), zero, weights.dtype)
+        dense[:, :: axis.dilation] = weights
+        axis, weights = replace(axis, taps=axis.span, dilation=1), dense
     if axis.ratio > 1:  # phases become taps
         weights = np.broadcast_to(weights, (axis.ratio, axis.taps, *rest))
         taps = axis.ratio * axis.taps

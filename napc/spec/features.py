@@ -142,8 +142,11 @@ def _update(draft: FeatureDraft, projections: tuple[Projection, ...] | None) -> 
     if mode != "parallel" and not draft.is_input and need(draft.count) != 1:
         cause = f"`update: {mode}` needs a count of 1, and {draft.name} has {draft.count}"
         draft.node["update"].fail(f"{cause}; write a feature for each channel, or use parallel")
-    # If no cell reads another's new value, their order makes no difference.
-    return mode if any(source.fresh for p in need(projections) for source in p.sources) else "parallel"
+    recurrent = [p for p in need(projections) if any(source.fresh for source in p.sources)]
+    if len({p.border for p in recurrent}) > 1:
+        cause = f"with `update: {mode}`, the projections that read this feature's new cells share one border"
+        draft.node["update"].fail(f"{cause}; write `border` on the feature, and not on them")
+    return mode if recurrent else "parallel"  # if no cell reads another's new value, their order makes no difference
 
 
 def _combine(node: Node, scope: Scope, projections: tuple[Projection, ...] | None) -> Expr:

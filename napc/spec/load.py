@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 from napc.names import name_from_stem
 from napc.spec import limits
+from napc.spec.algebra import Const
 from napc.spec.document import Node, from_mapping
 from napc.spec.errors import Report, attempt, need
 from napc.spec.features import read_feature
@@ -18,24 +20,27 @@ from napc.spec.schema import check_schema
 from napc.spec.scope import Scope, read_constants
 from napc.spec.shipped import find_spec
 from napc.spec.stack import Stack
-from napc.spec.yaml_reader import read_yaml
+from napc.spec.yaml_reader import decoded, parse_yaml, read_file
 
 
 def load(source: str | PathLike[str] | Mapping[str, Any], constants: Mapping[str, float]) -> Network:
     report = Report()
     if isinstance(source, Mapping):
         root, name = from_mapping(source, report), "network"
+        text = json.dumps(root.plain())
     else:
         path = find_spec(source)
-        root, name = read_yaml(path, report), name_from_stem(path.stem)
+        data = read_file(path, report)
+        root, name = parse_yaml(data, str(path), report), name_from_stem(path.stem)
+        text = decoded(data)
     check_schema(root)
-    network = attempt(_read_network, root, name, constants)
+    network = attempt(_read_network, root, name, constants, text)
     if report.errors:
         raise report.error()
     return need(network)
 
 
-def _read_network(root: Node, default_name: str, constants: Mapping[str, float]) -> Network:
+def _read_network(root: Node, default_name: str, constants: Mapping[str, float], text: str) -> Network:
     scope = read_constants(root.get("constants", {}), constants)
     size = attempt(_size, root["size"], scope)
     steps = attempt(scope.integer, root["steps"], "steps", 1, limits.STEPS)
@@ -63,6 +68,8 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float])
         layout_places=root.get("layout", {}).places(),
         warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),
         precision=root.get("precision", "float32").value,
+        text=text,
+        constants={name: cast(Const, scope.names[name]).value for name in constants if scope.names.get(name)},
     )
 
 

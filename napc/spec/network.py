@@ -121,6 +121,17 @@ class Feature:
         return [*read, self.where] if self.where else read
 
     @property
+    def obstacle_to_locality(self) -> str | None:
+        """Why its cells may depend on far rows, or pass their values on to far rows; None if they do not."""
+        if self.scale is None:
+            return f'layer "{self.layer}" is global'
+        if self.normalize and self.normalize.over == "cells":
+            return f"{self.name} is normalised over all its cells"
+        if self.border == "wrap" or any(projection.border == "wrap" for projection in self.projections):
+            return f"{self.name} wraps around"
+        return None
+
+    @property
     def stream(self) -> int:
         """Which random numbers it draws. Normal ones also take the next stream."""
         return zlib.crc32(self.name.encode()) >> 2 << 1
@@ -153,6 +164,13 @@ class Network:
     layout_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)  # by the keys that lead there
     warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message
     precision: Precision = "float32"  # that the operands of learned window sums may be rounded to
+    text: str = ""  # the spec as it was written; a mapping as JSON
+    constants: Mapping[str, float] = field(default_factory=dict)  # those that were set in place of the spec's own
+
+    @cached_property
+    def wraps(self) -> bool:
+        """Whether a read may go round to the other side of a layer."""
+        return any(f.border == "wrap" or any(p.border == "wrap" for p in f.projections) for f in self.features.values())
 
     @cached_property
     def inputs(self) -> dict[str, Feature]:

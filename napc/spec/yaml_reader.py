@@ -6,6 +6,7 @@ repeated key pass and sets no limits. So the tree is built here from its events.
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,10 @@ _TAGS = {
 
 
 def read_yaml(path: Path, report: Report, if_empty: str = _EMPTY) -> Node:
+    return parse_yaml(read_file(path, report), str(path), report, if_empty)
+
+
+def read_file(path: Path, report: Report) -> bytes:
     name = str(path)
     try:
         with path.open("rb") as file:
@@ -47,10 +52,15 @@ def read_yaml(path: Path, report: Report, if_empty: str = _EMPTY) -> Node:
     if len(data) > limits.FILE_BYTES:
         limit = f"the limit of {limits.FILE_BYTES // 2**20} MB"
         raise report.stop(Place(name, 1, 1), f"the file is over {limit}; load large arrays from a weights file")
-    return parse_yaml(data, name, report, if_empty)
+    return data
 
 
-def parse_yaml(data: bytes, name: str, report: Report, if_empty: str) -> Node:
+def decoded(data: bytes) -> str:
+    """The text of a file that has been parsed, and so is UTF-8, or UTF-16 with its mark."""
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def parse_yaml(data: bytes, name: str, report: Report, if_empty: str = _EMPTY) -> Node:
     try:
         return _Composer(name, yaml.parse(data, Loader=yaml.CSafeLoader), report).document(if_empty)
     except yaml.reader.ReaderError as error:
