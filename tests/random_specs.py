@@ -37,10 +37,24 @@ COMPETITIONS = [
     "sigmoid(x) * channel_max(tanh(-x))",
     "tanh(x - channel_sum(sigmoid(x)) / channel_sum(1))",
 ]
+ACTIVATIONS = [
+    "tanh(silu(x))",
+    "tanh(gelu(2 * x))",
+    "elu(tanh(x), alpha=0.7)",
+    "tanh(leaky_relu(x + 0.013, 0.2))",
+    "clip(x, -0.43, 0.67)",
+    "erf",
+    "sin(2 * x)",
+    "cos",
+    "tanh((x - 0.11) ** 1.5 if x > 0.11 else sin(x - 0.11))",
+]
 
 
-def random_spec(seed, ordered=False):
-    """With `ordered`, a feature of one channel, if there is one, gets a `scan` or `activity` update."""
+def random_spec(seed, ordered=False, extended=False):
+    """With `ordered`, a feature of one channel, if there is one, gets a `scan` or `activity` update.
+
+    An `extended` spec goes beyond the book: copies, dilation, groups, masks, normalisation and the like.
+    """
     rng = random.Random(seed)
     size = {"height": rng.choice([1, 2, 3, 5, 6, 7, 9]), "width": rng.choice([1, 2, 4, 5, 7, 8, 11, 19])}
     scales = rng.choice(SCALES) + ["global"] * (rng.random() < 0.45)
@@ -79,6 +93,8 @@ def random_spec(seed, ordered=False):
             target[1]["transfer"] = rng.choice(COMPETITIONS)
         if rng.random() < 0.2:
             _pool(rng, target, inputs + computed)
+    if extended:
+        _extend(rng, spec, order, inputs + computed)
     singles = [pair for pair in order if pair[1]["count"] == 1]
     if ordered and singles:
         _order_cells(rng, singles[-1], inputs + computed, size)
@@ -204,8 +220,8 @@ def _tie(rng, spec, computed):
                 _add(target, {"from": _slice(rng, owner)[0], "weights": weights} | own)
 
 
-def _pool(rng, target, everything):
-    count, layer = target[1]["count"], rng.choice(everything)[0]
+def _channels(rng, layer, count, everything):
+    """Sources in this layer that have so many channels together."""
     sources, left = [], count
     while left:
         origin = rng.choice([pair for pair in everything if pair[0] is layer])
@@ -213,6 +229,12 @@ def _pool(rng, target, everything):
         start = rng.randint(0, origin[1]["count"] - taken)
         sources.append(f"{_name(origin)}[{start}:{start + taken}]")
         left -= taken
+    return sources
+
+
+def _pool(rng, target, everything):
+    count = target[1]["count"]
+    sources = _channels(rng, rng.choice(everything)[0], count, everything)
     projection = {"from": sources, "pool": "max", "channelwise": True, "gain": _per_channel(rng, count)}
     if rng.random() < 0.7:
         projection["window"] = rng.choice([2, 3, 3, [1, 2], [1, 5], [4, 2]])
@@ -221,7 +243,89 @@ def _pool(rng, target, everything):
     _add(target, projection)
 
 
+def _extend(rng, spec, order, everything):
+    if rng.random() < 0.5:
+        layer = rng.choice(spec["layers"])
+        noise = {"name": "noise", "random": rng.choice(["uniform", "normal"]), "count": rng.choice([1, 2])}
+        layer["features"].append(noise)
+        everything = [*everything, (layer, noise)]
+        access = rng.choice(["direct", "buffered"])
+        _add(order[-1], {"from": _name(everything[-1]), "access": access, "gain": 0.3})
+    for target in order:
+        feature = target[1]
+        for projection in feature["projections"].values():
+            if rng.random() < 0.25:
+                projection["border"] = rng.choice(BORDERS)
+            if "window" in projection and rng.random() < 0.35:
+                projection["dilation"] = rng.choice([2, 3, [1, 2], [4, 1]])
+        for add in rng.sample([_copy, _grouped, _bilinear, _tied_at_one_scale], 2):
+            add(rng, target, everything)
+        if rng.random() < 0.4:
+            feature["transfer"] = rng.choice(ACTIVATIONS)
+        if rng.random() < 0.25:
+            feature["parameters"] = {"slope": {"learn": 0.25}, "shift": _per_channel(rng, feature["count"])}
+            feature["transfer"] = "tanh(leaky_relu(x + 0.013, slope) + shift)"
+        if rng.random() < 0.3:
+            groups, over = rng.choice([1, 1, feature["count"]]), rng.choice(["cells", "cells", "channels"])
+            feature["normalize"] = {"groups": groups, "over": over, "epsilon": 0.05}
+        if rng.random() < 0.25:
+            _mask(rng, spec, target, everything)
+
+
+def _is_coarser(layer, other):
+    return other["scale"] != "global" and (layer["scale"] == "global" or layer["scale"] > other["scale"])
+
+
+def _copy(rng, target, everything):
+    layer = rng.choice([layer for layer, _ in everything if not _is_coarser(target[0], layer)])
+    sources = _channels(rng, layer, rng.choice([1, target[1]["count"]]), everything)
+    _add(target, sources if len(sources) > 1 else sources[0])
+
+
+def _grouped(rng, target, everything):
+    groups = target[1]["count"]
+    sources = _channels(rng, rng.choice(everything)[0], groups * rng.choice([1, 2, 2]), everything)
+    _add(target, {"from": sources, "groups": groups, "window": rng.choice([1, 2, 3]), "shared": rng.random() < 0.5})
+
+
+def _bilinear(rng, target, everything):
+    if layers := [layer for layer, _ in everything if layer["scale"] != "global" and _is_coarser(layer, target[0])]:
+        sources = _channels(rng, rng.choice(layers), target[1]["count"], everything)
+        _add(target, {"from": sources, "weights": rng.choice(["bilinear", {"learn": "bilinear"}])})
+
+
+def _tied_at_one_scale(rng, target, everything):
+    path = f"{_name(target)}.p{len(target[1]['projections'])}"
+    _add(target, {"from": _name(target), "window": rng.choice([2, 3, [1, 3]]), "dilation": rng.choice([1, 2])})
+    sources = _channels(rng, target[0], target[1]["count"], everything)
+    same, transposed = (
+        {"from": sources, "weights": f"same({path})"},
+        {"from": _name(target), "weights": f"transpose({path})"},
+    )
+    _add(target, rng.choice([same, transposed]) | {"gain": 0.5})
+
+
+def _mask(rng, spec, target, everything):
+    """It is updated first or last, so that it is read directly or a step later."""
+    layer, feature = target
+    (source,) = _channels(rng, layer, 1, everything)
+    mask = {
+        "name": f"{feature['name']}_mask",
+        "combine": "sin(37 * p) > -0.31",
+        "initial": 1,
+        "projections": {"p": source},
+    }
+    feature["where"], is_first = mask["name"], rng.random() < 0.6
+    layer["features"].insert(0 if is_first else len(layer["features"]), mask)
+    if "order" in spec:
+        spec["order"].insert(0 if is_first else len(spec["order"]), _name((layer, mask)))
+
+
 def _order_cells(rng, target, everything, size):
+    target[1].pop("normalize", None)
+    for projection in target[1]["projections"].values():
+        if isinstance(projection, dict):
+            projection.pop("border", None)
     target[1]["update"] = rng.choice(["scan", "activity"])
     neighbours = [pair for pair in everything if pair[0] is target[0]]
     _add(target, _projection(rng, target, [target, *rng.choices(neighbours, k=rng.randint(0, 1))], size))

@@ -12,10 +12,11 @@ from plans import CPU_PLANS, GPU, SIM_PLANS, compile_plan, needs_gpu
 from random_specs import random_case, random_spec
 
 SEEDS = range(*map(int, os.environ.get("NAPC_TEST_SEEDS", "0:24").split(":")))
+SEED = 4_000_000_007  # of the random features
 
 
 def reference_loss(network, inputs, targets, parameters, size):
-    outputs = reference.run(network, inputs, parameters, network.steps, size)
+    outputs = reference.run(network, inputs, parameters, network.steps, size, seed=SEED)
     gamma = np.arange(1, network.steps + 1).reshape(-1, 1, 1, 1)
     differences = (outputs[name] - (t if t.ndim == 5 else t[:, None]) for name, t in targets.items())
     return sum(0.5 * (gamma * d**2).sum() for d in differences)
@@ -40,7 +41,9 @@ def check_slopes(function, point, gradients, rng):
 
 def check(seed, backend, plan):
     rng = np.random.default_rng(seed)
-    network = load_network(random_spec(seed, ordered=seed % 11 in (0, 8) and plan != "examples"))
+    network = load_network(
+        random_spec(seed, ordered=seed % 11 in (0, 8) and plan != "examples", extended=8 <= seed != 39)
+    )
     size = None if network.tied or plan == "resident" or seed % 5 < 3 else tuple(rng.integers(1, 40, 2))
     inputs, targets, parameters = random_case(network, seed, (1, 3, 17)[seed % 3], seed % 7 < 3, size)
     size = reference.image_size(network, inputs)
@@ -48,22 +51,22 @@ def check(seed, backend, plan):
     history = None if plan == "resident" else (None, 1, 2)[seed // 4 % 3]
     net = compile_plan(network, backend, plan, history, weights=parameters, threads=(2, 3)[seed % 2])
 
-    expected = reference.run(network, inputs, parameters, network.steps, size)
+    expected = reference.run(network, inputs, parameters, network.steps, size, seed=SEED)
     for every_step in (True, False):
-        for name, output in net.run(inputs, every_step=every_step).items():
+        for name, output in net.run(inputs, every_step=every_step, seed=SEED).items():
             assert relative_error(output, expected[name] if every_step else expected[name][:, -1]) < 1e-4
     if any(feature.update != "parallel" for feature in network.features.values()):
         return  # it has no gradient
 
-    loss, gradients = net.loss_and_grad(inputs, targets)
+    loss, gradients = net.loss_and_grad(inputs, targets, seed=SEED)
     assert loss == pytest.approx(reference_loss(network, inputs, targets, parameters, size), rel=1e-4)
     check_slopes(lambda p: reference_loss(network, inputs, targets, p, size), parameters, gradients, rng)
 
-    outputs, pullback = net.vjp(inputs, every_step=seed % 2 == 0)
+    outputs, pullback = net.vjp(inputs, every_step=seed % 2 == 0, seed=SEED)
     seeds = {name: rng.standard_normal(output.shape).astype(np.float32) for name, output in outputs.items()}
 
     def projected(inputs, parameters):
-        found = reference.run(network, inputs, parameters, network.steps, size)
+        found = reference.run(network, inputs, parameters, network.steps, size, seed=SEED)
         return sum((g * (found[name] if g.ndim == 5 else found[name][:, -1])).sum() for name, g in seeds.items())
 
     of_parameters, of_inputs = pullback(seeds)
