@@ -164,7 +164,7 @@ class Network:
     layout_places: Mapping[tuple[str, ...], Place] = field(default_factory=dict)  # by the keys that lead there
     warnings: tuple[str, ...] = ()  # each as FILE:LINE:COLUMN: warning: message
     precision: Precision = "float32"  # that the operands of learned window sums may be rounded to
-    text: str = ""  # the spec as it was written; a mapping as JSON
+    text: str = field(default="", repr=False)  # the spec as it was written; a mapping as JSON
     constants: Mapping[str, float] = field(default_factory=dict)  # those that were set in place of the spec's own
 
     @cached_property
