@@ -23,3 +23,18 @@ layers:
           after: {from: "grown[3]", pool: max, window: 3}
       - {name: state, count: 16, initial: {from: seed}, combine: grown * alive, projections: {grown: grown, alive: alive}}
 outputs: {picture: "grid.state[0:4]"}
+train: # the paper's recipe
+  centre: {seed: [0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]}
+  premultiply: true
+  margin: 16
+  pool: {size: 1024, restart: 1, damage: 3}
+  batch: 8
+  steps: [64, 95]
+  step_weights: last
+  unit_gradients: true
+  clip: 0
+  rate: 0.002
+  warmup: 1
+  schedule: constant
+  rate_drops: [2000]
+  updates: 8000

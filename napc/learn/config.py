@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from napc.spec.document import from_mapping
 from napc.spec.errors import Place, Report, quoted, suggest
@@ -23,16 +23,24 @@ _LARGEST = 10**15  # of any setting, so that counts stay exact as floats and fit
 _KEYS = SCHEMA["definitions"]["train"]["properties"]
 # The keys that each optimizer reads, with its own defaults.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
-    "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
-    "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None},
+    "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None, "rate_drops": ()},
+    "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None, "rate_drops": ()},
     "rprop": {"rate": 0.01, "step_range": (1e-6, 1.0), "batch": 128, "final_batch": 1024, "renew": 0.1},
     "rule": {"rate": 1.0, "schedule": "cosine"},  # an unsupervised rule makes the moves itself
 }
-_TUNING = ("rate", "momentum", "clip", "schedule", "warmup", "step_range")
+_TUNING = ("rate", "momentum", "clip", "schedule", "warmup", "rate_drops", "step_range")
 _SUPERVISED = (
     *("targets", "masks", "validation", "metric", "patience"),
     *("optimizer", "loss", "loss_weights", "step_weights", "weight_decay", "activity"),
+    *("pool", "unit_gradients", "centre", "margin", "premultiply"),
 )
+_POOL_CHECKPOINT_SECONDS = 60  # a pool's states can be hundreds of megabytes
+
+
+class Pool(NamedTuple):
+    size: int
+    restart: int = 1
+    damage: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,17 @@ class Recipe:
     rule: Mapping[str, Mapping[str, Any]] | None = None  # one name, with its settings
     validation: float | Mapping[str, Mapping[str, Any]] | None = None  # as a mapping, like `data`
     patch: Pair | None = None
+    frames: int | None = None
+    centre: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    margin: int | None = None
+    premultiply: bool = False
     degrade: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
     augment: Sequence[str] = ()
     loss: Mapping[str, str] = field(default_factory=dict)
     loss_weights: Mapping[str, float] = field(default_factory=dict)
-    steps: int | None = None
+    steps: int | None = None  # of a range, the most
+    fewest_steps: int | None = None
+    pool: Pool | None = None
     step_weights: str | Sequence[float] = "linear"
     weight_decay: float = 0
     activity: Mapping[str, Any] | None = None
@@ -57,6 +71,8 @@ class Recipe:
     clip: float | None = 0  # None follows the recent norms
     schedule: str = "constant"
     warmup: int | None = 1  # None depends on the length of the run
+    rate_drops: Sequence[int] = ()
+    unit_gradients: bool = False
     step_range: Sequence[float] = ()
     batch: int = 32
     final_batch: int | None = None
@@ -158,7 +174,10 @@ def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
     if rule := written.get("rule"):
         values |= {"rule": {rule: {}} if isinstance(rule, str) else rule, "validation": 0}
     for key, value in written.items():
-        if _KEYS[key].get("$ref", "").endswith("natural") or key == "seed":  # the schema lets 64.0 pass for 64
+        if _KEYS[key].get("$ref", "").endswith("natural") or key in (
+            "seed",
+            "margin",
+        ):  # the schema lets 64.0 pass for 64
             values[key] = int(value)
     if not written.keys() & set(LIMITS):
         values["updates"] = _DEFAULT_UPDATES
@@ -166,6 +185,14 @@ def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
         values["validation"] = data(validation)
     if patch := written.get("patch"):
         values["patch"] = tuple(map(int, patch if isinstance(patch, list) else [patch, patch]))
+    if steps := written.get("steps"):
+        fewest, most = int(min(_numbers(steps))), int(max(_numbers(steps)))
+        values |= {"steps": most, "fewest_steps": fewest if fewest < most else None}
+    if pool := written.get("pool"):
+        values["pool"] = Pool(**{key: int(value) for key, value in pool.items()})
+        values.setdefault("checkpoint_every", _POOL_CHECKPOINT_SECONDS)
+    given = by_name(written.get("inputs"), network.inputs)
+    values["centre"] = {name: cell for name, cell in written.get("centre", {}).items() if name not in given}
     loss = written.get("loss", "squared")
     values["loss"] = dict.fromkeys(network.outputs, "squared") | (
         loss if isinstance(loss, dict) else dict.fromkeys(network.outputs, loss)
@@ -220,6 +247,7 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
         if isinstance(recipe.validation, Mapping):
             yield from unknown("validation", kind, recipe.validation[role], known)
     yield from unknown("degrade", "input", recipe.degrade, network.inputs)
+    yield from unknown("centre", "input", recipe.centre, network.inputs)
     yield from unknown("loss", "output", recipe.loss, network.outputs)
     yield from unknown("loss", "loss", recipe.loss.values(), _KEYS["loss"]["examples"])
     yield from unknown("loss_weights", "output", recipe.loss_weights, network.outputs)
@@ -231,6 +259,8 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
         yield from unknown("step_weights", "step weighting", [recipe.step_weights], _KEYS["step_weights"]["examples"])
     elif not any(recipe.step_weights):
         yield "step_weights", "no step counts; give at least one a weight above 0"
+    elif recipe.fewest_steps:
+        yield "step_weights", "a list fits one number of steps, and `steps` is a range; use a name, such as last"
     elif recipe.steps not in (None, count := len(recipe.step_weights)):
         yield "step_weights", f"there are {count} weights for {recipe.steps} steps; give one for each"
 
@@ -255,3 +285,33 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
     for step in (step for steps in recipe.degrade.values() for step in steps):
         if "clip" in step and max(_numbers(step["clip"][0])) > min(_numbers(step["clip"][1])):
             yield "degrade", "`clip` takes the lower bound first; for example, [0, 1]"
+    yield from _rollout_faults(network, recipe, written)
+
+
+def _rollout_faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, cell in recipe.centre.items():
+        if name in network.inputs and len(cell) != (count := network.inputs[name].count):
+            yield "centre", f'input "{name}" has {count} channels, and here are {len(cell)} values; give one for each'
+    if recipe.margin is not None and 2 * recipe.margin >= min(network.size):
+        yield "margin", f"this leaves no room within the spec's size, {list(network.size)}; lower it"
+    if recipe.frames and recipe.fewest_steps:
+        yield "steps", "the steps of a clip are its frames, so they cannot be a range; give one number"
+    elif recipe.frames and recipe.steps and recipe.frames % recipe.steps:
+        yield "frames", f"a crop is trained in pieces of {recipe.steps} steps; use a multiple of that"
+    if recipe.pool is None:
+        return
+    from napc.ir.lower import carried  # late, so that checking most specs loads the front end alone
+
+    if recipe.pool.size < recipe.batch:
+        yield "pool", f"a batch takes {recipe.batch} states, and the pool has {recipe.pool.size}; raise its `size`"
+    if recipe.pool.restart + recipe.pool.damage > recipe.batch:
+        yield "pool", f"`restart` and `damage` take more than the {recipe.batch} states of a batch; lower them"
+    for key in written.keys() & {"final_batch", "renew"}:
+        yield key, f'a pool decides what is in each batch, so it has no use for "{key}"; remove it'
+    if not (states := carried(network)):
+        yield "pool", "no feature is read a step later, so the network has no state to keep; remove `pool`"
+    for feature in states:
+        if not isinstance(feature.initial, str) and feature.initial.parameter:
+            yield "pool", f'a pool gives no gradient to the `initial` of "{feature.name}"; make that a fixed value'
+        if feature.random or (isinstance(feature.initial, str) and network.features[feature.initial].random):
+            yield "pool", f'a pool cannot restart "{feature.name}", which starts at random; start it from an input'

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -21,10 +21,11 @@ from napc.learn.data.feed import Data, Draw
 from napc.learn.files import Files
 from napc.learn.optimization.constraints import Constraints
 from napc.learn.optimization.metrics import METRICS
-from napc.learn.optimization.objective import Objective
+from napc.learn.optimization.objective import Call, Objective
 from napc.learn.optimization.optimizers import OPTIMIZERS, rate_at
 from napc.learn.progress import Display
 from napc.learn.ranks import Ranks, to_host
+from napc.learn.rollouts import Rollouts
 from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import Record, State, write_checkpoint
 from napc_runtime import ArgumentError, BackendError, NapcError, Net
@@ -58,6 +59,7 @@ class Loop:
     net: Net
     recipe: Recipe
     data: Data
+    rollouts: Rollouts
     objective: Objective
     constraints: Constraints
     metric: Callable[[Net], float] | None
@@ -84,12 +86,13 @@ class Loop:
                 seconds = state.seconds if started is None else time.monotonic() - started
                 state.seconds, interrupted = self.ranks.largest(seconds, len(signals))
                 stop = "interrupted" if interrupted else self._limit_reached()
-                if stop or (draw := self.data.draw(state.span, self._scheduled())) is None:
+                if stop or (rollout := self.rollouts.next(state, self._scheduled())) is None:
                     if not interrupted:
                         self._record_last()
                     self._save()
                     return self._finish(stop or "data", seen)
-                loss, gradient = self._gradient(draw.batch)
+                draw = rollout.draw
+                loss, gradient, last = self._gradient(draw.batch, rollout.call)
                 started = time.monotonic() - state.seconds if started is None else started
                 self.constraints.adjust(gradient, state.parameters)
                 loss, norm = float(loss), math.sqrt((gradient * gradient).sum())
@@ -100,6 +103,7 @@ class Loop:
                     self._save()
                     saved_at = state.seconds
                 good, seen = copy(state), self.data.validation or [draw.batch]
+                state.carried = rollout.carry(last)
                 self._move(gradient, norm, loss, draw)
                 self.display.advanced(state, loss, max(self._scheduled(), self._time_used()))
                 if state.update % every == 0:
@@ -126,11 +130,11 @@ class Loop:
                 "the spec, its constants or the data have changed; restore them, or start a new run with --weights"
             )
 
-    def _gradient(self, batch: Batch) -> tuple[Any, Any]:
+    def _gradient(self, batch: Batch, call: Call) -> tuple[Any, Any, Mapping[str, Any]]:
         if self.rule is None:
-            return self.objective.gradient(batch, self.state.parameters)
-        loss, descent = self.rule.descent(self._stage()[0], batch, self.state.parameters, self._rate())
-        return loss, self.objective.xp.asarray(descent)
+            return self.objective.gradient(batch, call, self.state.parameters)
+        loss, descent = self.rule.descent(self._stage()[0], batch, call, self.state.parameters, self._rate())
+        return loss, self.objective.xp.asarray(descent), {}
 
     def _move(self, gradient: Any, norm: float, loss: float, draw: Draw) -> None:
         state, recipe = self.state, self.recipe

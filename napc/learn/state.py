@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ FORMAT = 1
 # A resumed run may differ in these. Any other change would leave the stored losses or moves without meaning.
 _MAY_CHANGE = {*LIMITS, "data", "weights", "take", "rate", "clip", "patience", "validate_every", "checkpoint_every"}
 _VECTORS = ("parameters", "best_parameters")
+_ARRAYS = (*_VECTORS, "memory", "history", "carried")
 
 
 class Record(NamedTuple):
@@ -49,6 +50,7 @@ class State:
     history: tuple[Record, ...] = ()
     best: int = 0  # in the history
     course: str = ""  # the settings that a resumed run may change, and then goes another way
+    carried: dict[str, Any] = field(default_factory=dict)  # from one rollout to the next, on the host
 
     def converted(self, convert: Callable[[Any], Any]) -> State:
         """With its vectors on another device."""
@@ -62,7 +64,8 @@ def write_checkpoint(path: Path, state: State, net: Net, recipe: Recipe) -> None
     arrays = {
         f"{kind}/{name}": a for kind, vector in vectors.items() for name, a in net.parameters.split(vector).items()
     }
-    scalars = {f.name: getattr(state, f.name) for f in fields(state) if f.name not in (*_VECTORS, "memory", "history")}
+    arrays |= {f"carried/{name}": array for name, array in state.carried.items()}
+    scalars = {f.name: getattr(state, f.name) for f in fields(state) if f.name not in _ARRAYS}
     metadata = {"napc_checkpoint": str(FORMAT), "state": json.dumps(scalars), "recipe": json.dumps(_settings(recipe))}
     write_weights(path, arrays | {"history": np.array(state.history, np.float64)}, metadata | {"network": net.name})
 
@@ -71,12 +74,18 @@ def read_checkpoint(path: Path, net: Net, recipe: Recipe, memory: list[str]) -> 
     arrays, metadata = read_weights(path)
     if "napc_checkpoint" not in metadata:
         raise BundleError(f"{path} is not a checkpoint; to start from weights, pass them as --weights")
+
+    def kind_of(kind: str) -> dict[str, Any]:
+        return {name.partition("/")[2]: a for name, a in arrays.items() if name.startswith(f"{kind}/")}
+
     try:
         if (found := int(metadata["napc_checkpoint"])) > FORMAT:
             raise BundleError(f"{path} has checkpoint format {found}, and this napc reads up to {FORMAT}; upgrade napc")
         scalars, before = json.loads(metadata["state"]), json.loads(metadata["recipe"])
         history = tuple(Record(int(row[0]), int(row[1]), *row[2:]) for row in arrays["history"].tolist())
-        state = State(None, None, {}, **scalars | {"span": tuple(scalars["span"])}, history=history)
+        state = State(
+            None, None, {}, **scalars | {"span": tuple(scalars["span"])}, history=history, carried=kind_of("carried")
+        )
         _check_scalars(state, before)
     except BundleError:
         raise
@@ -86,7 +95,7 @@ def read_checkpoint(path: Path, net: Net, recipe: Recipe, memory: list[str]) -> 
     def vector(kind: str) -> Any:
         parameters = Parameters(net.bundle.manifest["parameters"])
         try:
-            parameters.load({name.partition("/")[2]: a for name, a in arrays.items() if name.startswith(f"{kind}/")})
+            parameters.load(kind_of(kind))
         except BundleError as error:
             raise BundleError(f"cannot resume from {path}: {error}") from None
         return parameters.vector
@@ -111,6 +120,11 @@ def _check_scalars(state: State, settings: Any) -> None:
         raise ValueError("a number is not finite, or the recipe is no mapping")
     if start > stop or state.best >= len(state.history) or state.history[-1].update > state.update:
         raise ValueError("its counts contradict each other")
+    clip, examples = state.carried.get("clip", np.zeros(2)), state.carried.get("examples", np.zeros(0))
+    if clip.shape != (2,) or not (0 <= clip[0] < 2**53 and 0 <= clip[1] <= 1):
+        raise ValueError("its place in a clip is impossible")
+    if not ((examples >= -1) & (examples < 2**53)).all():
+        raise ValueError("its pool has impossible examples")
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 spec and settings -> Recipe             config
 files and arrays  -> batches            data/
+batches           -> steps and a state  rollouts
 batch             -> gradient           optimization/, summed over ranks
 batch             -> a move             rules/, in place of that where there are no targets
 gradient          -> parameters         loop, with optimization/
@@ -31,6 +32,7 @@ from napc.learn.optimization.objective import Objective
 from napc.learn.optimization.optimizers import OPTIMIZERS
 from napc.learn.progress import displayed
 from napc.learn.ranks import joined
+from napc.learn.rollouts import PooledRollouts, Rollouts
 from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import State, read_checkpoint
 from napc.spec import Network
@@ -101,8 +103,11 @@ def train(
         assert state is not None
         with displayed(progress and ranks.rank == 0) as display:
             constraints = Constraints(network, recipe, xp)
+            rollouts = (PooledRollouts if recipe.pool else Rollouts)(network, net, recipe, data, objective, ranks)
             on_device = state.converted(xp.asarray)
-            loop = Loop(net, recipe, data, objective, constraints, metric, ranks, files, display, on_device, rule)
+            loop = Loop(
+                net, recipe, data, rollouts, objective, constraints, metric, ranks, files, display, on_device, rule
+            )
             return loop.run()
 
 

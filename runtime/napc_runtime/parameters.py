@@ -173,7 +173,8 @@ def read_weights(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
 
     with _opened(path) as file:
         # As bytes, because NumPy has no bfloat16.
-        arrays = {name: _floats(name, **tensor) for name, tensor in deserialize(path.read_bytes())}
+        tensors = deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        arrays = {name: _floats(name, **tensor) for name, tensor in tensors}
         return dict(sorted(arrays.items())), file.metadata() or {}
 
 

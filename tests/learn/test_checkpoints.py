@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from training import NETWORK, SPEC, figures, pictures, refusal, train
+from training import NETWORK, SPEC, figures, interrupted, pictures, refusal, train
 
 import napc
 from napc.learn.files import Files
@@ -27,19 +27,6 @@ def out(tmp_path, monkeypatch):
 
 def stored(path):
     return napc.compile(NETWORK, "cpu", weights=path).parameters.vector
-
-
-def interrupted(monkeypatch, after, **settings):
-    move = Loop._move
-
-    def moved(loop, *arguments):
-        move(loop, *arguments)
-        if loop.state.update == after:
-            signal.raise_signal(signal.SIGINT)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(Loop, "_move", moved)
-        return train(**settings)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,13 @@ def test_any_damage_gives_examples_or_a_message(tmp_path, name):
                 assert len(read_column(source, Slot("target", "o", 1, 1)).examples) == 2
 
 
+def test_pictures_in_a_folder_below_are_not_passed_over_in_silence(tmp_path):
+    for name in ("a.png", "more/b.png"):
+        save(tmp_path / name, np.zeros((6, 8)))
+    with pytest.warns(UserWarning, match="passed over more; only pictures directly in it count"):
+        data_of(inputs=tmp_path, targets=pictures(1))
+
+
 def test_odd_data(tmp_path):
     os.mkfifo(tmp_path / "a.png")
     for source, message in (
@@ -71,7 +78,7 @@ def test_odd_data(tmp_path):
 def test_what_does_not_fit_in_memory_is_refused_before_it_is_read(tmp_path, monkeypatch, settings, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(memory, "_SURELY_FITS", 0)
-    monkeypatch.setattr(memory.Cpu, "memory", lambda _: 4000)
+    monkeypatch.setattr(memory, "usable_memory", lambda: 4000)
     (tmp_path / "big.gz").write_bytes(gzip.compress(IDX[:4] + np.array([8 * 10**7, 6, 8], ">u4").tobytes()))
     np.savez_compressed("big.npz", pictures())
     save(tmp_path / "folder/a.png", np.zeros((40, 40)))

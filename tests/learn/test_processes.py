@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from training import NETWORK, TEXT, figures, pictures, train
+from training import CLIPS, GROWING, NETWORK, TEXT, figures, pictures, train
 
 import napc
 from napc.learn.files import Files
@@ -20,6 +20,8 @@ RECIPES = {
     "plain": {"batch": 5},
     "general": {"batch": 7, "masks": pictures(seed=1), "activity": {"strength": 0.1}, "metric": "error_rate"},
     "idle_rank": {"batch": 1, "validation": 0, "optimizer": "momentum", "masks": pictures(seed=1)},
+    "pool": GROWING | {"batch": 5, "validation": {"targets": GROWING["targets"]}, "metric": "psnr"},
+    "clips": CLIPS | {"metric": "f_measure"},
 }
 
 
@@ -47,10 +49,10 @@ def launch(ranks, *arguments):
 
 
 def assert_like_one_process(folder, name, ranks):
-    expected = train(**RECIPES[name])
+    expected, spec = train(**RECIPES[name]), RECIPES[name].get("spec", NETWORK)
     for rank in range(ranks):
         np.testing.assert_allclose(np.load(folder / f"{name}.{rank}.npy"), figures(expected.history), rtol=1e-4)
-    found = napc.compile(NETWORK, "cpu", weights=folder / f"{name}.safetensors").parameters.vector
+    found = napc.compile(spec, "cpu", weights=folder / f"{name}.safetensors").parameters.vector
     np.testing.assert_allclose(found, expected.net.parameters.vector, atol=1e-5)
 
 

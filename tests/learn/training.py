@@ -1,4 +1,6 @@
-"""The one small network that the tests of training share, so that they build few kernels, and synthetic data."""
+"""The two small networks that the tests of training share, so that they build few kernels, and synthetic data."""
+
+import signal
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import napc
 from napc.learn.config import read_recipe
 from napc.learn.data.batch import join
 from napc.learn.data.feed import open_data
+from napc.learn.loop import Loop
 from napc.learn.ranks import Ranks
-from napc.spec import load_network
+from napc.spec import Network, load_network
 
 TEXT = """\
 napc: 1
@@ -58,6 +61,38 @@ def pictures(count=24, shape=(6, 8), seed=0):
     return (np.random.default_rng(seed).random((count, 1, *shape)) > 0.5).astype(np.float32)
 
 
+AUTOMATON = load_network(
+    yaml.safe_load("""
+napc: 1
+size: {height: 6, width: 8}
+steps: 4
+layout: {cpu: {plan: columns}}
+layers:
+  - name: grid
+    features:
+      - {name: seed, input: true, count: 2}
+      - {name: dice, random: uniform}
+      - name: state
+        count: 2
+        initial: {from: seed}
+        combine: old + dice * change
+        projections: {old: state, dice: dice, change: {from: state, window: 3, bias: learn, transfer: tanh}}
+outputs: {picture: "grid.state[0]"}
+train: {centre: {seed: [0, 1]}, step_weights: last, unit_gradients: true}
+""")
+)
+GROWING = {
+    "spec": AUTOMATON,
+    "inputs": None,
+    "targets": np.full((1, 6, 8), 0.5, np.float32),
+    "steps": [2, 4],
+    "batch": 4,
+    "pool": {"size": 8, "damage": 1},
+}
+_CLIPS = [pictures(length, seed=length) for length in (14, 9, 20)]
+CLIPS = {"inputs": _CLIPS, "targets": _CLIPS, "frames": 9, "steps": 3, "batch": 3}
+
+
 def train(spec=NETWORK, **settings):
     """By default, a few updates of learning to remove noise."""
     defaults = {} if "batches" in settings else {"targets": pictures(), "batch": 8}
@@ -68,6 +103,19 @@ def train(spec=NETWORK, **settings):
     return napc.train(spec, **QUIETLY | defaults | settings)
 
 
+def interrupted(monkeypatch, after, **settings):
+    move = Loop._move
+
+    def moved(loop, *arguments):
+        move(loop, *arguments)
+        if loop.state.update == after:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Loop, "_move", moved)
+        return train(**settings)
+
+
 def refusal(kind=napc.ArgumentError, **settings):
     with pytest.raises(kind) as raised:
         train(**settings)
@@ -76,7 +124,7 @@ def refusal(kind=napc.ArgumentError, **settings):
 
 def data_of(spec=NETWORK, ranks=None, **settings):
     """What a run would be fed, without building a kernel."""
-    network = spec if spec is NETWORK else load_network(spec)
+    network = spec if isinstance(spec, Network) else load_network(spec)
     return open_data(napc.compile(network, "cpu"), read_recipe(network, settings), ranks or Ranks(), None, None, None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import lcm, prod
@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 from napc.learn.config import ROLES, Recipe
 from napc.learn.data.batch import Batch
+from napc.learn.data.canvas import centre_cell, on_canvas
 from napc.learn.data.labels import IGNORED, one_hot
 from napc.learn.data.memory import check_memory
 from napc.learn.data.sources import Column, Slot, read_column
 from napc.learn.optimization.losses import LOSSES
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError, Net
+from napc_runtime.arguments import Sizes
 
 Numbers = NDArray[np.intp]
 
@@ -36,13 +38,17 @@ class Dataset:
     patch: Pair | None
     unit: int  # a patch starts where a cell of every column does
     numbers: Numbers  # the examples on this side of the split
+    frames: int | None  # of a crop in time
+    lengths: Numbers  # of each example's clips; 1 without such crops
+    centred: Mapping[str, NDArray[np.float32]]  # the inputs that are the same for all examples, [C, H, W]
 
     @cached_property
     def epoch(self) -> Numbers:
-        """Each example as often as it has patches, so that all pixels count about the same."""
-        if self.patch is None:
+        """Each example as often as it has patches and crops in time, so that all pixels count about the same."""
+        if self.patch is None and self.frames is None:
             return self.numbers
-        patches = np.rint(self.sizes[self.numbers].prod(axis=1) / prod(self.patch)).astype(int)
+        areas = self.sizes[self.numbers].prod(axis=1) / prod(self.patch) if self.patch else 1
+        patches = np.rint(areas * self.lengths[self.numbers] / (self.frames or 1)).astype(int)
         total = int(patches.sum())
         # This list, and the shuffled ones of two epochs.
         check_memory(3 * self.numbers.itemsize * total, f"the order of {total:,} patches", "raise `patch`")
@@ -64,9 +70,12 @@ class Dataset:
         corners = None
         if self.patch is not None:
             corners = random.integers((self.sizes[numbers] - self.patch) // self.unit + 1) * self.unit
+        starts = None if self.frames is None else random.integers(self.lengths[numbers] - self.frames + 1)
         inputs, targets, masks = (
-            {name: self._cut(column, numbers, corners) for name, column in self.columns[role].items()} for role in ROLES
+            {name: self._cut(column, numbers, corners, starts) for name, column in self.columns[role].items()}
+            for role in ROLES
         )
+        inputs |= {name: planes[None].repeat(len(numbers), axis=0) for name, planes in self.centred.items()}
         for arrays, role in ((inputs, "inputs"), (targets, "targets")):
             for name, column in self.columns[role].items():
                 if column.ignores:
@@ -79,16 +88,21 @@ class Dataset:
                 targets[name] = column.range[0] + (column.range[1] - column.range[0]) * targets[name]
         return Batch(inputs, targets, masks)
 
-    def _cut(self, column: Column, numbers: Numbers, corners: Numbers | None) -> NDArray[np.float32]:
+    def _cut(
+        self, column: Column, numbers: Numbers, corners: Numbers | None, starts: Numbers | None
+    ) -> NDArray[np.float32]:
         examples, scale = column.examples, column.scale
-        if self.patch is not None and corners is not None and scale is not None:
-            rows, columns = (-(-side // scale) for side in self.patch)
-            places = zip(numbers.tolist(), (corners // scale).tolist(), strict=True)
-            stored = np.stack([examples[n][..., y : y + rows, x : x + columns] for n, (y, x) in places])
-        elif isinstance(examples, np.ndarray):
+        if isinstance(examples, np.ndarray) and corners is None and starts is None:
             stored = examples[numbers]
         else:
-            stored = np.stack([examples[number] for number in numbers])
+            crops = [examples[number] for number in numbers.tolist()]
+            if self.frames and starts is not None and crops[0].ndim == 4:
+                crops = [clip[t : t + self.frames] for clip, t in zip(crops, starts.tolist(), strict=True)]
+            if self.patch and corners is not None and scale is not None:
+                rows, columns = (-(-side // scale) for side in self.patch)
+                places = zip(crops, (corners // scale).tolist(), strict=True)
+                crops = [crop[..., y : y + rows, x : x + columns] for crop, (y, x) in places]
+            stored = np.stack(crops)
         values = stored.astype(np.float32, order="C", copy=False)
         if column.white != 1:
             values /= column.white
@@ -105,8 +119,9 @@ def _masked(mask: NDArray[Any] | None, counted: NDArray[np.bool_]) -> NDArray[np
 
 def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]], degraded: bool) -> Dataset:
     """`degraded` says that a function of the caller's makes the inputs."""
+    lacking = missing_inputs(net, [*data["inputs"], *recipe.centre], recipe.degrade)
     if recipe.rule:
-        for name in net.inputs.keys() - data["inputs"].keys():
+        for name in lacking:
             raise ArgumentError(f'input "{name}" has no data; pass --input {name}=PATH')
     elif not data["targets"]:
         raise ArgumentError(
@@ -114,19 +129,23 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
         )
     for name in data["masks"].keys() - data["targets"].keys():
         raise ArgumentError(f'output "{name}" has a mask but no target; give it one, or remove the mask')
-    copied = tuple(name for name in net.inputs if name not in data["inputs"])
+    copied = tuple(lacking)
     for name in () if degraded else copied:
         _check_copy(net, recipe, name, next(iter(data["targets"])))
     columns = {
         role: {name: read_column(source, _slot(net, recipe, role, name)) for name, source in data[role].items()}
         for role in ROLES
     }
+    columns["targets"] = {
+        name: on_canvas(column, net.size, recipe.margin, recipe.premultiply)
+        for name, column in columns["targets"].items()
+    }
     listed = [column for named in columns.values() for column in named.values()]
     _check_pairs(listed)
     spatial = sorted((column for column in listed if column.scale), key=lambda column: column.scale or 0)
     count = len(listed[0].examples)
     sizes = _sizes(spatial) if spatial else np.tile(net.size, (count, 1))
-    scales = [entry["scale"] for entry in net.inputs.values() if entry["scale"]]
+    scales = [entry["scale"] for entry in net.inputs.values() if entry["scale"] and not entry["random"]]
     unit = lcm(*scales, *(column.scale or 1 for column in spatial))
     patch = _patch(net, recipe.patch, sizes, unit, min(scales, default=1))
     if patch and recipe.patch is None and net.bundle.manifest["tied"] and len(spatial) < len(listed):
@@ -146,12 +165,46 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
         example = spatial[0].example(number) if spatial else "an example"
         fix = "the network's global layer needs that size" if net.bundle.manifest["tied"] else "lower `patch`"
         raise ArgumentError(f"{example} is {_words(sizes[number])} pixels, less than {_words(patch)}; {fix}")
-    return Dataset(columns, copied, sizes, patch, unit, np.arange(count))
+    lengths = np.ones(count, np.intp) if recipe.frames is None else _lengths(listed, recipe.frames)
+    height, width = patch or sizes[0].tolist()
+    whole = Sizes(1, height, width, 1)
+    centred = {
+        name: centre_cell(cell, whole.shape(net.inputs[name])[-2:])
+        for name, cell in recipe.centre.items()
+        if name not in data["inputs"]
+    }
+    return Dataset(columns, copied, sizes, patch, unit, np.arange(count), recipe.frames, lengths, centred)
+
+
+def missing_inputs(net: Net, given: Collection[str], degraded: Collection[str] = ()) -> list[str]:
+    """Those that are needed and not `given`. Random ones are drawn, and beside others, optional ones are zero."""
+    absent = {name: entry for name, entry in net.inputs.items() if name not in given and not entry["random"]}
+    needed = [name for name, entry in absent.items() if not entry["optional"] or name in degraded]
+    return needed if needed or given else list(absent)
+
+
+def _lengths(columns: list[Column], frames: int) -> Numbers:
+    clips = [column for column in columns if column.examples[0].ndim == 4]
+    if not clips:
+        raise ArgumentError("`frames` crops clips, and the data has none; pass [N, T, C, H, W], or a folder of clips")
+    first, *others = (np.array([len(example) for example in column.examples]) for column in clips)
+    for column, lengths in zip(clips[1:], others, strict=True):
+        if (wrong := lengths != first).any():
+            n = int(wrong.argmax())
+            raise ArgumentError(
+                f"{column.example(n)} has {lengths[n]} frames, but {clips[0].example(n)} has {first[n]}; "
+                "they must be as many"
+            )
+    if first.min() < frames:
+        raise ArgumentError(f"{clips[0].example(int(first.argmin()))} has only {first.min()} frames; lower `frames`")
+    return first
 
 
 def _slot(net: Net, recipe: Recipe, role: str, name: str) -> Slot:
     entry = (net.inputs if role == "inputs" else net.outputs)[name]
-    slot = Slot(role[:-1], name, entry["channels"], entry["scale"])
+    slot = Slot(role[:-1], name, entry["channels"], entry["scale"], of_clips=recipe.frames is not None)
+    if role == "inputs" or (role == "targets" and recipe.premultiply):
+        slot = replace(slot, may_be_labels=False)
     if role != "targets":
         return slot
     if LOSSES[recipe.loss[name]].of_probabilities:  # however the output is drawn

@@ -40,7 +40,7 @@ def _drawn(setting: Setting, images: Images, random: Generator) -> Any:
     """The number itself, or for a range a value for each example, with the images' axes."""
     if not isinstance(setting, Sequence):
         return setting
-    return random.uniform(*sorted(setting), _one_each(images)).astype(np.float32)
+    return random.uniform(min(setting), max(setting), _one_each(images)).astype(np.float32)
 
 
 def _whole_numbers(setting: Setting, count: int, random: Generator) -> NDArray[np.int64]:

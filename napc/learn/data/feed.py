@@ -18,19 +18,20 @@ import numpy as np
 from napc.learn.config import Recipe, by_name
 from napc.learn.data.augment import flip_and_turn
 from napc.learn.data.batch import Batch, Transform, join
-from napc.learn.data.dataset import Dataset, Numbers, read_dataset
+from napc.learn.data.dataset import Dataset, Numbers, missing_inputs, read_dataset
 from napc.learn.data.degrade import degrade
 from napc.learn.data.memory import check_memory
+from napc.learn.randomness import Purpose, generator
 from napc.learn.ranks import Ranks, to_host
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import arrays_of, full_shape
 
-_SPLIT, _ORDER, _BLOCK, _HELD_OUT = range(4)  # a stream of random numbers for each purpose
 _BLOCK_VALUES = 1 << 18  # enough to hide NumPy's cost for each call, and few enough to stay in a core's cache
 _BLOCK_EXAMPLES = 64  # a larger batch is several blocks, so that a rank need not make the others' examples
 _GROWN_AT = 0.9  # the part of the run after which the batch has its final size
 _GROWTH_UNIT = 32  # two groups of vector lanes
 _MOST_HELD_OUT_PATCHES = 1000
+_OF_DATASETS = ("epochs", "patch", "frames", "pool")  # keys that `batches` cannot follow
 
 
 class Draw(NamedTuple):
@@ -43,7 +44,8 @@ class Data(NamedTuple):
     draw: Callable[[tuple[int, int], float], Draw | None]  # from the last span and the progress; None at the end
     validation: list[Batch]
     batch: int  # typical
-    epoch: int | None  # examples, if known
+    epoch: int | None  # examples, if known; a clip counts once for each of its pieces
+    example: Callable[[int], Batch] | None  # one by its number in the stream, for a pool
 
 
 def open_data(
@@ -71,18 +73,27 @@ def open_data(
     if isinstance(recipe.validation, Mapping):
         held = read_dataset(net, recipe, recipe.validation, own_degrade is not None)
     if batches is not None:
-        if recipe.epochs or recipe.patch or (held is None and recipe.validation):
-            raise ArgumentError("`batches` are used as they come, so remove `epochs`, `patch` and a validation split")
-        feed: _Stream | _Given = _Given(batches, net, prepared, recipe, ranks)
-        typical, epoch = recipe.batch, None
+        shaping = [key for key in _OF_DATASETS if getattr(recipe, key)]
+        if held is None and recipe.validation:
+            shaping.append("validation")
+        if shaping:
+            raise ArgumentError(f"`batches` are used as they come, so remove `{shaping[0]}`")
+        data = Data(_Given(batches, net, prepared, recipe, ranks).draw, [], recipe.batch, None, None)
     else:
         kept = read_dataset(net, recipe, recipe.data, own_degrade is not None)
         if not isinstance(recipe.validation, Mapping):
-            kept, held = kept.split(recipe.validation, _random(recipe.seed, _SPLIT))
-        varied = bool(kept.patch or recipe.degrade or recipe.augment or augment or own_degrade)
-        feed = _Stream(kept, recipe, prepared, varied, ranks)
-        typical, epoch = feed.typical, len(kept.epoch)
-    return Data(feed.draw, _held_out(held, degraded, recipe.seed) if held else [], typical, epoch)
+            kept, held = kept.split(recipe.validation, generator(recipe.seed, Purpose.SPLIT))
+        drawn = any(entry["random"] for entry in net.inputs.values())
+        changed = recipe.degrade or recipe.augment or augment or own_degrade
+        stream = _Stream(
+            kept, recipe, prepared, bool(kept.patch or kept.frames or changed or drawn or recipe.pool), ranks
+        )
+        pieces = len(stream.example(0).pieces(recipe.steps)) if recipe.steps else 1
+        if pieces > 1 and (recipe.pool or recipe.fewest_steps):
+            raise ArgumentError("a sequence longer than `steps` is trained in pieces; remove `pool` or the range")
+        typical = recipe.batch if recipe.pool else stream.typical
+        data = Data(stream.draw, [], typical, len(kept.epoch) * pieces, stream.example)
+    return data._replace(validation=_held_out(held, degraded, recipe.seed)) if held else data
 
 
 def as_batch(item: Any, net: Net, origin: str, recipe: Recipe) -> Batch:
@@ -96,7 +107,7 @@ def as_batch(item: Any, net: Net, origin: str, recipe: Recipe) -> Batch:
         arrays = arrays_of(by_name(given, roles[1] if kind == "mask" else known), kind, known, net.backend)
         roles.append({n: a.reshape(full_shape(a.shape, known[n], f'{kind} "{n}"')) for n, a in arrays.items()})
     batch = Batch(*roles)
-    if missing := [name for name in net.inputs if name not in batch.inputs]:
+    if missing := missing_inputs(net, batch.inputs):
         raise ArgumentError(f'`{origin}` gave a batch without the input "{missing[0]}"')
     if not (batch.targets or recipe.rule) or batch.masks.keys() - batch.targets.keys():
         raise ArgumentError(f"`{origin}` gave a batch without targets, or with a mask for an output that has none")
@@ -136,8 +147,13 @@ class _Stream:
         parts = [block.part(max(low - n * step, 0), high - n * step) for n, block in self._blocks.items()]
         return Draw(join(parts), (start, start + size), size)
 
+    def example(self, number: int) -> Batch:
+        epoch, place = divmod(number, len(self._dataset.epoch))
+        random = generator(self._seed, Purpose.POOL_EXAMPLE, number)
+        return self._prepare(self._dataset.cut(self._order(epoch)[place : place + 1], random), random)
+
     def _shuffle(self, epoch: int) -> Numbers:
-        return _random(self._seed, _ORDER, epoch).permutation(self._dataset.epoch)
+        return generator(self._seed, Purpose.ORDER, epoch).permutation(self._dataset.epoch)
 
     def _block(self, number: int) -> Batch:
         length, start, stop = len(self._dataset.epoch), number * self._block_size, (number + 1) * self._block_size
@@ -145,7 +161,7 @@ class _Stream:
             self._order(epoch * self._reshuffles)[max(start - epoch * length, 0) : stop - epoch * length]
             for epoch in range(start // length, (stop - 1) // length + 1)
         ]
-        random = _random(self._seed, _BLOCK, number)
+        random = generator(self._seed, Purpose.BLOCK, number)
         block = self._prepare(self._dataset.cut(np.concatenate(pieces), random), random)
         if block.size != self._block_size:
             raise ArgumentError(
@@ -179,13 +195,13 @@ class _Given:
         if not items:
             return None
         given = as_batch(items[0], self._net, "batches", self._recipe)
-        batch = self._prepare(given, _random(self._recipe.seed, _BLOCK, number))
+        batch = self._prepare(given, generator(self._recipe.seed, Purpose.BLOCK, number))
         return Draw(batch.part(*self._ranks.share(batch.size)), (number, number + 1), batch.size)
 
 
 def _held_out(dataset: Dataset, prepare: Transform, seed: int) -> list[Batch]:
     """Cut and degraded once, so that all validations of a run can be compared."""
-    random, numbers = _random(seed, _HELD_OUT), dataset.epoch
+    random, numbers = generator(seed, Purpose.HELD_OUT), dataset.epoch
     if len(numbers) > (most := max(_MOST_HELD_OUT_PATCHES, len(dataset.numbers))):
         numbers = random.choice(numbers, most, replace=False)
     values = _values(dataset, prepare)
@@ -197,7 +213,7 @@ def _held_out(dataset: Dataset, prepare: Transform, seed: int) -> list[Batch]:
 
 def _values(dataset: Dataset, prepare: Transform) -> int:
     """In one prepared example."""
-    random = _random(0)
+    random = generator(0)
     return sum(
         array.size for role in prepare(dataset.cut(dataset.epoch[:1], random), random) for array in role.values()
     )
@@ -206,7 +222,3 @@ def _values(dataset: Dataset, prepare: Transform) -> int:
 def _unshared(batch: Batch) -> Batch:
     """A copy for a caller's function to overwrite: an input may be its own target."""
     return Batch(*({name: array.copy() for name, array in arrays.items()} for arrays in batch))
-
-
-def _random(*keys: int) -> np.random.Generator:
-    return np.random.Generator(np.random.SFC64(keys))

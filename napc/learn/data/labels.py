@@ -20,10 +20,16 @@ _SCANNED_VALUES = 1 << 22  # at once, so that a mapped file is never in memory a
 
 
 def parts(examples: Examples) -> Iterator[tuple[int, NDArray[Any]]]:
-    """A few examples at a time, with the number of the first."""
-    step = max(1, _SCANNED_VALUES // examples[0].size) if isinstance(examples, np.ndarray) else 1
-    for start in range(0, len(examples), step):
-        yield start, np.asarray(examples[start : start + step])
+    """A few examples, or a few frames of one, at a time; with the number of the first example."""
+    step = _SCANNED_VALUES // examples[0].size if isinstance(examples, np.ndarray) else 0
+    for start in range(0, len(examples), step or 1):
+        if step:
+            yield start, np.asarray(examples[start : start + step])
+            continue
+        example = examples[start]
+        frames = max(1, _SCANNED_VALUES // example[0].size) if example.ndim == 4 else len(example)
+        for frame in range(0, len(example), frames):
+            yield start, example[None, frame : frame + frames]
 
 
 def label_maps(rasters: Iterable[Raster], channels: int, one_class_each: bool, what: str) -> list[NDArray[Any]]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import glob
 import os
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from napc.images import Page, is_picture, open_picture, read_pages
 from napc.images.raster import Raster
@@ -20,36 +23,66 @@ from napc_runtime import ArgumentError
 class Pictures(NamedTuple):
     files: Mapping[str, Path]  # by the names that pair them, in order
 
-    def places(self) -> dict[str, str]:
+    @property
+    def are_arrays(self) -> bool:
+        return all(map(_is_array, self.files.values()))
+
+    def page_counts(self) -> list[int]:
+        """Of each file. An array [T, C, H, W] has T."""
+        counts = []
+        for file in self.files.values():
+            if _is_array(file):  # of labels, it is no picture that could be opened
+                shape = read_array(str(file), "").shape
+                counts.append(shape[0] if len(shape) == 4 else 1)
+            else:
+                with open_picture(file) as picture:
+                    counts.append(len(picture.pages))
+        return counts
+
+    def places(self, counts: Iterable[int]) -> dict[str, str]:
         """Each page's name for pairing, and its place for messages."""
         found = {}
-        for key, file in self.files.items():
-            # An array of labels is no picture that could be opened, and is one page.
-            if file.suffix.lower() == ".npy":
-                found[key] = str(file)
-                continue
-            with open_picture(file) as picture:
-                found |= {f"{key}/{n}" if n else key: picture.place(n) for n in range(len(picture.pages))}
+        for (key, file), count in zip(self.files.items(), counts, strict=True):
+            found[key] = str(file) if count == 1 else f"{file}, page 1"
+            found |= {f"{key}/{number}": f"{file}, page {number}" for number in range(2, count + 1)}
         return found
+
+    def clips(self, channels: int, what: str) -> list[Page]:
+        """Each file as one page of [T, C, H, W]: the frames of an animation, or the pages of a TIFF."""
+        _check_memory(self.files.values(), channels, what)
+        clips = []
+        for file in self.files.values():
+            frames = list(read_pages(file, channels))
+            if len({frame.planes.shape for frame in frames}) > 1:
+                raise ArgumentError(f"{file}: its pages differ in size, so they are no clip; give them one size")
+            clips.append(frames[0]._replace(planes=np.stack([frame.planes for frame in frames])))
+        return clips
 
     def rasters(self) -> Iterator[Raster]:
         """What each page stores."""
         for file in self.files.values():
-            if file.suffix.lower() == ".npy":
+            if _is_array(file):
                 array = read_array(str(file), "")
                 yield Raster(array[..., None], None, "channels")
                 continue
             with open_picture(file) as picture:
                 yield from map(picture.decode, range(len(picture.pages)))
 
-    def read(self, channels: int, what: str) -> list[list[Page]]:
-        """Each file's pages."""
-        pixels = 0
-        for file in self.files.values():
-            with open_picture(file) as picture:
-                pixels += sum(page.width * page.height for page in picture.pages)
-        check_memory(4 * channels * pixels, what, "use fewer pictures, or one .npy file, which is mapped")
-        return [list(read_pages(file, channels)) for file in self.files.values()]
+    def pages(self, channels: int, what: str) -> list[Page]:
+        _check_memory(self.files.values(), channels, what)
+        return [page for file in self.files.values() for page in read_pages(file, channels)]
+
+
+def _check_memory(files: Iterable[Path], channels: int, what: str) -> None:
+    pixels = 0
+    for file in files:
+        with open_picture(file) as picture:
+            pixels += sum(page.width * page.height for page in picture.pages)
+    check_memory(4 * channels * pixels, what, "use fewer pictures, or one .npy file, which is mapped")
+
+
+def _is_array(file: Path) -> bool:
+    return file.suffix.lower() == ".npy"
 
 
 def find_pictures(path: str) -> Pictures | None:
@@ -61,7 +94,7 @@ def find_pictures(path: str) -> Pictures | None:
         folder = Path(path).parent
     else:
         return Pictures({"": Path(path)}) if is_picture(Path(path)) and not path.lower().endswith(".npy") else None
-    namesakes = defaultdict(list)
+    namesakes, passed_over = defaultdict(list), []
     try:
         for file in folder.glob(f"{glob.escape(before)}*{glob.escape(after)}"):
             if is_picture(file) and not file.name.startswith(".") and not file.is_dir():
@@ -69,12 +102,17 @@ def find_pictures(path: str) -> Pictures | None:
                     raise ArgumentError(f"{file}: it is a pipe or a device; move it out of the data")
                 key = (file.name.removesuffix(after) if Path(f"_{after}").suffix else file.stem).removeprefix(before)
                 namesakes[key].append(file)
+            elif not file.name.startswith(".") and (file.is_dir() or file.suffix.lower() in ("", ".pdf")):
+                passed_over.append(file.name)
     except OSError as error:
         raise ArgumentError(f"{path}: cannot be read: {error.strerror}") from None
     # a.png and a.jpg keep their suffixes.
     files = {key + file.suffix if len(same) > 1 else key: file for key, same in namesakes.items() for file in same}
     if not files:
         raise ArgumentError(f"{path}: there is no picture here; name a folder of PNG, JPEG, TIFF or .npy files")
+    if passed_over:
+        more = f" and {len(passed_over) - 1:,} more" if len(passed_over) > 1 else ""
+        warnings.warn(f"{path}: passed over {min(passed_over)}{more}; only pictures directly in it count", stacklevel=1)
     return Pictures({key: files[key] for key in sorted(files, key=_counting)})
 
 

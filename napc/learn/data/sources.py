@@ -29,6 +29,8 @@ class Slot:
     range: tuple[float, float] = (0, 1)  # what black and white become, which undoes how an output is drawn
     of_probabilities: bool = False
     one_class_each: bool = False
+    may_be_labels: bool = True
+    of_clips: bool = False  # a file's pages are the frames of one example
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,15 @@ def read_column(source: Any, slot: Slot) -> Column:
 
 
 def _of_pictures(pictures: Pictures, slot: Slot, what: str) -> Column:
-    channels, places = 1 if slot.role == "mask" else slot.channels, pictures.places()
-    may_be_labels = slot.role != "input" and slot.scale is not None
-    if may_be_labels and (maps := label_maps(pictures.rasters(), channels, slot.one_class_each, what)):
+    channels, counts = 1 if slot.role == "mask" else slot.channels, pictures.page_counts()
+    of_clips, may_be_labels = slot.of_clips and max(counts) > 1, slot.may_be_labels and slot.scale is not None
+    places = pictures.places([1] * len(counts) if of_clips else counts)
+    if of_clips and pictures.are_arrays:
+        mapped = [read_array(str(file), slot.name) for file in pictures.files.values()]
+        return replace(_of_arrays(mapped, slot, what, stacked=False), files=places)
+    if may_be_labels and not of_clips and (maps := label_maps(pictures.rasters(), channels, slot.one_class_each, what)):
         return replace(_of_arrays(maps, slot, what), files=places)
-    pages = [page for pages in pictures.read(channels, what) for page in pages]
+    pages = pictures.clips(channels, what) if of_clips else pictures.pages(channels, what)
     shaded, examples = {page.has_shades for page in pages}, [page.planes for page in pages]
     if slot.range != (0, 1) and len(shaded) > 1:
         raise ArgumentError(
@@ -74,10 +80,11 @@ def _of_pictures(pictures: Pictures, slot: Slot, what: str) -> Column:
     return Column(what, examples, slot.scale, 1, places, slot.range if True in shaded else (0, 1))
 
 
-def _of_arrays(source: Any, slot: Slot, what: str) -> Column:
+def _of_arrays(source: Any, slot: Slot, what: str, stacked: bool = True) -> Column:
+    """Without `stacked`, a list's examples stay apart even if they are alike, and so stay mapped."""
     try:
         # Examples in a list may differ in size.
-        is_list = isinstance(source, list | tuple) and len({np.shape(item) for item in source}) > 1
+        is_list = isinstance(source, list | tuple) and (not stacked or len({np.shape(item) for item in source}) > 1)
         given = [np.asarray(item)[None] for item in source] if is_list else [np.asarray(source)]
     except (RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{what} is not an array of numbers in the computer's main memory: {error}") from None
@@ -97,7 +104,7 @@ def _of_arrays(source: Any, slot: Slot, what: str) -> Column:
     if kind.name not in ("uint8", "uint16"):
         raise ArgumentError(f"{what} has type {kind}, whose white is unknown; convert it to floats, uint8 or uint16")
     white = int(np.iinfo(kind).max)
-    if slot.role != "input":
+    if slot.may_be_labels:
         check_shades(examples, white, what)
     return replace(column, white=white)
 
@@ -123,10 +130,14 @@ def _checked(column: Column, slot: Slot) -> Column:
         raise ArgumentError(f"{column.what} has {found}; lay it out as [N, C, H, W]")
     if column.scale is None and first[-2:] != (1, 1):
         raise ArgumentError(f"{column.what} has {first[-2]} by {first[-1]} cells, but a global layer has one")
+    shared = slice(-3, -2) if slot.of_clips else slice(None, -2)  # the axes in which all examples are alike
+    for number, example in enumerate(() if isinstance(column.examples, np.ndarray) else column.examples):
+        if example.ndim != len(first) or example.shape[shared] != first[shared]:
+            raise ArgumentError(
+                f"{column.example(number)} has shape {list(example.shape)}, and the first {list(first)}; "
+                "only heights and widths may differ, and with `frames` set, lengths"
+            )
     for start, part in parts(column.examples):
-        if part.shape[1:-2] != first[:-2]:
-            shapes = f"{list(part.shape[1:])}, and the first {list(first)}"
-            raise ArgumentError(f"{column.example(start)} has shape {shapes}; only heights and widths may differ")
         if part.dtype.kind == "f":
             good = np.isfinite(part) if part.itemsize <= 4 else abs(part) <= _LARGEST
             if slot.role == "mask":

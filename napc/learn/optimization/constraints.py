@@ -1,8 +1,9 @@
-"""What holds for single parameters: where they start, weight decay, freezing and signs."""
+"""What holds for single parameters: where they start, weight decay, freezing, unit gradients and signs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from math import prod
 from os import PathLike
 from typing import Any
@@ -14,6 +15,8 @@ from napc.spec import Network, find_weights
 from napc.spec.network import Parameter
 from napc_runtime import ArgumentError, BundleError, Net
 from napc_runtime.parameters import read_parameters
+
+_SHORTEST = 1e-30  # keeps a gradient of length 0 at 0
 
 
 def load_start(net: Net, recipe: Recipe) -> None:
@@ -48,6 +51,8 @@ class Constraints:
             values = np.array([value(parameter) for parameter in parameters], np.float32)
             return None if (values == idle).all() else xp.asarray(values.repeat([prod(p.shape) for p in parameters]))
 
+        ends = list(accumulate((prod(p.shape) for p in parameters), initial=0))
+        self._unit_parts = [slice(*pair) for pair in pairwise(ends)] if recipe.unit_gradients else []
         self._decay = vector(lambda p: recipe.weight_decay * p.name.endswith(".weights"), 0)
         self._free = vector(lambda p: p.name not in frozen, 1)
         self._lowest = vector(lambda p: 0 if p.sign == "positive" else -np.inf, -np.inf)
@@ -59,6 +64,8 @@ class Constraints:
             gradient += self._decay * parameters
         if self._free is not None:
             gradient *= self._free
+        for part in self._unit_parts:
+            gradient[part] /= np.linalg.norm(gradient[part].astype(np.float64)) + _SHORTEST
 
     def confine(self, parameters: Any) -> Any:
         if self._lowest is not None:

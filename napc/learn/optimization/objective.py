@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from napc.learn.data.batch import Batch
 from napc.learn.optimization import prior
 from napc.learn.optimization.losses import LOSSES
 from napc.learn.optimization.metrics import METRICS, Sums
+from napc.learn.randomness import Purpose, feature_seed
 from napc.learn.ranks import Ranks, to_host
 from napc.spec import Network
 from napc_runtime import ArgumentError, Net
@@ -30,6 +31,15 @@ class Scores(NamedTuple):
     loss: float
     step_losses: NDArray[np.float64]
     metric: float  # NaN if the recipe has none
+
+
+class Call(NamedTuple):
+    """What one update asks of the network, beside its batch."""
+
+    steps: int
+    seed: int | None  # of the random features
+    state: Mapping[str, Any] | None  # in place of the initial activities
+    return_state: bool
 
 
 class _Aim(NamedTuple):
@@ -57,16 +67,19 @@ class Objective:
         self._gamma = lru_cache(lambda steps: step_weights_of(recipe.step_weights, steps)[1:])
 
     def steps(self, batch: Batch) -> int:
-        lengths = (array.shape[1] for arrays in batch for array in arrays.values() if array.ndim == 5)
-        return self._recipe.steps or next(lengths, self._net.steps)
+        """Of a range, the most."""
+        return self._recipe.steps or batch.length or self._net.steps
 
-    def gradient(self, batch: Batch, parameters: Any) -> tuple[Any, Any]:
-        """The loss and the gradient over all ranks' batches, on the device. Only the gradient includes the prior."""
-        steps = self.steps(batch)
+    def gradient(self, batch: Batch, call: Call, parameters: Any) -> tuple[Any, Any, Mapping[str, Any]]:
+        """The loss and the gradient over all ranks' batches, on the device, and if asked for this rank's last state.
+
+        Only the gradient includes the prior.
+        """
         if batch.masks or not batch.targets.keys() <= self._compiled:
-            return self._pulled_back(batch, parameters, steps)
-        half_sum, gradients = self._net.loss_and_grad(
-            batch.inputs, batch.targets, steps, self._recipe.step_weights, parameters=parameters
+            return self._pulled_back(batch, call, parameters)
+        steps, options = call.steps, _options(call, parameters)
+        half_sum, gradients, *last = self._net.loss_and_grad(
+            batch.inputs, batch.targets, steps, self._recipe.step_weights, **options
         )
         cells = sum(target.size // (steps if target.ndim == 5 else 1) for target in batch.targets.values())
         half_sum, weight = self._ranks.sum(
@@ -74,12 +87,12 @@ class Objective:
         ).tolist()
         vector = self._ranks.sum(gradients.vector)
         vector *= 2 / weight
-        return 2 * half_sum / weight, vector
+        return 2 * half_sum / weight, vector, last[0] if last else {}
 
-    def _pulled_back(self, batch: Batch, parameters: Any, steps: int) -> tuple[Any, Any]:
-        xp, recipe = self.xp, self._recipe
+    def _pulled_back(self, batch: Batch, call: Call, parameters: Any) -> tuple[Any, Any, Mapping[str, Any]]:
+        xp, recipe, steps = self.xp, self._recipe, call.steps
         inputs = {name: xp.asarray(array) for name, array in batch.inputs.items()}
-        outputs = self._learner.run(inputs, steps, every_step=True, parameters=parameters)
+        outputs, last = _run(self._learner, inputs, call, parameters)
         aims, gamma = list(self._aims(batch, outputs, steps)), xp.asarray(self._gamma(steps))
         total, weight = self._ranks.sum((self._sums(aims) * gamma).sum(axis=1))
         weight = xp.maximum(weight, _TINY)
@@ -98,8 +111,25 @@ class Objective:
             for (name, pull), mean in zip(pulls.items(), means, strict=True):
                 slope = xp.asarray(pull) * (mean / count - self._prior.get("mean", _DEFAULT_MEAN_ACTIVITY)) / count
                 seeds[name] = xp.broadcast_to(slope.reshape(-1, 1, 1), outputs[name].shape)
-        gradients, _ = self._learner.pullback(inputs, seeds, steps, parameters=parameters)
-        return total / weight, self._ranks.sum(gradients.vector)
+        gradients, *_ = self._learner.pullback(
+            inputs, seeds, steps, state=call.state, seed=call.seed, parameters=parameters
+        )
+        return total / weight, self._ranks.sum(gradients.vector), last
+
+    def state_losses(self, batch: Batch, state: Mapping[str, NDArray[Any]]) -> NDArray[np.float64]:
+        """Each example's, over the outputs that the state holds. On the host."""
+        losses = np.zeros(batch.size)
+        for name, target in batch.targets.items():
+            if (source := self._network.outputs[name]).feature not in state:
+                continue
+            mask = _last_frame(batch.masks[name]) if name in batch.masks else None
+            output = state[source.feature][:, None, source.start : source.stop]
+            if (target := _last_frame(target)).shape != output.shape:
+                continue  # the call says what is wrong
+            terms = LOSSES[self._recipe.loss[name]].terms(output, target, mask)
+            counted = terms if mask is None else terms * mask
+            losses += self._recipe.loss_weights.get(name, 1) * counted.sum(axis=(1, 2, 3, 4))
+        return losses
 
     def scores(self, batches: Sequence[Batch], parameters: Any) -> Scores:
         """Every rank passes all the batches."""
@@ -110,8 +140,7 @@ class Objective:
 
     def step_losses(self, batches: Sequence[Batch], parameters: Any) -> NDArray[np.float64]:
         """At each of twice the trained steps, unless sequences fix their number."""
-        still = all(array.ndim == 4 for arrays in batches[0] for array in arrays.values())
-        sums, _ = self._measure(batches, parameters, self.steps(batches[0]) * (2 if still else 1))
+        sums, _ = self._measure(batches, parameters, self.steps(batches[0]) * (1 if batches[0].length else 2))
         return np.asarray(sums[0] / np.maximum(sums[1], _TINY))
 
     def _measure(self, batches: Sequence[Batch], parameters: Any, steps: int) -> tuple[Sums, float]:
@@ -122,15 +151,22 @@ class Objective:
             for name in batches[0].targets:
                 empty = np.zeros((0, self._net.outputs[name]["channels"], 1, 1))
                 judged[name] = metric.sums(empty, empty, empty, 1)
-        for batch in batches[self._ranks.rank :: self._ranks.count]:
-            outputs = self._net.run(batch.inputs, steps, every_step=True, parameters=parameters)
-            aims = list(self._aims(batch, outputs, steps))
+        for aims in self._held_out_aims(batches, parameters, steps):
             sums += self._sums(aims)
             if metric is not None:
                 for aim in aims:
                     judged[aim.name] += metric.sums(*self._last_step(aim))
         value = math.nan if metric is None else metric.value([self._ranks.sum(each) for each in judged.values()])
         return to_host(self._ranks.sum(sums)), value
+
+    def _held_out_aims(self, batches: Sequence[Batch], parameters: Any, steps: int) -> Iterator[list[_Aim]]:
+        """Of each piece of this rank's batches. Random features draw the same numbers in every validation."""
+        for number in range(self._ranks.rank, len(batches), self._ranks.count):
+            pieces, state = batches[number].pieces(steps), None
+            for count, piece in enumerate(pieces):
+                seed = feature_seed(self._recipe.seed, Purpose.HELD_OUT_FEATURES, number, count)
+                outputs, state = _run(self._net, piece.inputs, Call(steps, seed, state, len(pieces) > 1), parameters)
+                yield list(self._aims(piece, outputs, steps))
 
     def _last_step(self, aim: _Aim) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], float]:
         """What a metric takes."""
@@ -184,3 +220,18 @@ class Objective:
         # Each example's cells in float32, which is quick, and the long sum over examples in float64.
         summed = terms.sum(axis=(2, 3, 4)).sum(axis=0, dtype=np.float64)
         return xp.stack([factor * summed, xp.broadcast_to(counted, (steps,))])
+
+
+def _options(call: Call, parameters: Any) -> dict[str, Any]:
+    return {"state": call.state, "return_state": call.return_state, "seed": call.seed, "parameters": parameters}
+
+
+def _run(net: Net, inputs: Mapping[str, Any], call: Call, parameters: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The outputs at every step, and the last state if it is asked for."""
+    results = net.run(inputs, call.steps, True, **_options(call, parameters))
+    outputs, state = results if call.return_state else (results, {})
+    return outputs, state
+
+
+def _last_frame(array: Any) -> NDArray[Any]:
+    return to_host(array[:, -1:] if array.ndim == 5 else array[:, None])

@@ -14,7 +14,7 @@ Memory = dict[str, Any]  # vectors laid out like the parameters
 
 _SQUARES_KEPT, _EPSILON = 0.999, 1e-8  # Adam's beta 2 and epsilon
 _FASTER, _SLOWER = 1.2, 0.5  # RPROP's eta+ and eta-
-_WARMUP = 200
+_WARMUP, _DROP = 200, 0.1
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
@@ -30,7 +30,8 @@ class Optimizer(NamedTuple):
 def rate_at(recipe: Recipe, update: int, progress: float) -> float:
     """For this update, counted from 1, when that part of the run is done."""
     warmup = recipe.warmup or min(_WARMUP, (recipe.updates or 10 * _WARMUP) // 10 + 1)
-    return recipe.rate * min(update / warmup, 1) * _SCHEDULES[recipe.schedule](progress)
+    drops = sum(update > drop for drop in recipe.rate_drops)
+    return recipe.rate * _DROP**drops * min(update / warmup, 1) * _SCHEDULES[recipe.schedule](progress)
 
 
 def _momentum(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:

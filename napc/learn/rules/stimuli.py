@@ -18,11 +18,11 @@ Arrays = Mapping[str, NDArray[np.float32]]
 def learned_projection(network: Network, feature: Feature) -> Projection:
     projection, *others = (p for p in feature.projections if p.weights.parameter)
     weights = network.parameters.get(f"{feature.name}.{projection.name}.weights")
-    plain = projection.direction != "backward" and not projection.channelwise
+    plain = projection.direction != "backward" and not projection.channelwise and projection.groups == 1
     if others or not (plain and weights and weights.sign == "positive"):
         raise ArgumentError(
-            "it needs exactly one projection with learned weights, forward or lateral and not channelwise, "
-            "with `sign: positive`"
+            "it needs exactly one projection with learned weights, forward or lateral and not channelwise "
+            "or in groups, with `sign: positive`"
         )
     return projection
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from napc.learn.config import Recipe, matching
 from napc.learn.data.batch import Batch
+from napc.learn.optimization.objective import Call
 from napc.learn.ranks import to_host
 from napc.learn.rules.hebbian import Hebbian
 from napc.learn.rules.profiles import Profiles
@@ -49,7 +50,6 @@ class Unsupervised:
     def __init__(self, network: Network, recipe: Recipe, compile: Callable[[Network], Net]) -> None:
         assert recipe.rule is not None
         ((name, settings),) = recipe.rule.items()
-        self._steps = recipe.steps
         self.learners: list[Learner] = []
         for feature in _learning(network, recipe):
             try:
@@ -65,10 +65,14 @@ class Unsupervised:
         # A network for each, from which the compiler drops the layers above it.
         self._nets = [compile(showing(network, learner.reads)) for learner in self.learners]
 
-    def descent(self, stage: int, batch: Batch, parameters: Any, rate: float) -> tuple[float, NDArray[np.float32]]:
+    def descent(
+        self, stage: int, batch: Batch, call: Call, parameters: Any, rate: float
+    ) -> tuple[float, NDArray[np.float32]]:
         """The loss, and the negative of that learner's move, which stands in for a gradient."""
+        if call.return_state:
+            raise ArgumentError("a rule learns from the last step of whole sequences; remove `steps`")
         net, before = self._nets[stage], to_host(parameters)
-        outputs = net.run(batch.inputs, self._steps, parameters=before)
+        outputs = net.run(batch.inputs, call.steps, seed=call.seed, parameters=before)
         activities, after = {name: to_host(array) for name, array in outputs.items()}, before.copy()
         if not all(np.isfinite(array).all() for array in activities.values()):
             return np.nan, after  # a NaN would only lose every competition, and go unnoticed
