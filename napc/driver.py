@@ -11,14 +11,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from os import PathLike
-from typing import Any
+from typing import Any, get_args
 
 from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
 from napc.spec import Network, find_weights, initial_parameters, load_network, shipped_weights
+from napc.spec.network import Precision
 from napc_runtime import ArgumentError, BundleError, Net
+from napc_runtime.arguments import unknown
 from napc_runtime.parameters import WeightsSource
 
 Document = str | PathLike[str] | Mapping[str, Any]
@@ -32,17 +35,19 @@ def compile(
     layout: LayoutSource | None = None,
     seed: int = 0,
     threads: int | None = None,
+    precision: Precision | None = None,
 ) -> Net:
     """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
 
     `weights` is a file, the name of shipped weights or a mapping. Without it, a shipped spec takes the weights that
     come with it, if any do. Otherwise, and with `weights="untrained"`, learned parameters start at random, from `seed`.
     Kernels are generated and built when a call first needs them. `layout` is a file or a mapping that overrides the
-    spec's own. A fault in the spec or the layout raises `SpecError`, and a likely one gives a `UserWarning`.
+    spec's own, as `precision` does. A fault in the spec or the layout raises `SpecError`, and a likely one gives a
+    `UserWarning`.
     """
     if not isinstance(seed, Integral) or seed < 0:
         raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
-    network = network_of(spec, constants)
+    network = network_of(spec, constants, precision)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
     shipped = shipped_weights(spec) if weights is None and isinstance(spec, str | PathLike) else None
     if isinstance(weights, str):
@@ -62,11 +67,12 @@ def compile(
     return net
 
 
-def network_of(spec: Document | Network, constants: Mapping[str, float] | None) -> Network:
+def network_of(spec: Document | Network, constants: Mapping[str, float] | None, precision: Precision | None) -> Network:
     """For `compile` and `train`, whose caller gets the spec's warnings. Whoever loaded a `Network` has shown them."""
-    if isinstance(spec, Network):
-        return spec
-    network = load_network(spec, constants)
-    for warning in network.warnings:
-        warnings.warn(warning.replace(": warning: ", ": ", 1), stacklevel=3)
-    return network
+    if precision is not None and precision not in get_args(Precision):
+        raise ArgumentError(unknown("precision", precision, get_args(Precision)))
+    network = spec if isinstance(spec, Network) else load_network(spec, constants)
+    if network is not spec:
+        for warning in network.warnings:
+            warnings.warn(warning.replace(": warning: ", ": ", 1), stacklevel=3)
+    return network if precision is None else replace(network, precision=precision)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import napc
+from napc.driver import network_of
 from napc.spec import find_spec
 
 
@@ -37,3 +38,10 @@ def test_an_output_that_no_input_reaches_is_a_warning():
     with pytest.warns(UserWarning, match='"late"') as caught:
         napc.compile(spec, "cpu")
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_precision_overrides_the_specs():
+    assert network_of("reconstruction", None, None).precision == "float32"
+    assert network_of("reconstruction", None, "bfloat16").precision == "bfloat16"
+    with pytest.raises(napc.ArgumentError, match='no precision "bf16"; did you mean "bfloat16"'):
+        napc.compile("reconstruction", precision="bf16")

@@ -36,6 +36,7 @@ from napc.learn.rollouts import PooledRollouts, Rollouts
 from napc.learn.rules.unsupervised import Unsupervised
 from napc.learn.state import State, read_checkpoint
 from napc.spec import Network
+from napc.spec.network import Precision
 from napc_runtime import ArgumentError, Net
 from napc_runtime.limits import usable_cores
 
@@ -54,6 +55,7 @@ def train(
     constants: Mapping[str, float] | None = None,
     layout: LayoutSource | None = None,
     threads: int | None = None,
+    precision: Precision | None = None,
     **settings: Any,
 ) -> Result:
     """Trains a spec's parameters, and returns the network with the best of them. See docs/training.md.
@@ -64,7 +66,7 @@ def train(
     of (inputs, targets) or (inputs, targets, masks). `out` names the weights file; without it nothing is written.
     """
     with joined() as ranks:
-        network = network_of(spec, constants)
+        network = network_of(spec, constants, precision)
         if not network.parameters:
             raise ArgumentError(f"{network.name} has nothing to learn; write `learn` for some weights or biases")
         if backend == "reference":
