@@ -114,10 +114,13 @@ class Module(nn.Module):
         """Looked up each time, as `load_state_dict` and `functional_call` may have replaced them."""
         named = {}
         for name, path in self._paths.items():
-            found: Any = self
-            for attribute in path.split("."):
-                found = getattr(found, attribute)
-            named[name] = found
+            *parents, attribute = path.split(".")
+            holder: Any = self
+            for parent in parents:
+                holder = getattr(holder, parent)
+            if holder._forward_pre_hooks:  # `prune` and the older `weight_norm` renew a weight in one
+                holder()
+            named[name] = getattr(holder, attribute)
         return named
 
     def _register(self, parameters: Mapping[str, Any]) -> None:
@@ -127,7 +130,7 @@ class Module(nn.Module):
         def attach(name: str, member: nn.Module | nn.Parameter) -> str:
             parent, _, attribute = name.rpartition(".")
             if parent not in holders:
-                holders[parent] = (new := nn.Module()), attach(parent, new) + "."
+                holders[parent] = (new := _Holder()), attach(parent, new) + "."
             holder, prefix = holders[parent]
             while hasattr(holder, attribute):
                 attribute += "_"
@@ -136,6 +139,13 @@ class Module(nn.Module):
 
         for name, values in parameters.items():
             self._paths[name] = attach(name, nn.Parameter(torch.tensor(values)))
+
+
+class _Holder(nn.Module):
+    """A layer, a feature or a projection. Calling it only runs its hooks."""
+
+    def forward(self) -> None:
+        pass
 
 
 def _save_under_names(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -229,6 +239,8 @@ def _on_device_of(vector: Tensor, inputs: Sequence[Tensor]) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
+    if torch.cuda.is_current_stream_capturing():
+        raise BackendError("a CUDA graph of PyTorch's would not keep a napc module's memory; capture around the module")
     from cupy import cuda
 
     with torch.cuda.device(device), cuda.Device(device.index), cuda.Stream.from_external(torch.cuda.current_stream()):
@@ -240,7 +252,12 @@ def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach() for x in tensors]
 
 
-# CuPy allocates the results, outside the memory that a CUDA graph of PyTorch's holds on to.
+def _tensors(*arrays: Any) -> list[Tensor]:
+    """On a GPU they are copied into PyTorch's memory, as `Tensor.record_stream` cannot guard CuPy's."""
+    return [x.clone() if x.is_cuda else x for x in map(from_dlpack, arrays)]
+
+
+# CuPy allocates the working memory, outside that that a CUDA graph of PyTorch's holds on to.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -265,9 +282,9 @@ def run(
     }
     with _on_device_of(vector, tensors):
         if not return_state:
-            return [from_dlpack(x) for x in kernels.net.run(inputs, steps, every_step, **options).values()]
+            return _tensors(*kernels.net.run(inputs, steps, every_step, **options).values())
         outputs, after = kernels.net.run(inputs, steps, every_step, return_state=True, **options)
-        return [from_dlpack(x) for x in (*outputs.values(), *after.values())]
+        return _tensors(*outputs.values(), *after.values())
 
 
 @torch.library.custom_op("napc::pullback", mutates_args=(), tags=_TAGS)
@@ -293,7 +310,7 @@ def pullback(
             seed=None if seed is None else int(seed),
             parameters=vector.detach(),
         )
-        return [from_dlpack(x) for x in (of_parameters.vector, *of_inputs.values(), *of_state.values())]
+        return _tensors(of_parameters.vector, *of_inputs.values(), *of_state.values())
 
 
 @run.register_fake

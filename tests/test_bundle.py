@@ -46,6 +46,11 @@ def test_a_moved_bundle_computes_what_its_spec_does(compiled, bundle, backend):
     assert gradients[LEARNED].tolist() == direct_gradients[LEARNED].tolist()
 
 
+def test_a_bundle_holds_its_spec(compiled, bundle):
+    held = json.loads((bundle / "manifest.json").read_text())["spec"]
+    assert held == {"text": (compiled / "learner.yaml").read_text(), "constants": {}}
+
+
 def test_every_plan_comes_back_as_it_was_generated(compiled, bundle):
     made, read = napc.compile(compiled / "learner.yaml").bundle, napc_runtime.load(bundle).bundle
     for plan in made.manifest["plans"]:

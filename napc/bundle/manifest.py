@@ -33,6 +33,7 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
     manifest = {
         "format": FORMAT,
         "name": network.name,
+        "spec": {"text": network.text, "constants": {name: float(value) for name, value in network.constants.items()}},
         "size": list(network.size),
         "tied": network.tied,
         "steps": network.steps,

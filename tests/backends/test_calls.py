@@ -76,6 +76,18 @@ def test_threads_that_share_a_sweep_give_one_threads_result(threads):
     assert relative_error(shared, alone) < 1e-5
 
 
+def test_a_team_of_more_threads_than_cores_repeats_its_gradient_bit_for_bit():
+    """Its members then do each other's shares, in another way each time."""
+    arguments = {"image": random(1, 1, 90, 70)}, {"out": random(1, 2, 90, 70)}, 40
+    net = napc.compile(SPEC, "cpu", layout=Layout(cpu=TargetLayout("columns", threads=7)), threads=7)
+    first, *others = (net.loss_and_grad(*arguments)[1].vector for _ in range(20))
+    assert all(np.array_equal(other, first) for other in others)
+    assert (
+        relative_error(first, compile_plan(SPEC, "cpu", "columns", threads=1).loss_and_grad(*arguments)[1].vector)
+        < 1e-5
+    )
+
+
 def test_a_call_past_the_memory_is_refused_before_allocating(net):
     with pytest.raises(
         napc.ArgumentError, match=r"100 examples of 500 by 600 pixels over 10000000 steps need [\d,.]+ GiB"

@@ -57,7 +57,7 @@ def blank_outputs(video, *frames):
 
 def run(net, video, *stream, steps=6, every_step=False):
     sizes = sizes_of(video, steps)
-    outputs = blank_outputs(video, *[sizes.steps] * every_step)
+    outputs = blank_outputs(video, sizes.steps) if every_step else blank_outputs(video)
     net.run(sizes, spans(video), spans(*outputs.values()), *stream)
     return outputs
 

@@ -1,6 +1,7 @@
 """The C export builds without warnings, and gives what the Python runtime gives."""
 
 import ctypes
+import multiprocessing
 import re
 import subprocess
 from pathlib import Path
@@ -153,6 +154,23 @@ def test_under_a_memory_limit_the_gradient_keeps_less_history(net):
     net.limit_memory(ctypes.c_int64(1000))
     with refused(NO_MEMORY, "bytes, and there are 1000; pass fewer or smaller images"):
         gradient(net, video, target)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_runs_on_threads_of_its_own(net):
+    video = noise(4, 1, 200, 200)
+    net.set_threads(2)
+    expected = run(net, video)
+
+    def in_child():
+        assert_close(run(net, video), expected)
+        net.destroy()
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_an_empty_batch_has_no_loss(net):

@@ -85,6 +85,14 @@ def test_state(net):
     check_state(net, STREAM)
 
 
+def test_a_call_on_another_stream_waits_for_the_launches_of_the_last(net):
+    video, other = noise(1, 2, 1, 7, 19), ctypes.c_void_p(0x5678)
+    run(net, video, STREAM)
+    launched, setting(net, "stream", ctypes.c_void_p).value = setting(net, "launches").value, other.value
+    run(net, video, other)
+    assert setting(net, "awaited_launches").value == launched > 0
+
+
 def test_under_a_memory_limit_the_batch_goes_in_portions_and_time_in_segments(net):
     video, target = noise(3, 30, 1, 7, 19), noise(3, 1, 4, 10)
     launches, counts = setting(net, "launches"), []

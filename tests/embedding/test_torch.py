@@ -278,6 +278,19 @@ def test_a_parametrization_is_followed(net):
     assert not torch.equal(module(inputs)["fine"], Module(net)(inputs)["fine"])
 
 
+def test_pruning_is_followed_as_the_weights_change(net):
+    from torch.nn.utils import prune
+
+    module, inputs = Module(net), random_inputs(2)
+    holder = prune.l1_unstructured(module.half_.state.forward_, "weights", 0.5)
+    for _ in range(2):
+        total(module(inputs)).backward()
+        holder.weights_orig.data += 1
+    expected = napc.compile(SPEC, backend="cpu")
+    expected.parameters["half.state.forward.weights"] = holder.weights_orig * holder.weights_mask
+    assert_close(arrays(module(inputs)), expected.run(arrays(inputs)))
+
+
 def test_what_cannot_be_wrapped():
     with pytest.raises(napc.ArgumentError, match=r"takes what napc\.compile or napc_runtime\.load returns"):
         Module("reconstruction")
@@ -362,6 +375,15 @@ class TestOnAGpu:
                     outputs = module(inputs)
                     assert outputs["fine"].device == torch.device("cuda", device)
                     assert_close(gradients(total(outputs), module, inputs), expected_gradients(net, wanted))
+
+    def test_results_are_pytorchs_own_and_a_capture_is_refused(self):
+        module = Module(napc.compile(SPEC, backend="cuda")).cuda()
+        inputs = {name: x.detach().cuda() for name, x in random_inputs(2).items()}
+        with torch.no_grad():
+            before, outputs = torch.cuda.memory_allocated(), module(inputs)
+            assert torch.cuda.memory_allocated() >= before + outputs["fine"].nbytes
+            with pytest.raises(napc.BackendError, match="capture around"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+                module(inputs)
 
     def test_tensors_on_the_wrong_device(self, module):
         inputs = {name: x.cuda() for name, x in random_inputs(2).items()}

@@ -8,6 +8,7 @@
 // Tests set and read these.
 extern "C" {
 int stand_in_device, stand_in_shared_limit = MAX_SHARED, stand_in_allocations, stand_in_launches;
+int stand_in_awaited_launches;  // those before the event that a stream last waited for
 size_t stand_in_largest_allocation = 1 << 30;
 cudaStream_t stand_in_stream;  // work on any other is refused
 }
@@ -54,6 +55,28 @@ cudaError_t cudaStreamCreate(cudaStream_t *stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return stream == stand_in_stream ? cudaSuccess : cudaErrorInvalidValue; }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status) {
+    *status = cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+struct CUevent_st {
+    int launches;
+};
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaMalloc((void **)event, sizeof **event); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaFree(event); }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    event->launches = stand_in_launches;
+    return cudaStreamSynchronize(stream);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    stand_in_awaited_launches = event->launches;
+    return cudaStreamSynchronize(stream);
+}
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
     memcpy(to, from, bytes);
