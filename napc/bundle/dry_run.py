@@ -51,7 +51,7 @@ def dry_run(
     """For `run` or `loss_and_grad` on still inputs. `facts` are a device's, with the `memory` that it can spare."""
     offered = {choice.name: choice for choice in choices(network, layout) if choice.target == target}
     build = cache(lambda name: offered[name].build())
-    bundle = make_bundle(network, layout, {})._replace(code=lambda _, name: Code(build(name).manifest(), "", {}))
+    bundle = make_bundle(network, layout, {})._replace(code=lambda _, name: Code(build(name).manifest(), {}, {}))
     frames = {f"input{n}": 1 for n in range(len(network.inputs))}
     frames |= {f"{'target' if entry == 'gradient' else 'output'}{n}": 1 for n in range(len(network.outputs))}
     plan, _, known = choose(bundle, target, entry, {**call_variables(bundle.manifest, sizes, frames), **facts})

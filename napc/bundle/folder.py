@@ -88,13 +88,20 @@ def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, 
         target, name = plan["target"], plan["name"]
         code = bundle.code(target, name)
         plans.append({**plan, **code.plan})
-        files[source_file(target, name)] = code.source.encode()
+        files |= {path: text.encode() for path, text in code.files.items()}
         tables |= {f"{target}/{name}/{key}": table for key, table in code.tables.items()}
     files[TABLES] = _npz(tables)
     sums = {name: checksum(content) for name, content in files.items()}
     manifest = {**bundle.manifest, "plans": plans, "trained": trained, "files": sums}
     manifest["checksum"] = checksum(manifest)
-    return manifest, {**files, MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
+    return manifest, {**files, MANIFEST: _json(manifest).encode()}
+
+
+def _json(manifest: Mapping[str, Any]) -> str:
+    """A line for each key, and for each plan."""
+    values = {key: json.dumps(value) for key, value in manifest.items() if key != "plans"}
+    values["plans"] = "[\n" + ",\n".join(map(json.dumps, manifest["plans"])) + "\n]"
+    return "{\n" + ",\n".join(f'"{key}": {values[key]}' for key in manifest) + "\n}\n"
 
 
 def _npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:

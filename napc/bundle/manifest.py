@@ -12,7 +12,7 @@ from napc.bundle.choices import choices
 from napc.ir.lower import carried, optional_inputs
 from napc.schedule.layout import Layout
 from napc.spec.network import SEED_PER_STEP, Feature, Network
-from napc_runtime.bundle import FORMAT, Bundle, Code
+from napc_runtime.bundle import FORMAT, Bundle, Code, source_file
 
 
 def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[Any]], seed: int = 0) -> Bundle:
@@ -23,7 +23,8 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
     @cache
     def code(target: str, name: str) -> Code:
         plan = offered[target, name].build()
-        return Code(plan.manifest(), plan.source, plan.tables)
+        files = {source_file(target, name): plan.source}
+        return Code({**plan.manifest(), "sources": list(files)}, files, plan.tables)
 
     def array(feature: Feature, channels: int | None = None) -> dict[str, Any]:
         return {"channels": channels or feature.count, "scale": feature.scale, "range": list(feature.range)}

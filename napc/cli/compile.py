@@ -96,7 +96,7 @@ def _files(manifest: Mapping[str, Any], folder: Path, weights: Path | None) -> I
         entries = ", ".join(dict.fromkeys(plan["entry"] for plan in plans))
         yield (
             source_file(target, "*"),
-            size(*(source_file(target, plan["name"]) for plan in plans)),
+            size(*{path for plan in plans for path in plan["sources"]}),
             f"{counted(kernels, 'kernel')} in {counted(len(plans), 'plan')}: {entries}",
         )
     yield TABLES, size(TABLES), "fixed weights, and where the kernels keep each parameter"

@@ -71,7 +71,7 @@ def _single_layers(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Cand
             continue
         changes: list[tuple[str, Any]] = [("registers", option) for option in _register_tiles(update, tile, run)]
         if own.plan == "tiled" and is_staged(update):
-            threads = max(threads for name, _, threads, _, _ in run.launches() if name.startswith("forward"))
+            threads = max(each.threads for each in run.launches() if each.kernel.startswith("forward"))
             changes[2:2] = [("tile", (threads // width, width)) for width in _BLOCK_WIDTHS]
         for position, (key, value) in enumerate(changes):
             layers = {**own.layers, layer: replace(own.layers.get(layer, LayerLayout()), **{key: value})}

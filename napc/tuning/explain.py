@@ -52,7 +52,7 @@ def plan_call(
 def kernels_of(run: DryRun) -> list[Kernel]:
     """In the order of their first launches."""
     launches, estimates = defaultdict[str, list[tuple[int, int, int]]](list), costs(run)
-    for name, blocks, threads, shared, _ in run.launches():
+    for name, blocks, threads, shared, *_ in run.launches():
         launches[name].append((blocks, threads, shared))
     kernels = []
     for name, sizes in launches.items():

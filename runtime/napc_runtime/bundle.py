@@ -20,8 +20,12 @@ MANIFEST, TABLES, WEIGHTS = "manifest.json", "tables.npz", "weights.safetensors"
 
 class Code(NamedTuple):
     plan: Mapping[str, Any]  # what the manifest says of it beyond its guard
-    source: str
+    files: Mapping[str, str]  # the parts of its source, in order, by their paths in the bundle; plans may share one
     tables: Mapping[str, NDArray[Any]]
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self.files.values())
 
 
 class Bundle(NamedTuple):
@@ -93,6 +97,7 @@ def read_bundle(folder: Path) -> Bundle:
 
     def code(target: str, name: str) -> Code:
         (plan,) = (p for p in manifest["plans"] if (p["target"], p["name"]) == (target, name))
-        return Code(plan, files[source_file(target, name)].decode(), tables(f"{target}/{name}/"))
+        paths = plan.get("sources", [source_file(target, name)])
+        return Code(plan, {path: files[path].decode() for path in paths}, tables(f"{target}/{name}/"))
 
     return Bundle(manifest, code, tables("start/"), weights if weights.exists() else None)

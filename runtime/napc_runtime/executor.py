@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import warnings
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from napc_runtime.bundle import Bundle, Code
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError
 from napc_runtime.launch import MOST_DIRECT, choose, evaluate, expand, layout_warnings
+
+_Packed = tuple[
+    str, int, int, int, bytes
+]  # kernel, blocks, threads, shared bytes, and `struct Call` after its pointers
 
 ZEROED = ("input_gradient", "state_gradient")  # results that kernels add to, or may never reach
 _MOST_OWNED = 16 << 20  # bytes of arrays that one recording may keep copies of
@@ -59,11 +63,7 @@ class BoundPlan:
         self._fixed = {"weights": kernels.weights, **kernels.tables, **buffers}
         if "stop" in plan["pointers"]:
             self._fixed["stop"] = device.xp.zeros(1, np.int32)
-        integers = struct.Struct(f"{len(plan['integers'])}{device.integer}0P")
-        self._launches = [
-            (kernel, blocks, threads, shared, integers.pack(*(now.get(n, 0) for n in plan["integers"])))
-            for kernel, blocks, threads, shared, now in expand(plan["steps"], variables)
-        ]
+        self._launches = list(_packed_launches(device, plan, variables, self._fixed))
         self._places = {name: place for place, name in enumerate(plan["pointers"])}
         self._pack = struct.Struct(f"{len(self._places)}P").pack
         self._pointers = self._with_addresses([0] * len(self._places), self._fixed)
@@ -126,9 +126,23 @@ class BoundPlan:
             array[...] = self._owned[symbol]
 
 
-def _launch(kernels: _Kernels, launches: Sequence[tuple[str, int, int, int, bytes]], pointers: bytes) -> None:
-    for kernel, blocks, threads, shared, integers in launches:
-        kernels.launch(kernel, blocks, threads, shared, pointers + integers)
+def _packed_launches(
+    device: Device, plan: Mapping[str, Any], variables: dict[str, int], buffers: Arrays
+) -> Iterator[_Packed]:
+    tensor_count, integer_count = plan.get("launch_tensors", 0), plan.get("launch_integers", 0)
+    layout = struct.Struct(f"{tensor_count}P{len(plan['integers']) + integer_count}{device.integer}0P")
+    starts = {name: device.address(array) for name, array in buffers.items()}
+    for launch in expand(plan["steps"], variables):
+        tensors = [starts[buffer] + 4 * offset for buffer, offset in launch.tensors]
+        tensors += [0] * (tensor_count - len(tensors))
+        integers = [launch.variables.get(name, 0) for name in plan["integers"]] + launch.integers
+        integers += [0] * (integer_count - len(launch.integers))
+        yield launch.kernel, launch.blocks, launch.threads, launch.shared, layout.pack(*tensors, *integers)
+
+
+def _launch(kernels: _Kernels, launches: Sequence[_Packed], pointers: bytes) -> None:
+    for kernel, blocks, threads, shared, rest in launches:
+        kernels.launch(kernel, blocks, threads, shared, pointers + rest)
 
 
 def _aligned(device: Device, size: int) -> Any:

@@ -6,15 +6,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from napc_runtime.bundle import Bundle, Code
 from napc_runtime.errors import ArgumentError
 
-Launch = tuple[str, int, int, int, dict[str, int]]  # kernel, blocks, threads, shared bytes, the variables then
-
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
 MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    shared: int  # bytes
+    variables: dict[str, int]  # as they are at this launch, and only until the next
+    tensors: list[tuple[str, int]]  # this launch's own arguments: each a buffer and an offset in floats,
+    integers: list[int]  # and then these
 
 
 @lru_cache(4096)
@@ -76,4 +84,7 @@ def expand(steps: Sequence[Mapping[str, Any]], variables: dict[str, int]) -> Ite
             if evaluate(step["if"], variables):
                 yield from expand(step["do"], variables)
         elif blocks := evaluate(step["blocks"], variables):
-            yield step["launch"], blocks, evaluate(step["threads"], variables), step["shared"], variables
+            tensors = [(buffer, evaluate(offset, variables)) for buffer, offset in step.get("tensors", ())]
+            integers = [evaluate(integer, variables) for integer in step.get("integers", ())]
+            threads = evaluate(step["threads"], variables)
+            yield Launch(step["launch"], blocks, threads, step["shared"], variables, tensors, integers)
