@@ -42,9 +42,17 @@ def test_the_first_part_writes_ratios_and_a_chart(page, monkeypatch):
         (["--only", "tne"], '"tne" is no part, no peer and in no title'),
         (["--only", "jax", "--write"], "--write replaces whole tables"),
         (["--napc-only", "--write"], "--write replaces whole tables"),
+        (["--weights", "absent"], "absent is no folder with files NAME.safetensors"),
     ],
 )
 def test_refusals(page, capsys, words, message):
     with pytest.raises(SystemExit):
         cpu.main(words)
     assert message in capsys.readouterr().err and not page.exists()
+
+
+def test_it_says_how_to_install_openvino(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "find_spec", lambda package: package != "openvino")
+    with pytest.raises(SystemExit):
+        cpu.main(["--only", "eight"])
+    assert "pip install --no-deps openvino" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The benchmark of PyTorch models, on small pictures."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +10,14 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from safetensors.torch import save_file  # noqa: E402
 
-from benchmarks import cpu_networks  # noqa: E402
+from benchmarks import cpu, cpu_networks  # noqa: E402
 from benchmarks.networks.contenders import CPU_PEERS, NAPC  # noqa: E402
 from benchmarks.networks.rounds import Entry  # noqa: E402
 from benchmarks.networks.task import by_weight  # noqa: E402
 from benchmarks.networks.today import EIGHT, living_shares  # noqa: E402
 from napc.bench.timing import BenchmarkError, check  # noqa: E402
 
-ARTCNN, _, TEXTURE, _, GROWING, GROWING_GRADIENT, VIDEO, _ = EIGHT
+ARTCNN, _, TEXTURE, _, GROWING, _, VIDEO, _ = EIGHT
 
 
 @pytest.mark.parametrize("task", [TEXTURE, VIDEO], ids=lambda task: task.name)
@@ -63,3 +64,18 @@ def test_a_ratio_has_its_range_and_needs_every_peer():
     }
     (text,) = cpu_networks._against_peers(results, "float32")
     assert "| a | 1.00 | ONNX Runtime | 5.00 | 5.00x | 2.50 to 6.00x |\n| b | 1.00 | - | - | - | - |" in text
+
+
+def test_a_converted_model_gives_the_same_results():
+    pytest.importorskip("onnxscript", reason="the ONNX exporter is not installed")
+    found, expected = (engine.contender(ARTCNN.cut_down(), "cpu", 1).results() for engine in (NAPC, CPU_PEERS["eager"]))
+    assert check("napc", found, expected) < 1e-5
+
+
+def test_the_part_checks_times_and_reports(monkeypatch, capsys):
+    monkeypatch.setattr(cpu_networks, "EIGHT", [GROWING.cut_down(), VIDEO])
+    selection = ["--only", "eight", "growing", "channels-last", "--precision", "float32"]
+    assert cpu.main([*selection, "--threads", "1", "--seconds", "0", "--rounds", "3"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"\| growing_nca, 24x16, 3 steps, run 1 \| [\d.]+ \| PyTorch channels-last \| .*x \| .* to ", text)
+    assert "geometric mean" in text and "are alive or beside a living one" in text and "video_gru" not in text
