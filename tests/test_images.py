@@ -11,7 +11,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from napc.images import read_label_numbers, read_pages, read_picture
+from napc.images import open_picture, read_pages, read_picture
 from napc_runtime.errors import ArgumentError
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (4, 5, 7), dtype=np.uint16)
@@ -205,18 +205,20 @@ def test_four_channels_are_rgba(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
-def test_label_numbers_are_the_stored_ones(tmp_path, suffix):
-    path, numbers = tmp_path / f"a{suffix}", np.uint8([[0, 1, 2, 255]])
-    Image.fromarray(numbers).save(path, icc_profile=imagecodecs.cms_profile("gray", gamma=1.0))
-    assert [np.asarray(each).tolist() for each in read_label_numbers(path)] == [numbers.tolist(), False]
+def test_a_raster_holds_the_stored_numbers(tmp_path, suffix):
+    def stored(image, **options):
+        image.save(path := tmp_path / f"a{suffix}", **options)
+        with open_picture(path) as opened:
+            raster = opened.decode(0)
+        return raster.samples[..., 0].tolist(), raster.palette is not None
+
+    numbers = np.uint8([[0, 1, 2, 255]])
     indexed = Image.frombytes("P", (4, 1), numbers.tobytes())
     indexed.putpalette(list(range(256))[::-1] * 3)
-    indexed.save(path)
-    assert [np.asarray(each).tolist() for each in read_label_numbers(path)] == [numbers.tolist(), True]
-    Image.fromarray(numbers > 1).save(path)
-    assert read_label_numbers(path)[0].tolist() == [[0, 0, 1, 1]]
-    picture(BYTES[:3]).save(path)
-    assert read_label_numbers(path) is None
+    linear = imagecodecs.cms_profile("gray", gamma=1.0)
+    assert stored(Image.fromarray(numbers), icc_profile=linear) == (numbers.tolist(), False)
+    assert stored(indexed) == (numbers.tolist(), True)
+    assert stored(Image.fromarray(numbers > 1)) == ([[0, 0, 1, 1]], False)
 
 
 @pytest.mark.parametrize("count", [2, 4])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image
 from PIL.ExifTags import Base as Tag
@@ -12,6 +13,17 @@ PNM_COMMENT = b"\n# napc"  # after the two bytes that name the format
 BMP_RESERVED = slice(6, 10)  # four bytes that the format leaves to applications
 # A .npy header has room for nothing but padding. NumPy's own takes 128 bytes, and this is a multiple of 64 too.
 NPY_HEADER_SIZE = 448
+
+
+def mark_pdf(file: BinaryIO) -> None:
+    """PDFium writes no metadata, so this appends it."""
+    from PIL.PdfParser import PdfParser
+
+    file.flush()
+    with PdfParser(f=file, mode="r+b") as document:
+        document.start_writing()
+        document.info.Producer = NAME
+        document.write_xref_and_trailer()
 
 
 def written_by_napc(path: Path) -> bool:

@@ -1,10 +1,11 @@
-"""Renders the pages of a PDF: a scan at its own resolution, anything else at 300 dpi."""
+"""Joins the pages of a PDF, and renders them: a scan at its own resolution, anything else at 300 dpi."""
 
 from __future__ import annotations
 
+import io
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
@@ -33,6 +34,15 @@ def pages(file: BinaryIO) -> Iterator[list[StoredPage]]:
     finally:
         with _PDFIUM:
             document.close()
+
+
+def joined(documents: Sequence[BinaryIO]) -> bytes:
+    with _PDFIUM, closing(pdfium.PdfDocument.new()) as whole:
+        for each in documents:
+            with closing(pdfium.PdfDocument(each)) as document:
+                whole.import_pages(document)
+        whole.save(content := io.BytesIO())
+    return content.getvalue()
 
 
 def _measure(document: Any, number: int) -> StoredPage:

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from napc.images import pillow
@@ -110,37 +109,6 @@ def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
     with open_picture(path) as picture:
         picture.check_single()
         return picture.read(0, channels)[:2]
-
-
-def read_label_numbers(path: Path) -> tuple[NDArray[Any], bool] | None:
-    """The `[H, W]` integers of a file that stores one for each pixel, and whether they index a palette.
-
-    None for any other file, of which `read_picture` says what is wrong, if anything.
-    """
-    try:
-        if path.suffix.lower() == ".npy":
-            with _reading(str(path)):
-                numbers, has_palette = np.array(np.lib.format.open_memmap(path, "r")), False
-        else:
-            with open_picture(path) as picture:
-                picture.check_single()
-                raster = picture.decode(0)
-            if raster.samples.shape[2] > 1:
-                return None
-            numbers, has_palette = np.ascontiguousarray(raster.samples[..., 0]), raster.palette is not None
-    except ArgumentError:
-        return None
-    return (numbers, has_palette) if numbers.dtype.kind in "iub" and numbers.ndim == 2 and numbers.size else None
-
-
-def read_labels(path: Path, classes: int) -> NDArray[Any] | None:
-    """The `[H, W]` numbers of a file that stores one below `classes` for each pixel; for any other, None."""
-    if (found := read_label_numbers(path)) is None:
-        return None
-    numbers, has_palette = found
-    if (has_palette and classes <= 3) or not 0 <= numbers.min() <= numbers.max() < classes:
-        return None
-    return numbers.astype(np.uint8 if classes <= 256 else np.int32)
 
 
 def _pages(path: Path, file: BinaryIO, stack: ExitStack) -> Sequence[StoredPage]:

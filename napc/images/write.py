@@ -75,6 +75,7 @@ def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
     """A function that adds a page, as `write_picture` draws it. Call it once, unless the format `has_pages`."""
     check_format(path, encoding)
     kind = _format(path)
+    pdf_pages: list[io.BytesIO] = []  # each a document: Pillow reads the whole file again to append to it
 
     def add_page(array: ArrayLike, range: tuple[float, float], dpi: Resolution | None) -> None:
         planes = np.asarray(array)
@@ -87,10 +88,20 @@ def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
             pixels = _draw(planes, *range, encoding)
             if pixels.ndim == 2 and (encoding.bits == 1 or (kind in _PAGED and not encoding.bits)):
                 pixels = _one_bit(pixels)
-            _save(file, kind, pixels, dpi)
+            if kind == "PDF":
+                pdf_pages.append(io.BytesIO())
+            _save(pdf_pages[-1] if pdf_pages else file, kind, pixels, dpi)
 
     with replacing(path) as file:
         yield add_page
+        with _encoding(path):
+            if len(pdf_pages) == 1:
+                file.write(pdf_pages[0].getbuffer())
+            elif pdf_pages:
+                from napc.images import pdf
+
+                file.write(pdf.joined(pdf_pages))
+                marks.mark_pdf(file)
 
 
 def write_frames(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
@@ -162,7 +173,7 @@ def _save(file: BinaryIO, kind: str, pixels: Pixels, dpi: Resolution | None) -> 
     elif kind == "PDF":
         if pixels.dtype != bool:
             options |= _SAVE_OPTIONS["JPEG"]  # which is how Pillow stores such a page
-        Image.fromarray(pixels).save(file, kind, append=file.seek(0, io.SEEK_END) > 0, **options)
+        Image.fromarray(pixels).save(file, kind, **options)
     elif pixels.dtype == np.uint16:
         _save_deep_png(file, pixels, exif, dpi)
     elif kind == "PPM":
