@@ -31,6 +31,7 @@ def compile(
     weights: options.Weights = None,
     settings: options.Constants = None,
     layout: options.LayoutFile = None,
+    precision: options.Precision = None,
     seed: options.Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
@@ -39,7 +40,7 @@ def compile(
     This needs neither a GPU nor a C compiler. An earlier bundle in the folder is replaced, but its weights
     and any files that you added or edited are kept.
     """
-    network = options.read_network(spec, settings)
+    network = options.read_network(spec, settings, precision)
     folder = out or Path("build", network.name)
     bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)

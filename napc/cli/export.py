@@ -13,6 +13,7 @@ from napc.cli import options
 from napc.export.c import export_c
 from napc.spec import Network
 from napc_runtime import ArgumentError
+from napc_runtime.files import check_replaceable
 from napc_runtime.parameters import Parameters
 
 
@@ -41,6 +42,7 @@ def export(
     weights: options.Weights = None,
     settings: options.Constants = None,
     layout: options.LayoutFile = None,
+    precision: options.Precision = None,
     name: Name = None,
     no_gradient: NoGradient = False,
     no_step: NoStep = False,
@@ -52,22 +54,29 @@ def export(
 
     c and cuda give a folder with a header, sources and a CMakeLists.txt. This needs no compiler and no GPU.
     """
-    for_source = {"--layout": layout, "--name": name, "--no-gradient": no_gradient, "--no-step": no_step}
+    for_source = {
+        "--layout": layout,
+        "--precision": precision,
+        "--name": name,
+        "--no-gradient": no_gradient,
+        "--no-step": no_step,
+    }
     misplaced = for_source if kind is Format.onnx else {"--steps": steps}
     if given := [option for option, value in misplaced.items() if value]:
         why = "" if kind is Format.onnx else ", since each call brings its own steps"
         raise ArgumentError(f"{given[0]} does not apply to --format {kind}{why}; leave it out")
 
-    network, chosen = options.read_network(spec, settings), options.choose_weights(spec, weights)
+    network, chosen = options.read_network(spec, settings, precision), options.choose_weights(spec, weights)
     if kind is Format.onnx:
         path = out or Path("build", f"{network.name}.onnx")
         if path.suffix.lower() != ".onnx":
             raise ArgumentError(f"{path}: the model is an .onnx file; end the name in that")
+        check_replaceable(path, _is_own_model, overwrite)
         _export_model(network, chosen, path, steps)
         print(f"Wrote {path}.")
         return
     folder = out or Path("build", f"{name or network.name}-{kind}")
-    without = ["gradient"] * no_gradient + ["step"] * no_step
+    without = [entry for entry, left_out in (("gradient", no_gradient), ("step", no_step)) if left_out]
     header, *others = export_c(
         network,
         folder,
@@ -84,6 +93,12 @@ def export(
         print(
             f"warning: the weights are untrained; pass --weights, or call {header.stem}_load_weights", file=sys.stderr
         )
+
+
+def _is_own_model(path: Path) -> bool:
+    import onnx
+
+    return bool(onnx.load(path, load_external_data=False).producer_name == "napc")
 
 
 def _export_model(network: Network, weights: Path | None, path: Path, steps: int | None) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from napc.cli.jobs import Job
 from napc.images import Picture, Resolution, open_picture
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import Sizes
+
+if TYPE_CHECKING:
+    from napc.spec import Network
 
 
 @contextmanager
@@ -36,6 +39,20 @@ def read_inputs(net: Net, pictures: Mapping[str, Picture], page: int) -> tuple[d
         if dpi and described["scale"] and not finest_dpi:
             finest_dpi = dpi[0] * described["scale"], dpi[1] * described["scale"]
     return arrays, finest_dpi
+
+
+def centred_inputs(network: Network) -> dict[str, Any]:
+    """The inputs of an automaton that grows from one cell, as its `train.centre` gives them; else none."""
+    if not network.train.get("centre"):
+        return {}
+    from napc.learn.config import read_recipe
+    from napc.learn.data.canvas import centre_cell
+
+    cells = read_recipe(network, {}).centre
+    if cells.keys() != network.inputs.keys():
+        return {}
+    shapes = {layer.name: layer.shape(network.size) for layer in network.layers}
+    return {name: centre_cell(cells[name], shapes[each.layer])[None] for name, each in network.inputs.items()}
 
 
 def _check_size(net: Net, name: str, shape: tuple[int, ...], place: str) -> None:

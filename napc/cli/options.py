@@ -8,12 +8,14 @@ from __future__ import annotations
 import math
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from napc.spec import Network, find_weights, load_network, shipped_weights
+from napc.spec.network import Precision as PrecisionName
 
 Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML file, or the name of a shipped spec.")]
 Constants = Annotated[  # = None
@@ -51,6 +53,10 @@ Threads = Annotated[  # = None
 Seed = Annotated[  # = 0
     int, typer.Option("--seed", metavar="N", min=0, help="Seeds whatever is drawn at random.")
 ]
+Precision = Annotated[  # = None
+    PrecisionName | None,
+    typer.Option("--precision", help="What learned window sums may round their operands to, in place of the spec's."),
+]
 Overwrite = Annotated[  # = False
     bool, typer.Option("--overwrite", help="Replace files that napc did not write, or that have been edited.")
 ]
@@ -84,12 +90,12 @@ def check_budget(budget: float) -> None:
         raise typer.BadParameter(f"{budget:g} is not a number of seconds above 0", param_hint="--budget")
 
 
-def read_network(spec: str, settings: list[str] | None) -> Network:
+def read_network(spec: str, settings: list[str] | None, precision: PrecisionName | None = None) -> Network:
     """The checked network, with its warnings printed."""
     network = load_network(spec, parse_constants(settings))
     for warning in network.warnings:
         warnings.warn(warning, stacklevel=1)
-    return network
+    return replace(network, precision=precision) if precision else network
 
 
 def choose_weights(spec: str, weights: str | None) -> Path | None:

@@ -18,7 +18,7 @@ import typer
 import napc
 import napc_runtime
 from napc.cli import BAD_INPUT, options
-from napc.cli.inputs import open_inputs, read_inputs
+from napc.cli.inputs import centred_inputs, open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
 from napc.cli.terminal import one_line, progress
 from napc.images import Encoding, Picture, Resolution, check_format, write_picture, writing_pages
@@ -70,18 +70,21 @@ def run(
     threads: options.Threads = None,
     settings: options.Constants = None,
     layout: options.LayoutFile = None,
+    precision: options.Precision = None,
 ) -> None:
     """Runs a network on pictures of any size, and writes its outputs.
 
     A picture that cannot be used is reported, the others are processed, and the exit status is 2.
     """
+    centred, premultiplied = {}, False
     if any(os.path.lexists(Path(source, name)) for name in (MANIFEST, TABLES)):
-        if settings or layout:
-            raise ArgumentError(f"{source} is compiled already; give --set and --layout to `napc compile`")
+        if settings or layout or precision:
+            raise ArgumentError(f"{source} is compiled already; give --set, --layout and --precision to `napc compile`")
         net = napc_runtime.load(source, backend, None if weights is None else find_weights(weights), threads)
     else:
-        network = options.read_network(source, settings)
+        network = options.read_network(source, settings, precision)
         net = napc.compile(network, backend, options.choose_weights(source, weights), layout=layout, threads=threads)
+        centred, premultiplied = {} if pictures else centred_inputs(network), bool(network.train.get("premultiply"))
     if net.parameters.untrained:
         raise ArgumentError(
             f"{net.name} has {options.counted(net.parameters.vector.size, 'learned parameter')} and no "
@@ -95,11 +98,11 @@ def run(
         raise ArgumentError("--rgba draws an output of four channels, and there is none; leave it out")
 
     frames = (steps or net.steps) if every_step else 1
-    jobs = plan_jobs(pictures or (), net.inputs, wanted, frames, out, f".{kind}", overwrite)
-    encoding = Encoding(int(bits) if bits else None, rgba)
+    jobs = plan_jobs(pictures or (), {} if centred else net.inputs, wanted, frames, out, f".{kind}", overwrite)
+    encoding = Encoding(int(bits) if bits else None, rgba, premultiplied)
     check_format(next(iter(jobs[0].results.values())), encoding)
     with progress(net.name, sum(job.extent.pages for job in jobs)) as advance:
-        runner = _Runner(net, partial(net.run, steps=steps, every_step=every_step, seed=seed), encoding, advance)
+        runner = _Runner(net, lambda read: net.run(read or centred, steps, every_step, seed=seed), encoding, advance)
         failed = 0
         for faults in _process_all(runner, jobs) if len(jobs) > 1 else [runner.process(jobs[0])]:
             failed += bool(faults)

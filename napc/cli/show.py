@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +14,7 @@ import typer
 
 import napc
 from napc.cli import options
-from napc.cli.inputs import open_inputs, read_inputs
+from napc.cli.inputs import centred_inputs, open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
 from napc.cli.terminal import one_line
 from napc.images import write_frames
@@ -24,6 +24,7 @@ from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import unknown
 
 if TYPE_CHECKING:
+    from napc.show.activity import Activities
     from napc.show.panels import Panel
 
 
@@ -69,17 +70,19 @@ def show(
 
     Several views go to several files, such as OUT-activity.png. A .gif file plays the steps.
     """
-    from napc.show.recording import probed, reference_is_quicker
+    from napc.show.activity import Activities
+    from napc.show.recording import probed, record, reference_is_quicker
 
     network = options.read_network(spec, settings)
     if out is None or not (pictures or os.path.splitext(out)[1]):  # noqa: PTH122 (Path's drops the slash of v1.2/)
         # In a folder, a picture would lend its name.
         out = str(Path(out or "build", f"{network.name}.png"))
-    wanted = _views(views, bool(pictures), weights is not None, Path(out).suffix.lower() == ".gif")
+    centred = {} if pictures else centred_inputs(network)
+    wanted = _views(views, bool(pictures), bool(centred), weights is not None, Path(out).suffix.lower() == ".gif")
     features = _features(network, only)
     inputs = _described_inputs(network) if pictures else {}
     jobs = plan_jobs(pictures or (), inputs, wanted, 1, out, ".png", overwrite, number_pages=True)
-    left_out = {feature.name for name, feature in network.inputs.items() if name not in jobs[0].pictures}
+    left_out = {feature.name for name, feature in network.inputs.items() if name not in {*jobs[0].pictures, *centred}}
     watched = probed(
         network, [name for name in features if name not in left_out] or features, View.PROJECTIONS in wanted
     )
@@ -91,19 +94,26 @@ def show(
     if backend != "reference":
         net = napc.compile(watched, backend, net.parameters)
     title = f"{network.name} (untrained)" if untrained else network.name
-    for job in jobs:
-        for path, frames in _draw(network, net, features, job, steps, seed, title):
+
+    @lru_cache(1)
+    def activities(number: int, page: int) -> Activities:
+        with open_inputs(jobs[number]) as opened:
+            arrays, _ = read_inputs(net, opened, page)
+        return Activities(network, record(net, arrays or centred, steps, seed), title)
+
+    for number, job in enumerate(jobs):
+        for path, frames in _draw(network, net, features, job, partial(activities, number), title):
             write_frames(path, frames)
             print(one_line(path))
 
 
-def _views(asked: list[View] | None, has_picture: bool, has_weights: bool, animated: bool) -> list[View]:
+def _views(asked: list[View] | None, has_picture: bool, grows: bool, has_weights: bool, animated: bool) -> list[View]:
     if not asked:
-        if has_picture:
+        if has_picture or (grows and animated):
             return list(_OF_A_PICTURE if animated else View)
         return [View.PYRAMID, View.WEIGHTS] if has_weights else [View.PYRAMID]
     for view in asked:
-        if view in _OF_A_PICTURE and not has_picture:
+        if view in _OF_A_PICTURE and not has_picture and not grows:
             raise ArgumentError(f"--view {view} runs the network; pass a picture after the spec")
     return list(dict.fromkeys(asked))
 
@@ -132,18 +142,11 @@ def _pixels(network: Network, jobs: list[Job]) -> int:
 
 
 def _draw(
-    network: Network, net: Net, features: list[str], job: Job, steps: int, seed: int, title: str
+    network: Network, net: Net, features: list[str], job: Job, activities: Callable[[int], Activities], title: str
 ) -> Iterator[tuple[Path, list[Panel]]]:
-    from napc.show.activity import Activities
+    """`activities` gives those of a page."""
     from napc.show.pyramid import draw_pyramid
-    from napc.show.recording import record
     from napc.show.weights import draw_weights
-
-    @lru_cache(1)
-    def activities(page: int) -> Activities:
-        with open_inputs(job) as pictures:
-            inputs, _ = read_inputs(net, pictures, page)
-        return Activities(network, record(net, inputs, steps, seed), title)
 
     if any(result.output in _OF_A_PICTURE for result in job.results):
         activities(0)  # a picture that cannot be used leaves no file

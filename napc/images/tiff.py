@@ -85,8 +85,8 @@ def _raster(page: Any) -> Raster:
         samples = samples.astype(np.uint8)
     if page.photometric == PHOTOMETRIC.PALETTE:
         entries = page.colormap.T
-        white = 65535 if entries.max() > 255 else 255  # some programs store 8 bits
-        return Raster(samples[..., :1], white, model, palette=entries)
+        largest = 65535 if entries.max() > 255 else 255  # some programs store 8 bits
+        return Raster(samples[..., :1], largest, model, palette=entries)
     white = white_of(samples, page.bitspersample if isinstance(page.bitspersample, int) else 8)  # 5-6-5 is scaled
     if page.photometric == PHOTOMETRIC.MINISWHITE and white:
         np.subtract(white, samples[..., 0], out=samples[..., 0])

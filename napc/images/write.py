@@ -42,6 +42,7 @@ _PNG_HEADER_END = 33  # the signature and the chunk IHDR
 class Encoding(NamedTuple):
     bits: int | None = None  # 1, 8 or 16; by default 8, but 1 for a black and white page of a TIFF or a PDF
     rgba: bool = False  # four channels are colour and opacity
+    premultiplied: bool = False  # those colours come multiplied by the opacity, which a file's are not
 
 
 def has_pages(path: Path) -> bool:
@@ -146,8 +147,10 @@ def _draw(planes: Planes, low: float, high: float, encoding: Encoding) -> Pixels
     pixels = np.empty((height, width, count) if is_colour else (height, count, width), white.dtype)
     as_planes = np.moveaxis(pixels, 2 if is_colour else 1, 0)
     for rows in row_bands(height, width):
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             levels = (planes[:, rows] - low) * (int(white) / (high - low))
+            if is_colour and count == 4 and encoding.premultiplied:
+                levels[:3] *= white / levels[3].clip(0.5, white)
         np.fmax(levels, 0, out=levels)  # unlike clip, this makes a NaN black
         if encoding.bits == 1:
             as_planes[:, rows] = (levels >= 127.5) * white

@@ -250,6 +250,55 @@ def test_16_bit_rgba():
     assert "b.jpg: this format has no opacity" in refusal("run", "four.yaml", "a.png", "-o", "b.jpg", "--rgba")
 
 
+# Each step adds a random number to a state that starts from `start`, which only `initial` reads.
+GROWER = """\
+napc: 1
+size: {height: 3, width: 5}
+steps: 1
+layers:
+  - name: grid
+    features:
+      - {name: start, input: true, count: 4}
+      - {name: dice, random: uniform}
+      - {name: state, count: 4, initial: {from: start}, projections: {old: state}}
+      - {name: noise, projections: {dice: dice}}
+outputs: {state: grid.state, noise: grid.noise}
+train: {centre: {start: [0.1, 0.2, 0.3, 0.5]}, premultiply: true}
+"""
+
+
+def test_an_automaton_grows_from_its_centre_without_a_picture():
+    words = ("run", write_spec("grower.yaml", GROWER), "--backend", "reference", "--output", "state")
+    succeed(*words, "-o", "out.png", "--rgba", "--bits", "16")
+    expected = np.zeros((4, 3, 5))
+    expected[:, 1, 2] = 0.2, 0.4, 0.6, 0.5
+    assert_allclose(read_picture("out.png", 4), expected, atol=1e-4)
+    assert succeed("show", "grower.yaml", "-o", "a.gif").split() == ["a-activity.gif", "a-projections.gif"]
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_random_feature_follows_the_seed_or_takes_a_picture(backend):
+    write_noise("a.png", (5, 7, 4))
+    dice = write_noise("dice.png")
+    words = ("run", write_spec("grower.yaml", GROWER), "a.png", "--backend", backend, "--output", "noise")
+    for name, more in {"a": ["--seed", 1], "b": ["--seed", 1], "c": [], "given": ["dice=dice.png"]}.items():
+        succeed(*words, *more, "-o", f"{name}.npy")
+    assert np.load("a.npy").tolist() == np.load("b.npy").tolist() != np.load("c.npy").tolist()
+    assert_values("given.npy", dice)
+
+
+def test_an_optional_input_needs_no_picture():
+    spec = yaml.safe_load(ADDER)
+    spec["layers"][0]["features"][1]["initial"] = {"from": "start"}
+    spec["layers"][0]["features"].append({"name": "start", "input": True})
+    image, start = write_noise("a.png"), write_noise("b.png", seed=1)
+    write_spec("adder.yaml", spec)
+    for words, expected in (([], image / 2), (["start=b.png"], start + image / 2)):
+        succeed(*ADD, "a.png", *words, "-o", "out.npy")
+        assert_values("out.npy", expected)
+        succeed("show", "adder.yaml", "a.png", *words, "--view", "activity", "-o", "shown.png")
+
+
 def test_a_png_or_a_jpeg_loads_no_other_decoder():
     write_noise("a.jpg")
     script = "import sys; from napc.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
