@@ -51,6 +51,7 @@ Rgba = Annotated[bool, typer.Option("--rgba", help="Draw four channels as colour
 
 _MOST_IN_FLIGHT = 8  # pictures in memory at once
 _MOST_PIXELS_IN_FLIGHT = 40_000_000  # so that a folder of large pictures needs the memory of one
+_POLL_SECONDS = 0.1
 
 
 def run(
@@ -103,11 +104,7 @@ def run(
     check_format(next(iter(jobs[0].results.values())), encoding)
     with progress(net.name, sum(job.extent.pages for job in jobs)) as advance:
         runner = _Runner(net, lambda read: net.run(read or centred, steps, every_step, seed=seed), encoding, advance)
-        failed = 0
-        for faults in _process_all(runner, jobs) if len(jobs) > 1 else [runner.process(jobs[0])]:
-            failed += bool(faults)
-            for fault in faults:
-                print(one_line(fault), file=sys.stderr)
+        failed = _process_all(runner, jobs) if len(jobs) > 1 else _report(runner.process(jobs[0]))
     if len(jobs) > 1:
         print(f"{len(jobs) - failed:,} of {len(jobs):,} pictures done; the results are in {one_line(out)}")
     elif not failed:
@@ -178,19 +175,48 @@ def _noting(faults: list[str], place: str) -> Iterator[None]:
         faults.append(f"{place}: there is too little memory for it; cut it into parts, or reduce its resolution")
 
 
-def _process_all(runner: _Runner, jobs: Sequence[Job]) -> Iterator[list[str]]:
-    """Each job's faults. Decoding and encoding take longer than most networks, so threads share them, while one
-    thread makes all calls and so keeps one working memory."""
-    from concurrent.futures import ThreadPoolExecutor
+def _report(faults: list[str]) -> bool:
+    for fault in faults:
+        print(one_line(fault), file=sys.stderr)
+    return bool(faults)
+
+
+def _process_all(runner: _Runner, jobs: Sequence[Job]) -> int:
+    """Returns how many failed. Decoding and encoding take longer than most networks, so threads share them.
+    The main thread makes all calls, which keeps one working memory and lets Ctrl-C end a call."""
+    from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+    from queue import SimpleQueue
+    from threading import Event
+
+    requests: SimpleQueue[tuple[dict[str, Any], Future[dict[str, Any]]] | None] = SimpleQueue()  # None: a job is done
+    stopped, failed = Event(), 0
+
+    def ask(arrays: dict[str, Any]) -> dict[str, Any]:
+        answer = Future[dict[str, Any]]()
+        requests.put((arrays, answer))
+        while not wait([answer], _POLL_SECONDS).done:
+            if stopped.is_set():
+                raise CancelledError
+        return answer.result()
+
+    def serve() -> None:
+        if request := requests.get():
+            arrays, answer = request
+            try:
+                answer.set_result(runner.compute(arrays))
+            except (ArgumentError, MemoryError) as error:
+                answer.set_exception(error)
 
     fitting = _MOST_PIXELS_IN_FLIGHT // max(1, *(job.extent.pixels for job in jobs))
-    with (
-        ThreadPoolExecutor(1) as caller,
-        ThreadPoolExecutor(min(runner.net.threads, _MOST_IN_FLIGHT, max(fitting, 1))) as workers,
-    ):
-        shared = replace(runner, compute=lambda arrays: caller.submit(runner.compute, arrays).result())
+    with ThreadPoolExecutor(min(runner.net.threads, _MOST_IN_FLIGHT, max(fitting, 1))) as workers:
         try:
-            yield from workers.map(shared.process, jobs)
+            futures = [workers.submit(replace(runner, compute=ask).process, job) for job in jobs]
+            for future in futures:
+                future.add_done_callback(lambda _: requests.put(None))
+                while not future.done():
+                    serve()
+                failed += _report(future.result())
         finally:
-            caller.shutdown(wait=False, cancel_futures=True)  # ends a document at its next page
+            stopped.set()
             workers.shutdown(cancel_futures=True)
+    return failed

@@ -124,6 +124,19 @@ def test_a_bad_file_is_reported_and_the_rest_of_the_folder_is_done():
         assert_values(f"out/{name}", image / 2)
 
 
+def test_ctrl_c_reaches_a_folders_calls_and_leaves_no_half_document(monkeypatch):
+    def interrupted(*arguments, **options):
+        assert threading.current_thread() is threading.main_thread()  # the only one that gets signals
+        raise KeyboardInterrupt
+
+    Path("in").mkdir()
+    for name in "abc":
+        write_pages(f"in/{name}.tif", (1, 2))
+    monkeypatch.setattr(napc.Net, "run", interrupted)
+    assert call("run", "adder.yaml", "in", "-o", "out", "--format", "tif", "--threads", "2").status == 130
+    assert contents("out") == {}
+
+
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
