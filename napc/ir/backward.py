@@ -165,10 +165,12 @@ class _Backward:
                 if isinstance(tensor.border, str) and error.border != "wrap":
                     reach = np.maximum(reach, window.reach(reader.grid))
         # With a halo, all windows that can go there do, which leaves the fold a small loop of its own.
-        folded = [f for f in flows if reach.any() and f[2].border != "wrap" and all(a.stride for a in f[1].axes)]
-        direct = [
-            when(read, adjoint(window, error)) for read, window, error in flows if (read, window, error) not in folded
-        ]
+        folded, direct = [], []
+        for read, window, error in flows:
+            if reach.any() and error.border != "wrap" and all(axis.stride for axis in window.axes):
+                folded.append((read, window, error))
+            else:
+                direct.append(when(read, adjoint(window, error)))
         if tensor in self.returned and not update.is_start:
             direct.append(self.returned[tensor])
         if not folded:

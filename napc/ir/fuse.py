@@ -18,6 +18,7 @@ _CHEAP = {"add", "sub", "mul", "neg", "abs", "max", "min"}
 _MOST_INLINED = 6  # operations that are quicker to repeat than a value is to store and load
 _MOST_WINDOWS = 8  # in a merged update; each may need accumulators of its own
 _MOST_NODES = 200  # in a merged update, beyond which it runs out of registers
+_FARTHEST = 128  # updates that a merge looks back over, which keeps the pass linear
 
 Allowed = Callable[[Grid], bool]
 
@@ -62,42 +63,55 @@ def _alias(weight_gradients: tuple[WeightGradient, ...]) -> tuple[WeightGradient
     return tuple(replace(first, aliases=tuple(c.window.weights for c in rest)) for first, *rest in alike.values())
 
 
+class _Merged:
+    """An update, with what deciding on a merge asks of it again and again."""
+
+    def __init__(self, update: Update) -> None:
+        self.update = update
+        self.kind = hash((update.grid, update.channels, update.active))  # a quick first test
+        self.sources = {(tensor, read.lag) for tensor, read in update.reads}
+        self.sums = {node for node in update.nodes if isinstance(node, Window) and not node.is_single}
+        self.learns = any(window.weights.learned for window in self.sums)
+
+
 def _merge(updates: tuple[Update, ...], allowed: Allowed) -> tuple[Update, ...]:
-    merged: list[Update] = []
-    for update in updates:
-        needed = {tensor for tensor, read in update.reads if read.lag == 0}
-        for position in reversed(range(len(merged) if allowed(update.grid) else 0)):
+    merged: list[_Merged] = []
+    for later in map(_Merged, updates):
+        needed = {tensor for tensor, lag in later.sources if lag == 0}
+        candidates = range(len(merged))[-_FARTHEST:] if allowed(later.update.grid) else range(0)
+        for position in reversed(candidates):
             earlier = merged[position]
-            if (both := _join(earlier, update)) is not None:
-                merged[position] = both
+            if earlier.kind == later.kind and (both := _join(earlier, later)) is not None:
+                merged[position] = _Merged(both)
                 break
-            if not needed.isdisjoint(earlier.tensors):
-                merged.append(update)
+            if not needed.isdisjoint(earlier.update.tensors):
+                merged.append(later)
                 break
         else:
-            merged.append(update)
-    return tuple(merged)
+            merged.append(later)
+    return tuple(each.update for each in merged)
 
 
-def _join(earlier: Update, later: Update) -> Update | None:
-    if (earlier.grid, earlier.channels, earlier.active) != (later.grid, later.channels, later.active):
-        return None
+def _join(first: _Merged, second: _Merged) -> Update | None:
+    earlier, later = first.update, second.update
     if earlier.order or later.order:
         return None
-    direct = [read for tensor, read in later.reads if tensor in earlier.stores and read.lag == 0]
+    common = not first.sources.isdisjoint(second.sources)
+    # Two sets of accumulators halve the register tile: a loss, unless both are stencils over the same loads.
+    stencils = common and not (first.learns or second.learns)
+    if first.sums and second.sums and not (stencils and len(first.sums | second.sums) <= _MOST_WINDOWS):
+        return None
+    if len(earlier.nodes) + len(earlier.stores) + len(later.stores) > _MOST_NODES:
+        return None
+    direct = [read for tensor, read in later.reads if read.lag == 0 and tensor in earlier.stores]
     if not all(isinstance(read, Window) and read.is_aligned for read in direct):
         return None
-    common = {(t, r.lag) for t, r in earlier.reads} & {(t, r.lag) for t, r in later.reads}
     if not (direct or common or later.is_start or (earlier.returns_state and later.returns_state)):
         return None
-    values: dict[Expr, Expr] = {load(tensor): earlier.stores[tensor] for tensor in earlier.tensors}
-    stores = later.map(partial(substitute, replacements=values)).stores
-    both = replace(earlier, stores={**earlier.stores, **stores})
-    nodes = list(walk(*both.roots))
-    windows = [[n for n in walk(*u.roots) if isinstance(n, Window) and not n.is_single] for u in (earlier, later)]
-    if all(windows):
-        # Two sets of accumulators halve the register tile: a loss, unless both are stencils over the same loads.
-        stencils = all(not w.weights.learned for w in windows[0] + windows[1])
-        if not (stencils and common and len({*windows[0], *windows[1]}) <= _MOST_WINDOWS):
-            return None
-    return both if len(nodes) + len(both.stores) <= _MOST_NODES else None
+    if (earlier.grid, earlier.channels, earlier.active) != (later.grid, later.channels, later.active):
+        return None
+    if direct:
+        values: dict[Expr, Expr] = {load(tensor): earlier.stores[tensor] for tensor in earlier.tensors}
+        later = later.map(partial(substitute, replacements=values))
+    both = replace(earlier, stores={**earlier.stores, **later.stores})
+    return both if len(both.nodes) + len(both.stores) <= _MOST_NODES else None

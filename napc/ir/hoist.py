@@ -31,7 +31,7 @@ class _Hoisting:
 
     def add(self, update: Update) -> None:
         changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.time_invariant}
-        changing.update(node for node in walk(*update.roots) if isinstance(node, Random))
+        changing.update(node for node in update.nodes if isinstance(node, Random))
         if update.is_start or not update.tensors:
             self.updates.append(update)
         elif not changing:
@@ -44,7 +44,7 @@ class _Hoisting:
         self.updates.append(replace(update, active=select(HAS_SEQUENCE_INPUT, update.active, T.equals(1))))
 
     def split(self, update: Update, changing: set[Expr]) -> Update:
-        for node in walk(*update.roots):
+        for node in update.nodes:
             if not changing.isdisjoint(node.operands):
                 changing.add(node)
         shared = shared_nodes(update.roots)

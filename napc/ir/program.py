@@ -175,10 +175,15 @@ class Update:
         return tuple(self.stores.values())
 
     @cached_property
-    def reads(self) -> list[tuple[Tensor, Read]]:
-        return list(reads(*self.roots))
+    def nodes(self) -> list[Expr]:
+        """Each one once, operands before their users."""
+        return list(walk(*self.roots))
 
-    @property
+    @cached_property
+    def reads(self) -> list[tuple[Tensor, Read]]:
+        return [(node.source, node) for node in self.nodes if isinstance(node, Window | Fold) and node.source]
+
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return [place for place in self.stores if isinstance(place, Tensor)]
 
@@ -270,13 +275,13 @@ class Program:
     @cached_property
     def arrays(self) -> list[Array]:
         stored = [place for update in self.updates for place in update.stores]
-        nodes = walk(*(root for update in self.updates for root in update.roots))
+        nodes = (node for update in self.updates for node in update.nodes)
         return list(dict.fromkeys(a for a in (*nodes, *stored) if isinstance(a, Array)))
 
     @cached_property
     def draws(self) -> bool:
         """Whether its kernels need the call's seed."""
-        return any(isinstance(node, Random) for node in walk(*(r for update in self.forward for r in update.roots)))
+        return any(isinstance(node, Random) for update in self.forward for node in update.nodes)
 
     def __str__(self) -> str:
         sections = [

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import replace
 
 from napc.ir.index import FALSE, Int, select
 from napc.ir.program import RETURN_STATE, STEPS, Array, Program, T, Update
 from napc.ir.window import Tensor
+
+Sources = Mapping[Update, list[tuple[Update, int]]]  # the updates that each one reads, with the lags
 
 
 def prune(program: Program, first_output: Int) -> Program:
@@ -20,41 +23,58 @@ def prune(program: Program, first_output: Int) -> Program:
     writer = {tensor: update for update in steps for tensor in update.tensors}
     outputs = [update for update in steps if not update.tensors and not update.returns_state]
 
-    # The fewest and the most steps that a value takes to an output; on a cycle, the most is unbounded.
-    fewest: dict[Update, int] = dict.fromkeys(outputs, 0)
-    most: dict[Update, float] = dict.fromkeys(outputs, 0)
-    longest = len({tensor for update in steps for tensor, read in update.reads if read.lag})
-    changed = True
-    while changed:
-        changed = False
-        for update in (u for u in reversed(steps) if u in fewest):
-            for tensor, read in update.reads:
-                source = writer[tensor]
-                low, high = fewest[update] + read.lag, most[update] + read.lag
-                if high > longest or source is update:
-                    high = math.inf
-                if low < fewest.get(source, math.inf) or high > most[source]:
-                    fewest[source] = min(low, fewest.get(source, low))
-                    most[source] = max(high, most.get(source, high))
-                    changed = True
+    sources = {update: [(writer[tensor], read.lag) for tensor, read in update.reads] for update in steps}
+    fewest = _fewest_steps(outputs, sources)
+    most = _most_steps(outputs, {update: sources[update] for update in fewest})
 
     feed_state, pending = set[Update](), [update for update in steps if update.returns_state]
     while pending:
-        sources = {writer[tensor] for tensor, _ in pending.pop().reads} - feed_state
-        feed_state |= sources
-        pending += sources
+        new = {source for source, _ in sources[pending.pop()]} - feed_state
+        feed_state |= new
+        pending += new
 
     def window_of(update: Update) -> Update:
         if update not in fewest:
             return replace(update, active=(T >= 1) & (T <= STEPS) & RETURN_STATE)
         always = RETURN_STATE if update in feed_state else FALSE
         active = (T >= 1) & (STEPS - select(always, 0, fewest[update]) >= T)
-        if most[update] < math.inf and first_output.value != 1:
-            active &= select(always, 0, first_output) - int(most[update]) <= T
+        if update in most and first_output.value != 1:
+            active &= select(always, 0, first_output) - most[update] <= T
         return replace(update, active=active)
 
-    live = [u if u.is_start or u.returns_state else window_of(u) for u in program.forward]
+    live = [
+        update if update.is_start or update.returns_state else window_of(update)
+        for update in program.forward
+        if update.is_start or update.returns_state or update in fewest or update in feed_state
+    ]
     return drop_unread(replace(program, forward=tuple(live)))
+
+
+def _fewest_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
+    """For each update that reaches an output, the fewest steps that its value takes there."""
+    fewest: dict[Update, int] = {}
+    queue = deque((update, 0) for update in outputs)  # in order of steps, since a lag is 0 or 1
+    while queue:
+        update, steps = queue.popleft()
+        if update not in fewest:
+            fewest[update] = steps
+            queue.extendleft((source, steps) for source, lag in sources[update] if not lag)
+            queue.extend((source, steps + 1) for source, lag in sources[update] if lag)
+    return fewest
+
+
+def _most_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
+    """The most steps that an update's value takes to an output. One that reaches a cycle has no most."""
+    readers_left = Counter(source for reads in sources.values() for source, _ in reads)
+    so_far: Counter[Update] = Counter()
+    done = list(outputs)
+    for update in done:
+        for source, lag in sources[update]:
+            so_far[source] = max(so_far[source], so_far[update] + lag)
+            readers_left[source] -= 1
+            if not readers_left[source]:
+                done.append(source)
+    return {update: so_far[update] for update in done}
 
 
 def drop_unread(program: Program) -> Program:

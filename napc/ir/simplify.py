@@ -8,13 +8,32 @@ import numpy as np
 
 from napc.ir.program import Program
 from napc.ir.window import Window, ones
-from napc.spec.algebra import ZERO, Call, Const, Expr, rewrite
+from napc.spec.algebra import ZERO, Call, Const, Expr, rewrite, walk
 
 
 def simplify(program: Program) -> Program:
     """Afterwards fixed windows have no rim of zeros, a single fixed weight is a factor, windows that differ
     only in sign are the same node, and the book's way of dividing, exp(log a - log b), is a division."""
-    return replace(program, forward=tuple(u.map(lambda e: rewrite(e, _simplify)) for u in program.forward))
+    return replace(program, forward=tuple(update.map(_simplified) for update in program.forward))
+
+
+def _simplified(root: Expr) -> Expr:
+    root = rewrite(root, _simplify)
+    calls = [node for node in walk(root) if isinstance(node, Call)]
+    if not any(node.op == "div" for node in calls):
+        return root
+    # A product with a reciprocal can be off by a last digit, which a jump would turn into a whole step.
+    decisive = (a for node in calls if node.op in ("floor", "if_less", "if_equal") for a in node.args[:2])
+    if any(isinstance(node, Call) and node.op == "div" for node in walk(*decisive)):
+        return root
+    return rewrite(root, _by_reciprocal)
+
+
+def _by_reciprocal(node: Expr) -> Expr:
+    match node:
+        case Call("div", (a, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
+            return a * (1 / divisor)
+    return node
 
 
 def _simplify(node: Expr) -> Expr:
@@ -27,8 +46,6 @@ def _simplify(node: Expr) -> Expr:
             | Call("exp", (Call("sub", (Call("ln", (a,)), Call("ln", (b,)))),))
         ):
             return a / b
-        case Call("div", (a, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
-            return a * (1 / divisor)
     return node
 
 

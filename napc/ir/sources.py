@@ -57,6 +57,8 @@ def dense_windows(
     builder: Builder, name: str, sources: Sequence[Channels], weights: Weights, axes: Axes
 ) -> list[Window]:
     """Zeros for the channels in between waste products, and a gathered copy more, so each is a last resort."""
+    if len(sources) == 1:
+        return [Window(sources[0].tensor, weights, axes, sources[0].lag, sources[0].start, fresh=sources[0].fresh)]
     for over_gaps in (False, True):
         runs = _runs(sources, over_gaps)
         if not _too_many(len(runs), sources):

@@ -33,13 +33,13 @@ def test_a_window_wraps_several_times(backend):
 
 
 def test_transfer_functions_over_their_whole_range(backend):
-    transfers = {name: name for name in TRANSFER_SIGNATURES if name not in ("clip", "gelu", "erf", "sin", "cos")}
+    transfers = {name: name for name in TRANSFER_SIGNATURES} | {"clip": "clip(x, -0.3, 1.1)"}
     transfers |= {"steep": "softplus(x, beta=10)", "cube": "x**3", "rest": "x % 0.75", "larger": "max(x, -x / 2)"}
     features = [copy(f"f_{name}", transfer=text) for name, text in transfers.items()]
     spec = one_layer(*features, outputs={name: f"base.f_{name}" for name in transfers})
     net, exact = napc.compile(spec, backend), napc.compile(spec, "reference")
 
-    sizes = np.float32([0, 1e-20, 1e-4, 0.01, 0.3, 0.49, 0.51, 1.1, 2.9, 17, 80, 200])
+    sizes = np.float32([0, 1e-20, 1e-4, 0.01, 0.3, 0.49, 0.51, 1.1, 2.9, 3.95, 17, 80, 200, 8191, 30001])
     x = {"image": np.stack([sizes, -sizes])}
     outputs, pullback = net.vjp(x)
     for name, expected in exact.run(x).items():
@@ -50,9 +50,18 @@ def test_transfer_functions_over_their_whole_range(backend):
         assert not np.isnan(slope).any()
         if name in ("relu", "sqrt", "log", "abs"):
             assert slope[0, 0] == 0
+        if name == "clip":
+            assert slope[0, 7] == slope[1, 4] == 1
     for name, output in net.run({"image": np.float32([[np.nan, 3e38, -3e38]])}).items():
         assert np.isnan(output[0, 0, 0, 0]), name
         assert not np.isnan(output[0, 0, 0, 1:]).any() or name == "rest", name
+
+
+def test_a_quotient_is_exact_where_the_result_jumps(backend):
+    features = [copy("whole", transfer="x // 41"), copy("reached", transfer="x / 41 >= 1")]
+    net = napc.compile(one_layer(*features, outputs={name: f"base.{name}" for name in ("whole", "reached")}), backend)
+    outputs = net.run({"image": np.float32([[40, 41, 82]])})
+    assert [output.ravel().tolist() for output in outputs.values()] == [[0, 1, 2], [0, 1, 1]]
 
 
 def test_constants_reach_the_kernel_exactly(backend):
