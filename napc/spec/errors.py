@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from napc.spec import limits
+from napc.spec import limits, slips
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -47,6 +47,10 @@ class Place(NamedTuple):
 @dataclass
 class Report:
     errors: dict[tuple[Place, str], None] = field(default_factory=dict)  # an ordered set
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    def warn(self, place: Place, message: str) -> None:
+        self.warnings[f"{place}: warning: {message}"] = None
 
     def add(self, place: Place, message: str) -> None:
         self.errors[place, message] = None
@@ -87,6 +91,8 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     from difflib import get_close_matches  # a valid spec never pays for this import
 
     by_lower_case = {choice.lower(): choice for choice in choices}
+    if meant := slips.synonym(word, by_lower_case):
+        return by_lower_case[meant]
     matches = get_close_matches(word[: limits.NAME].lower(), by_lower_case, n=1, cutoff=0.65)
     return by_lower_case[matches[0]] if matches else None
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from typing import Literal
 
-from napc.spec import limits, stencils
+from napc.spec import limits, slips, stencils
 from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Const, Expr, call
 from napc.spec.errors import closest, need, quoted, suggest
 from napc.spec.yaml_reader import QUOTES
@@ -83,6 +83,8 @@ _TOO_DEEP = f"it is nested deeper than the limit of {limits.EXPRESSION_DEPTH} op
 _ELSEWHERE = {
     "x": "it exists only in a transfer",
     "level": "it exists only inside a layer with `repeat`",
+    **{tie: f"write {tie}(layer.feature.projection) as a projection's `weights`" for tie in ("same", "transpose")},
+    "random": "write `learn` for weights that start at random, or `random: uniform` on a feature",
     "bilinear": "it stands alone, as a projection's `weights`",
     "learn": "write `learn` alone, or {learn: VALUE} for a parameter that starts at VALUE",
     **dict.fromkeys(["mean", *_STENCIL_SIGNATURES], "it exists only in `weights`"),
@@ -116,19 +118,22 @@ def _syntax_tree(text: str, operators: frozenset[str] = _OPERATOR_WORDS) -> ast.
     if len(text) > limits.EXPRESSION:
         raise ExpressionError(f"it is longer than the limit of {limits.EXPRESSION} characters; shorten it")
     if foreign := _FOREIGN_CHARACTER.search(text):
-        fix = "write a power as a ** b" if foreign[0] == "^" else _ALLOWED
+        fix = slips.fix_for_character(foreign[0]) or _ALLOWED
         raise ExpressionError(f"{foreign[0]!a} cannot stand in an expression; {fix}")
     if text.count("(") != text.count(")"):
         raise ExpressionError(f"the parentheses do not match; close them, and note that {QUOTES}")
     source = _NAME.sub(lambda name: name[0] if name[0] in operators else "_" + name[0], text)
     try:
-        return ast.parse(" ".join(source.split()), mode="eval").body
+        tree = ast.parse(" ".join(source.split()), mode="eval").body
     except SyntaxError as error:
         if "too many nested" in error.msg:
             raise ExpressionError(_TOO_DEEP) from None
-        raise ExpressionError(f"this is not an expression; {_ALLOWED}") from None
+        raise ExpressionError(f"this is not an expression; {slips.fix_for_arithmetic(text) or _ALLOWED}") from None
     except (RecursionError, MemoryError):
         raise ExpressionError(_TOO_DEEP) from None
+    if isinstance(tree, ast.Tuple) and (advice := slips.fix_for_arithmetic(text)):
+        raise ExpressionError(f"a comma makes two values; {advice}")
+    return tree
 
 
 @cache
@@ -258,6 +263,7 @@ class _Reader:
         if name in self.functions():
             raise ExpressionError(f'"{name}" is a function; write {self.functions()[name]}')
         known = [*self.names, "pi", *(self.functions() if self.site or "x" in self.names else ())]
+        known += ["bilinear"] if self.site == "weights" else []
         if closest(name, [*known, "learn"]) == "learn":
             known = ["learn"]
         raise ExpressionError(f"unknown name {quoted(name)}; {_ELSEWHERE.get(name) or suggest(name, known)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any, cast
 
@@ -53,6 +53,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float],
         attempts |= {f.name: attempt(read_feature, f, inner, context) for f in layer.features.values()}
     outputs = _outputs(root["outputs"], stack, scope)
     features = {name: need(feature) for name, feature in attempts.items()}
+    _warn_of_unreached(root["outputs"], outputs, features, need(steps))
     return Network(
         name=root.get("name", default_name).value,
         size=need(size),
@@ -66,7 +67,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float],
         train_places=root.get("train", {}).places(),
         layout=root.get("layout", {}).plain(),
         layout_places=root.get("layout", {}).places(),
-        warnings=tuple(_warnings(root["outputs"], outputs, features, need(steps))),
+        warnings=tuple(root.report.warnings),
         precision=root.get("precision", "float32").value,
         text=text,
         constants={name: cast(Const, scope.names[name]).value for name in constants if scope.names.get(name)},
@@ -83,11 +84,13 @@ def _outputs(node: Node, stack: Stack, scope: Scope) -> dict[str, Source]:
     return {name: need(source) for name, source in attempts.items()}
 
 
-def _warnings(node: Node, outputs: Mapping[str, Source], features: Mapping[str, Feature], steps: int) -> Iterator[str]:
+def _warn_of_unreached(node: Node, outputs: Mapping[str, Source], features: Mapping[str, Feature], steps: int) -> None:
     reached = first_steps(features)
     for name, source in outputs.items():
-        start = f'{node[name].place}: warning: no input reaches output "{name}"'
+        cause, place = f'no input reaches output "{name}"', node[name].place
         if source.feature not in reached:
-            yield f"{start}; add a projection that leads from an input to {source.feature}"
+            node.report.warn(place, f"{cause}; add a projection that leads from an input to {source.feature}")
         elif (needed := reached[source.feature]) > steps:
-            yield f"{start} by step {steps}; it takes {needed} steps, so raise `steps` or change `order`"
+            node.report.warn(
+                place, f"{cause} by step {steps}; it takes {needed} steps, so raise `steps` or change `order`"
+            )

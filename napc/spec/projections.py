@@ -19,7 +19,7 @@ from napc.spec.transposes import transpose
 from napc.spec.values import Budget, Written, make_value, read_per_channel, read_value
 from napc.spec.wiring import Link, Tie, Wiring, link_layers, refuse, wire_bilinear, wire_copy, wire_same, wire_written
 
-_TIE = re.compile(r"\s*(transpose|same)\s*\(\s*([^()]*?)\s*\)\s*")
+_TIE = re.compile(r"\s*(transpose|same)\s*\(([^()]*)\)\s*")
 _PATH = re.compile(r"(\w+)\.(\w+)\.(\w+)")
 
 
@@ -96,7 +96,7 @@ def _wire(feature: FeatureDraft, name: str, context: Context) -> Wiring | tuple[
 
 def _named(weights: Node, call: re.Match[str], stack: Stack, home: LayerDraft) -> Tie:
     """The projection that `transpose(...)` or `same(...)` names, seen from the layer `home`."""
-    if (path := _PATH.fullmatch(call[2])) is None:
+    if (path := _PATH.fullmatch(call[2].strip())) is None:
         weights.fail(f"{quoted(call[2])} is not a projection; write {call[1]}(layer.feature.projection)")
     layer_name, feature_name, name = path.groups()
     if (layer := stack.layer_from(weights, layer_name, home)) is None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import fastjsonschema
 
+from napc.spec import slips
 from napc.spec.document import Node, describe
 from napc.spec.errors import closest, quoted, suggest
 from napc.spec.yaml_reader import QUOTES
@@ -68,6 +69,9 @@ def _mismatch(subject: str, error: Any) -> str:
     if error.validator == "maxLength":
         return f"this name is longer than the limit of {error.validator_value} characters; shorten it"
     cause = f"{subject} must be {schema['title']}, not {describe(value)}"
+    key = error.absolute_path[-1] if error.absolute_path else None
+    if fix := slips.fix_for_value(key, value, schema.get("type") == "boolean"):
+        return f"{cause}; {fix}"
     if isinstance(value, str) and (match := closest(value, map(str, schema.get("enum", [])))):
         return f'{cause}; did you mean "{match}"?' if match != value else f"{cause}; remove the quotes"
     if "pattern" in schema:
@@ -93,6 +97,8 @@ def _explain_keys(node: Node, schema: Any) -> None:
         elif entry.data is None and previous and previous.place.line == node.key_place(key).line > 0:
             # The comma in {weights: binomial(2, 8)} ended the value and began a key.
             fix, previous.faulty = QUOTES, True
+        elif own_fix := slips.fix_for_key(key) if "from" in known else None:
+            fix, meant = own_fix, None
         else:
             fix = suggest(key, [meant] if meant else known)
         if not entry.faulty:

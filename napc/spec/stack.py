@@ -13,7 +13,7 @@ from napc.spec.errors import Abandoned, attempt, listing, need, quoted, suggest
 from napc.spec.network import Layer, Source
 from napc.spec.scope import Scope
 
-_SOURCE = re.compile(r"(?:(\w+)\.)?(\w+) *(?:\[([^:\[\]]+)(?::([^:\[\]]+))?\])?")
+_SOURCE = re.compile(r"(?:(\w+)\.)?(\w+) *(?:\[(?!\])([^:\[\]]*)(?::([^:\[\]]*))?\])?")
 
 
 @dataclass(eq=False)
@@ -151,7 +151,12 @@ class Stack:
         match = _SOURCE.fullmatch(node.value.strip())
         if match is None or not (match[1] or home):
             forms = "feature, layer.feature, below.feature or above.feature" if home else "layer.feature"
-            node.fail(f"{quoted(node.value)} is not a source; write {forms}, with an optional [i] or [i:j]")
+            fix = f"write {forms}, with an optional [i] or [i:j]"
+            if home and re.search(r"[<>=*]", node.value):
+                fix = "compute that in a feature of its own, and name the feature"
+            elif home and re.search(r"[\w\]] ?[,+] ?[A-Za-z_]", node.value):
+                fix = "join sources in a list, as in [a, b]"
+            node.fail(f"{quoted(node.value)} is not a source; {fix}")
         layer_name, name, first, last = match.groups()
         if (layer := self.layer_from(node, layer_name, home) if layer_name else home) is None:
             return None
@@ -159,8 +164,8 @@ class Stack:
         count = need(feature.count)
         if first is None:
             return Source(feature.name, 0, count)
-        start = cast(Const, scope.parse(node, first)).value
-        stop = start + 1 if last is None else cast(Const, scope.parse(node, last)).value
+        start = cast(Const, scope.parse(node, first.strip() or "0")).value
+        stop = start + 1 if last is None else cast(Const, scope.parse(node, last.strip() or str(count))).value
         if not (start.is_integer() and stop.is_integer() and 0 <= start < stop <= count):
             cause = f"{quoted(node.value)} is not within the channels of {feature.name}, which has {count}"
             node.fail(f"{cause}; write [i] with 0 <= i < {count}, or [i:j] with 0 <= i < j <= {count}")

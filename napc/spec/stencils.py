@@ -49,13 +49,14 @@ def _sobel(shape: Pair, degrees: float) -> Array:
     across = np.outer([1, 2, 1], [-1, 0, 1]) / 8
     # Rounded, so that a right angle leaves taps of exactly 0.
     cosine, sine = (round(f(math.radians(degrees)), 15) for f in (math.cos, math.sin))
-    return cosine * across + sine * across.T
+    slope: Array = cosine * across + sine * across.T
+    return slope
 
 
 def bilinear(ratio: int) -> Array:
     """[ratio, ratio, 1, 1, 3, 3]: each phase's weights for the coarse cells around it, by their centres' distance."""
     centres = (np.arange(ratio) + 0.5) / ratio - 0.5
-    line = np.maximum(0, 1 - np.abs(centres[:, None] - [-1, 0, 1]))
+    line: Array = np.maximum(0, 1 - np.abs(centres[:, None] - [-1, 0, 1]))
     return line[:, None, None, None, :, None] * line[:, None, None, None, :]
 
 

@@ -62,35 +62,33 @@ def transpose(
     )
 
 
-def _channels(sources: tuple[Source, ...]) -> list[tuple[str, int]]:
-    return [(source.feature, channel) for source in sources for channel in range(source.start, source.stop)]
-
-
 def _forward_targets(node: Node, sources: tuple[Source, ...], owner: FeatureDraft, title: str) -> Indices:
     """For each channel that the transpose reads, the forward one's target channel."""
-    channels = _channels(sources)
-    if all(feature == owner.name for feature, _ in channels):
-        return np.array([channel for _, channel in channels])
-    if len(channels) != need(owner.count):
-        cause = f"the transpose of {title} reads {owner.count} channels, not {len(channels)}"
+    if all(source.feature == owner.name for source in sources):
+        return np.concatenate([np.arange(source.start, source.stop) for source in sources])
+    if (joined := sum(source.stop - source.start for source in sources)) != need(owner.count):
+        cause = f"the transpose of {title} reads {owner.count} channels, not {joined}"
         node.fail(f"{cause}; read {owner.name}, a slice of it, or as many channels of other features")
-    return np.arange(len(channels))
+    return np.arange(joined)
 
 
 def _forward_sources(node: Node, target: FeatureDraft, forward: Wiring, title: str) -> Indices:
     """For each channel of the transpose's feature, the forward one's source channel."""
-    channels, count = _channels(forward.sources), need(target.count)
-    own = [(channel, place) for place, (feature, channel) in enumerate(channels) if feature == target.name]
-    if not own:
-        if len(channels) != count:
-            cause = (
-                f"{title} does not read {target.name}, and its sources' channels number {len(channels)}, not {count}"
-            )
-            node.fail(f"{cause}; change `count`, or put this projection in a feature that the forward one reads")
-        return np.arange(count)
-    if len(places := dict(own)) < len(own):
-        node.fail(f"{title} reads a channel of {target.name} twice, so it has two weights for a link; list it once")
-    return np.array([places.get(channel, -1) for channel in range(count)])
+    count = need(target.count)
+    places, joined = np.full(count, -1), 0
+    for source in forward.sources:
+        if source.feature == target.name:
+            if places[source.start : source.stop].max() >= 0:
+                cause = f"{title} reads a channel of {target.name} twice, so it has two weights for a link"
+                node.fail(f"{cause}; list it once")
+            places[source.start : source.stop] = joined + np.arange(source.stop - source.start)
+        joined += source.stop - source.start
+    if places.max() >= 0:
+        return places
+    if joined != count:
+        cause = f"{title} does not read {target.name}, and its sources' channels number {joined}, not {count}"
+        node.fail(f"{cause}; change `count`, or put this projection in a feature that the forward one reads")
+    return np.arange(count)
 
 
 def _reversed_window(forward: Wiring, axis: int) -> tuple[int, int]:

@@ -129,7 +129,8 @@ def wire_bilinear(node: Node, link: Link, count: int, budget: Budget) -> Wiring:
 
 def wire_same(node: Node, link: Link, feature: FeatureDraft, tie: Tie, other: Wiring, budget: Budget) -> Wiring:
     """The window and the channels are the other projection's. Where the window lies is this one's own."""
-    refuse(node, ("window", "groups", "channelwise", "shared", "sign"), f"the weights are those of {tie.title}")
+    if tie.owner.node["projections"][tie.name] is not node:  # in a repeated layer, these are also that one's keys
+        refuse(node, ("window", "groups", "channelwise", "shared", "sign"), f"the weights are those of {tie.title}")
     if other.uniform:
         node["weights"].fail(f"{tie.title} has one weight for a whole layer; write that number here")
     count, joined = need(tie.owner.count), other.joined

@@ -1,7 +1,7 @@
 """Competition, max pooling and update modes: what they resolve to, and what is refused."""
 
 import pytest
-from small_specs import errors_of, one_projection, projection_of
+from small_specs import errors_of, one_projection
 
 from napc.spec import load_network
 from napc.spec.algebra import X
