@@ -17,14 +17,14 @@ layers:
         range: [-0.2, 1]
         combine: 1 - (light + 0.02) / (paper + 0.02)
         projections:
-          light: {from: image, weights: 1}
-          paper: {from: above.paper, weights: 1}
+          light: image
+          paper: above.paper
       - name: ink # the same, in units of the darkest ink nearby
         range: [-0.2, 1]
         combine: darkness / (0.4 * contrast + 0.03)
         projections:
-          darkness: {from: darkness, weights: 1}
-          contrast: {from: above.contrast, weights: 1}
+          darkness: darkness
+          contrast: above.contrast
       - name: detail
         count: 6
         transfer: relu
@@ -41,11 +41,11 @@ layers:
   - name: strokes
     features:
       - {name: light, projections: {shrink: {from: below.image, weights: mean}}}
-      - {name: blocky_paper, projections: {enlarge: {from: letters.paper, weights: 1}}}
+      - {name: blocky_paper, projections: {enlarge: letters.paper}}
       - {name: paper, projections: {smooth: {from: blocky_paper, weights: binomial(7)}}}
       - name: darkness
         projections: {shrink: {from: below.darkness, weights: mean}}
-      - {name: contrast, projections: {enlarge: {from: letters.contrast, weights: 1}}}
+      - {name: contrast, projections: {enlarge: letters.contrast}}
       - name: state
         count: 12
         transfer: relu

@@ -28,7 +28,7 @@ layers:
         bias: 0.5
         projections:
           image: {from: image, weights: -1}
-          mean: {from: page.mean, weights: 1}
+          mean: page.mean
       - name: foreground
         transfer: &saturating p_sigmoid(x, beta=2)
         projections:
