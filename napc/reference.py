@@ -107,7 +107,7 @@ def _uniform(seed: int, stream: int, step: int, shape: tuple[int, ...]) -> Array
     """Multiples of 2^-24 in [0, 1): a hash of the counters, one after the other, in 32-bit arithmetic."""
     example, channel, row, column = np.indices(shape, np.uint32, sparse=True)
     turn = (seed + SEED_PER_STEP * step) % 2**32 + SEED_PER_EXAMPLE * example
-    key = np.array([stream], np.uint32)
+    key: NDArray[Any] = np.array([stream], np.uint32)
     for counter in (channel, row, turn, column):
         bits = key + (counter + 1) * 0x9E3779B9
         bits = (bits ^ bits >> 16) * 0x21F0AAAD

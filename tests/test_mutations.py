@@ -40,10 +40,13 @@ def assert_agrees_with_the_reference(path):
     for name, entry in nets[0].inputs.items():
         sides = [-(-side // entry["scale"]) if entry["scale"] else 1 for side in network.size]
         inputs[name] = rng.random((1, entry["channels"], *sides), np.float32)
-    found, expected = (net.run(inputs, 2) for net in nets)
+    found, expected = (net.run(inputs, 2, seed=0) for net in nets)
     for name, values in expected.items():
-        if np.abs(values).max() < 1e6:  # else float32 and float64 part ways
-            np.testing.assert_allclose(found[name], values, atol=1e-3 * max(1, np.abs(values).max()))
+        # Cell by cell, so that a NaN hides no other value. Beyond 1e6, float32 and float64 part ways.
+        np.testing.assert_array_equal(np.isnan(found[name])[np.isnan(values)], True)
+        moderate = np.abs(values) < 1e6
+        largest = np.abs(values[moderate]).max(initial=1)
+        np.testing.assert_allclose(found[name][moderate], values[moderate], atol=1e-3 * largest)
 
 
 @pytest.mark.parametrize("original", SPECS, ids=lambda path: path.stem)

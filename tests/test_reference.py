@@ -5,6 +5,7 @@ from cases import NAMES, load_case, relative_error
 from napc import reference
 from napc.spec import load_network
 from napc.spec.algebra import ACROSS_CHANNELS
+from plans import one_layer
 from random_specs import random_case, random_spec
 
 
@@ -91,6 +92,33 @@ def test_random_specs_are_valid_and_treat_examples_apart(seed):
         assert outputs[name].shape == target.shape
         assert np.abs(outputs[name]).max() < 2
         np.testing.assert_allclose(outputs[name][1:], last[name], rtol=1e-12, atol=1e-14)
+
+
+def test_the_extended_random_specs_of_the_backends_cover_the_rest():
+    networks = [load_network(random_spec(seed, extended=True)) for seed in range(8, 17)]
+    features = [f for network in networks for f in network.features.values()]
+    projections = [p for f in features for p in f.projections]
+    assert {f.random for f in features} == {None, "uniform", "normal"}
+    assert {f.where.delayed for f in features if f.where} == {True, False}
+    assert {f.normalize.over for f in features if f.normalize} == {"cells", "channels"}
+    assert {p.direction for p in projections if p.dilation != (1, 1)} == {"forward", "lateral", "backward"}
+    assert any(f.parameters for f in features)
+    assert any(p.groups > 1 for p in projections)
+    assert any(p.direction == "lateral" and p.weights.positions is not None for p in projections)
+    assert all(any(f"{name}(" in str(f.transfer) for f in features) for name in ("erf", "sin", "pow"))
+
+
+def test_random_numbers_are_uniform_and_independent():
+    network = load_network(one_layer({"name": "dice", "random": "uniform"}))
+    dice = network.random_inputs["dice"]
+    draws = np.array([[reference.draw(dice, seed, step, (8, 8, 16, 16)) for step in range(8)] for seed in range(8)])
+    assert draws.min() >= 0
+    assert draws.max() < 1
+    for axis in range(draws.ndim):  # neighbours along each counter fill the unit square evenly
+        first, second = (np.moveaxis(draws, axis, 0)[start::2].ravel() for start in (0, 1))
+        counts = np.histogram2d(first, second, 32, [(0, 1), (0, 1)])[0]
+        chi_square = np.square(counts - counts.mean()).sum() / counts.mean()
+        assert abs(chi_square - 1023) < 4 * np.sqrt(2 * 1023), axis
 
 
 def test_forty_random_specs_cover_the_language():

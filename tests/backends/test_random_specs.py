@@ -11,7 +11,7 @@ from napc.spec import load_network
 from plans import CPU_PLANS, GPU, SIM_PLANS, compile_plan, needs_gpu
 from random_specs import random_case, random_spec
 
-SEEDS = range(*map(int, os.environ.get("NAPC_TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("NAPC_TEST_SEEDS", "0:17").split(":")))
 SEED = 4_000_000_007  # of the random features
 
 
@@ -40,10 +40,14 @@ def check_slopes(function, point, gradients, rng):
 
 
 def check(seed, backend, plan):
-    rng = np.random.default_rng(seed)
     network = load_network(
         random_spec(seed, ordered=seed % 11 in (0, 8) and plan != "examples", extended=8 <= seed != 39)
     )
+    check_network(network, seed, backend, plan)
+
+
+def check_network(network, seed, backend, plan):
+    rng = np.random.default_rng(seed)
     size = None if network.tied or plan == "resident" or seed % 5 < 3 else tuple(rng.integers(1, 40, 2))
     inputs, targets, parameters = random_case(network, seed, (1, 3, 17)[seed % 3], seed % 7 < 3, size)
     size = reference.image_size(network, inputs)
