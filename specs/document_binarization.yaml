@@ -6,7 +6,7 @@ steps: 4
 border: symmetric
 
 constants:
-  sharpness: 100 # makes the page black and white. Train with 1, which gives the probability of paper
+  sharpness: 1000 # makes the page black and white, yet leaves a gradient. Train with 1, the probability of paper
   lean: 0.6 # towards ink, in log odds, as faint strokes are missed more often than stains are kept. Train with 0
 
 layers:
@@ -33,7 +33,7 @@ layers:
           input: {from: ink, window: 5}
           backward: {from: above.state}
       - name: page
-        transfer: sigmoid(sharpness * (x - lean))
+        transfer: (1 - 1 / sharpness) * (x > lean) + sigmoid(x - lean) / sharpness
         bias: {learn: 2}
         projections:
           lateral: {from: detail, window: 3}
