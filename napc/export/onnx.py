@@ -11,24 +11,36 @@ from typing import Any
 from napc_runtime import ArgumentError, BackendError
 
 try:
-    from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+    from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, load
 except ImportError as error:
     raise BackendError(f'an ONNX model needs the package onnx ({error}); install napc with the extra "onnx"') from None
 
-from napc.export.graph import Graph, Leaf, Stage
 from napc.export.onnx_nodes import OPSET, OnnxNodes, Tensor
-from napc.spec.algebra import Expr
-from napc.spec.network import Network, Pair, Source
+from napc.export.onnx_step import Step
+from napc.spec.network import Feature, Network, Pair, Source
 from napc_runtime.arguments import MOST_STEPS, unknown, whole_number
-from napc_runtime.files import write_file
+from napc_runtime.files import check_replaceable, write_file
 from napc_runtime.parameters import Parameters
+
+_COUNTER = "loop/step"
 
 
 def export_onnx(
-    network: Network, parameters: Mapping[str, Any], path: str | PathLike[str], steps: int | None = None, **options: Any
+    network: Network,
+    parameters: Mapping[str, Any],
+    path: str | PathLike[str],
+    steps: int | None = None,
+    *,
+    overwrite: bool = True,
+    **options: Any,
 ) -> None:
-    """Writes `onnx_model(network, parameters, steps, **options)`, whole or not at all."""
+    """Writes `onnx_model(network, parameters, steps, **options)`. Another program's file takes `overwrite`."""
+    check_replaceable(Path(path), written_by_napc, overwrite)
     write_file(Path(path), onnx_model(network, parameters, steps, **options).SerializeToString())
+
+
+def written_by_napc(path: Path) -> bool:
+    return bool(load(path, format="protobuf", load_external_data=False).producer_name == "napc")
 
 
 def onnx_model(
@@ -43,13 +55,15 @@ def onnx_model(
     """The model takes any batch and, unless `size` or the spec fixes it, any image size.
 
     The inputs named in `sequences` are [N, T, C, H, W], and T is then the number of steps. With `every_step` the
-    outputs are so too.
+    outputs are so too. A random feature is drawn by ONNX's operators, unless it is named there and so becomes an input.
     """
+    known = network.inputs | network.random_inputs
     for name in sequences:
-        if name not in network.inputs:
-            raise ArgumentError(f"sequences: {unknown('input', name, network.inputs)}")
+        if name not in known:
+            raise ArgumentError(f"sequences: {unknown('input', name, known)}")
+    inputs = {name: feature for name, feature in known.items() if name in sequences or not feature.random}
     for name in network.outputs:
-        if name in network.inputs:
+        if name in inputs:
             raise ArgumentError(f'"{name}" is both an input and an output, and ONNX has one set of names; rename one')
     if network.tied and size not in (None, network.size):
         raise ArgumentError(f"the network's global layer ties it to {network.size[0]} by {network.size[1]} pixels")
@@ -60,7 +74,7 @@ def onnx_model(
     weights = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()])
     weights.load(parameters)
 
-    graph = _Builder(network, size, sequences, steps, every_step).build(weights)
+    graph = _Builder(network, weights, inputs, size, sequences, steps).build(every_step)
     model: ModelProto = helper.make_model_gen_version(
         graph, opset_imports=[helper.make_opsetid("", OPSET)], producer_name="napc", producer_version=version("napc")
     )
@@ -69,89 +83,111 @@ def onnx_model(
 
 class _Builder:
     def __init__(
-        self, network: Network, size: Pair | None, sequences: Collection[str], steps: int | None, every_step: bool
+        self,
+        network: Network,
+        weights: Parameters,
+        inputs: Mapping[str, Feature],
+        size: Pair | None,
+        sequences: Collection[str],
+        steps: int | None,
     ) -> None:
-        self.network, self.size, self.sequences, self.steps = network, size, sequences, steps
-        self.graph, self.onnx = Graph(network, size, sequences), OnnxNodes()
-        self.kept = list(network.outputs.values()) if every_step else []  # of every step
+        self.network, self.inputs, self.sequences, self.steps = network, inputs, sequences, steps
+        onnx = self.onnx = OnnxNodes()
+        scales = {name: feature.scale for name, feature in network.inputs.items() if feature.scale}
+        finest = min(scales, key=scales.__getitem__) if scales else next(iter(inputs))
+        pixels = (size[0], size[1]) if size else onnx.node("Mul", onnx.node("Shape", finest, start=-2), scales[finest])
+        self.step = Step(network, weights, onnx, onnx.node("Shape", finest, end=1), pixels)
+        self.length: Tensor = [steps] if steps else onnx.node("Shape", min(sequences), start=1, end=2)
+        self.given = {name: name if name == finest and len(inputs) == 1 else self._checked(name) for name in inputs}
 
-    def build(self, weights: Parameters) -> GraphProto:
-        network, graph, onnx = self.network, self.graph, self.onnx
-        first = {name: self._frame(name, 0) for name in network.inputs}
-        onnx.size = None if self.size else self._image_size(first)
-        given: dict[Expr, Tensor] = {Leaf(name, Stage.CALL): x for name, x in first.items()}
-        given |= {Leaf(name, Stage.PARAMETERS): x for name, x in {**weights, **graph.fixed}.items()}
-        constant = onnx.evaluate([*graph.updates.values(), *graph.initial.values()], given)
+    def _checked(self, name: str) -> str:
+        """The input, behind a node that fails unless its shape fits the others'. ONNX would broadcast or crop it."""
+        onnx, feature = self.onnx, self.inputs[name]
+        onnx.scope = f"/{name} must fit the other inputs"
+        parts = [self.step.batch, self.length] if name in self.sequences else [self.step.batch]
+        shape = onnx.node("Concat", *parts, [feature.count], self.step.cells(feature), axis=0)
+        invalid_unless_equal = onnx.node("Where", onnx.node("Equal", onnx.node("Shape", name), shape), shape, -2)
+        checked, onnx.scope = onnx.node("Reshape", name, invalid_unless_equal), ""
+        return checked
 
-        batch = onnx.node("Shape", next(iter(first.values())), end=1) if first else [1]
-        initial = [
-            onnx.node("Expand", constant[start], onnx.node("Concat", batch, [1], self._cells(name), axis=0))
-            for name, start in graph.initial.items()
-        ]
-        steps = self.steps or onnx.node("Gather", onnx.node("Shape", min(self.sequences)), 1)
-        last = {name: f"{name}/last" for name in graph.updates}
-        histories = [f"history/{n}" for n in range(len(self.kept))]
-        body = self._step(constant)
-        onnx.nodes.append(
-            helper.make_node("Loop", [onnx.name(steps), "", *initial], [*last.values(), *histories], body=body)
+    def build(self, every_step: bool) -> GraphProto:
+        network, onnx, step = self.network, self.onnx, self.step
+        features, outputs = network.features, network.outputs
+        clamped = [feature for feature in features.values() if feature.input]
+        unchanging = {
+            f.name: self.given[f.input] for f in clamped if f.input in self.given and f.input not in self.sequences
+        }
+        delayed = [s.feature for f in features.values() for s in f.sources if s.delayed and s.feature not in unchanging]
+        loops = bool(delayed or self.sequences or every_step)
+        carried = list(dict.fromkeys([*delayed, *(source.feature for source in outputs.values())])) if loops else []
+
+        step.before = {name: f"{name}/before" for name in carried}
+        onnx.in_loop = {_COUNTER, *step.before.values()}
+        starts = [self._initial(features[name]) for name in carried]
+        previous = [self._declared(step.before[name], features[name]) for name in carried]
+        step.before |= unchanging
+        step.now = {feature.name: self._frame(feature, _COUNTER if loops else 0) for feature in clamped}
+        for name in network.order:
+            step.update(features[name])
+        onnx.scope = ""
+
+        last = step.now
+        if loops:
+            last = {name: f"{name}/last" for name in carried}
+            histories = {f"{name}/history": source for name, source in outputs.items() if every_step}
+            body = self._body(previous, [Source(name, 0, features[name].count) for name in carried], histories)
+            passes = onnx.name(self.steps or onnx.node("Squeeze", self.length))
+            onnx.outside.append(
+                helper.make_node("Loop", [passes, "", *starts], [*last.values(), *histories], body=body)
+            )
+        for name, source in outputs.items():
+            if every_step:
+                result = onnx.node("Transpose", f"{name}/history", perm=(1, 0, 2, 3, 4))
+            else:
+                result = step.channels(last[source.feature], source)
+            onnx.outside.append(helper.make_node("Identity", [result], [name]))
+        return helper.make_graph(
+            onnx.outside,
+            network.name,
+            [
+                self._declared(name, feature, is_sequence=name in self.sequences)
+                for name, feature in self.inputs.items()
+            ],
+            [self._declared(name, features[s.feature], s.stop - s.start, every_step) for name, s in outputs.items()],
+            onnx.initializers,
         )
 
-        results = [onnx.node("Transpose", history, perm=(1, 0, 2, 3, 4)) for history in histories]
-        results = results or [onnx.channels(last[s.feature], s.start, s.stop) for s in network.outputs.values()]
-        for name, result in zip(network.outputs, results, strict=True):
-            onnx.nodes.append(helper.make_node("Identity", [result], [name]))
-        inputs = [
-            self._declared(name, self._whole(f.name), name in self.sequences) for name, f in network.inputs.items()
-        ]
-        outputs = [self._declared(name, source, bool(self.kept)) for name, source in network.outputs.items()]
-        return helper.make_graph(onnx.nodes, network.name, inputs, outputs, onnx.constants)
-
-    def _step(self, constant: Mapping[Expr, Tensor]) -> GraphProto:
-        """The loop's body: from the carried features to their next activities and to the outputs that are kept."""
-        graph, onnx = self.graph, self.onnx
-        outside, onnx.nodes = onnx.nodes, []
-        before = {name: f"{name}/before" for name in graph.updates}
-        changing = before | {name: self._frame(name, "loop/step") for name in self.sequences}
-        values = onnx.evaluate(
-            graph.updates.values(), {**constant, **{Leaf(n, Stage.STEP): x for n, x in changing.items()}}
+    def _body(self, previous: list[ValueInfoProto], carried: list[Source], kept: Mapping[str, Source]) -> GraphProto:
+        onnx, results = self.onnx, []
+        for source in (*carried, *kept.values()):  # each has to come from a node of its own in the body
+            result = onnx.node("Identity", self.step.channels(self.step.now[source.feature], source), in_loop=True)
+            results.append(self._declared(result, self.network.features[source.feature], source.stop - source.start))
+        going, goes_on = (
+            helper.make_tensor_value_info(name, TensorProto.BOOL, [])
+            for name in ("loop/on", onnx.node("Identity", "loop/on", in_loop=True))
         )
-        after = {name: values[update] for name, update in graph.updates.items()}
+        counter = helper.make_tensor_value_info(_COUNTER, TensorProto.INT64, [])
+        return helper.make_graph(onnx.inside, "step", [counter, going, *previous], [goes_on, *results])
 
-        results = [(after[name], self._whole(name)) for name in after]
-        results += [(onnx.channels(after[s.feature], s.start, s.stop), s) for s in self.kept]
-        own, outputs = {node.output[0] for node in onnx.nodes}, []
-        for n, (result, source) in enumerate(results):
-            if result not in own:  # each output has to come from a node of its own in the body
-                onnx.nodes.append(helper.make_node("Identity", [result], [result := f"loop/result{n}"]))
-            own.discard(result)
-            outputs.append(self._declared(result, source))
-        going = [
-            helper.make_tensor_value_info(x, TensorProto.BOOL, [])
-            for x in ("loop/on", onnx.node("Identity", "loop/on"))
-        ]
-        inputs = [self._declared(x, self._whole(name)) for name, x in before.items()]
-        step = helper.make_tensor_value_info("loop/step", TensorProto.INT64, [])
-        body, onnx.nodes = onnx.nodes, outside
-        return helper.make_graph(body, "step", [step, going[0], *inputs], [going[1], *outputs])
+    def _frame(self, feature: Feature, number: Tensor) -> str:
+        """An input or a random feature at one step."""
+        onnx, name = self.onnx, str(feature.input)
+        if name in self.given:
+            return onnx.node("Gather", self.given[name], number, axis=1) if name in self.sequences else self.given[name]
+        onnx.scope = f"/{name}"
+        kind = "RandomUniformLike" if feature.random == "uniform" else "RandomNormalLike"
+        return onnx.node(kind, onnx.node("ConstantOfShape", self.step.shape(feature)), in_loop=number == _COUNTER)
 
-    def _frame(self, name: str, step: Tensor) -> str:
-        return self.onnx.node("Gather", name, step, axis=1) if name in self.sequences else name
+    def _initial(self, feature: Feature) -> str:
+        start = feature.name if feature.input else feature.initial
+        if isinstance(start, str):
+            return self._frame(self.network.features[start], 0)
+        return self.step.filled(self.step.per_channel(start), feature)
 
-    def _image_size(self, first: Mapping[str, str]) -> str:
-        """The finest input's shape times its scale."""
-        scale, name = min((feature.scale, name) for name, feature in self.network.inputs.items() if feature.scale)
-        return self.onnx.node("Mul", self.onnx.node("Shape", first[name], start=2), scale)
-
-    def _cells(self, feature: str) -> Tensor:
-        scale = self.network.features[feature].scale
-        return self.onnx.cells(scale) if scale and not self.size else self.graph.shapes[feature]
-
-    def _whole(self, feature: str) -> Source:
-        return Source(feature, 0, self.network.features[feature].count)
-
-    def _declared(self, name: str, source: Source, is_sequence: bool = False) -> ValueInfoProto:
-        scale = self.network.features[source.feature].scale
-        named = [side + f"_over_{scale}" * (scale != 1) for side in ("height", "width")]
-        cells = self.graph.shapes.get(source.feature) or named
-        shape = ["batch", *[self.steps or "steps"] * is_sequence, source.stop - source.start, *cells]
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+    def _declared(self, name: str, feature: Feature, count: int = 0, is_sequence: bool = False) -> ValueInfoProto:
+        shape: list[str | int] = ["batch", self.steps or "steps"] if is_sequence else ["batch"]
+        if feature.scale is None or isinstance(self.step.size, tuple):
+            cells = self.step.cells(feature)
+        else:
+            cells = [side if feature.scale == 1 else f"{side}_over_{feature.scale}" for side in ("height", "width")]
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [*shape, count or feature.count, *cells])

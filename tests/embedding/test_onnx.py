@@ -73,13 +73,17 @@ def test_a_shipped_spec_takes_any_batch_and_any_size_that_it_allows(name):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_specs(seed):
-    network, is_sequence = load_network(random_spec(seed)), seed % 3 == 0
+    network = load_network(random_spec(seed, extended=seed % 2 == 1))
+    is_sequence = seed % 3 == 0 or bool(network.random_inputs)
     sizes = [network.size] if network.tied or seed % 4 == 0 else [network.size, (1, 2), (13, 10)]
     parameters = random_case(network, seed, 1)[2]
-    options = {"sequences": list(network.inputs) * is_sequence, "size": network.size if seed % 4 == 0 else None}
-    run = runner(onnx_model(network, parameters, **options))
+    sequences = [*network.inputs, *network.random_inputs] if is_sequence else []
+    run = runner(onnx_model(network, parameters, sequences=sequences, size=network.size if seed % 4 == 0 else None))
     for size in sizes:
         inputs = random_case(network, seed, 2, is_sequence, size)[0]
+        cells = {layer.name: layer.shape(network.size_seen(size)) for layer in network.layers}
+        for name, feature in network.random_inputs.items():
+            inputs[name] = np.random.default_rng(seed).random((2, network.steps, feature.count, *cells[feature.layer]))
         assert_close(run(inputs), last_step(reference.run(network, inputs, parameters, network.steps)))
 
 
@@ -150,6 +154,48 @@ def test_a_constant_activity_has_all_its_axes(feature):
     assert_close(found, {"out": np.full((2, 3, 4, 5), 2)})
 
 
+@pytest.mark.parametrize("transfer", ["x", "channel_max(x)"])
+@pytest.mark.parametrize("place", range(9))
+def test_a_maximum_keeps_a_nan(transfer, place):
+    spec = one_layer(reading(pool="max", window=3, channelwise=True) | {"count": 2, "transfer": transfer})
+    spec["layers"][0]["features"][0]["count"] = 2
+    network, image = load_network(spec), np.arange(18.0).reshape(1, 2, 3, 3)
+    image[0, place % 2].flat[place] = np.nan
+    expected = reference.run(network, {"image": image}, {}, 1)["out"][:, 0]
+    np.testing.assert_array_equal(runner(onnx_model(network, {}))({"image": image})["out"], expected)
+
+
+@pytest.mark.parametrize(("kind", "mean", "variance"), [("uniform", 0.5, 1 / 12), ("normal", 0, 1)])
+def test_a_random_feature_is_drawn_anew_in_each_step_and_call(kind, mean, variance):
+    spec = one_layer({"name": "dice", "random": kind}, {"name": "f", "projections": {"p": "dice"}})
+    run = runner(onnx_model(load_network(spec), {}, 2, every_step=True))
+    draws = np.concatenate([run({"image": np.zeros((1, 1, 200, 200))})["out"] for _ in range(2)]).reshape(4, -1)
+    np.testing.assert_allclose(draws.mean(axis=1), mean, atol=0.05)
+    np.testing.assert_allclose(np.cov(draws) / variance, np.eye(4), atol=0.07)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (1, 1, 4, 6), (2, 1, 6, 4)])
+def test_inputs_that_do_not_fit_each_other_are_an_error(shape):
+    spec = one_layer({"name": "other", "input": True}, {"name": "f", "projections": {"p": "image", "q": "other"}})
+    run = runner(onnx_model(load_network(spec), {}))
+    with pytest.raises(Exception, match="other must fit the other inputs"):
+        run({"image": np.ones((2, 1, 4, 6)), "other": np.ones(shape)})
+
+
+def test_only_napcs_own_model_is_replaced(tmp_path):
+    network, path = load_network(one_layer(reading(weights=1))), tmp_path / "model.onnx"
+    for _ in range(2):
+        export_onnx(network, {}, path, overwrite=False)
+    model = onnx.load(path)
+    model.producer_name = "pytorch"
+    onnx.save(model, path)
+    with pytest.raises(napc.ArgumentError, match="is not a file that napc wrote"):
+        export_onnx(network, {}, path, overwrite=False)
+    assert onnx.load(path).producer_name == "pytorch"
+    export_onnx(network, {}, path, overwrite=True)
+    assert onnx.load(path).producer_name == "napc"
+
+
 def test_outputs_that_share_a_value():
     twin = reading(weights=1) | {"name": "g"}
     outputs = {"a": "base.f", "b": "base.f", "c": "base.g", "d": "base.image"}
@@ -176,10 +222,11 @@ def test_outputs_that_share_a_value():
 )
 def test_refusals_leave_the_old_file(spec, options, message, tmp_path):
     network, path = load_network(spec), tmp_path / "model.onnx"
-    path.write_text("old")
+    export_onnx(load_network(one_layer(reading(weights=1))), {}, path)
+    old = path.read_bytes()
     with pytest.raises(napc.ArgumentError, match=message):
         export_onnx(network, initial_parameters(network), path, **options)
-    assert path.read_text() == "old"
+    assert path.read_bytes() == old
 
 
 def test_the_weights_of_another_network():
