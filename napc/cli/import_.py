@@ -80,4 +80,6 @@ def import_(
     )
     print(options.summarise(imported.network))
     print(f"On random inputs, it differs from ONNX Runtime by at most {imported.difference:.1e}.")
+    if imported.other_sizes:
+        print(imported.other_sizes)
     print(f"Wrote {spec} and {weights}. Other commands take the weights as --weights {weights}.")

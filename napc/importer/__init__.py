@@ -1,6 +1,7 @@
 """Turns an ONNX model into a spec and its weights.
 
 model -> terms       reader.py, with the operators of elementwise.py, movement.py, resize.py and windows.py
+      -> narrowed    masks.py
       -> features    features.py
       -> spec        writer.py, and text.py for its YAML
       -> checked     check.py, against ONNX Runtime
@@ -11,7 +12,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -24,13 +24,14 @@ try:
 except ImportError as error:
     raise BackendError(f'importing needs onnx and onnxruntime ({error}); install napc with the extra "onnx"') from None
 
-from napc.importer.check import RuntimeRefusal, largest_difference
+from napc.importer.check import CannotRun, Mismatch, Original, largest_difference
+from napc.importer.masks import narrow_masks
 from napc.importer.model import USUAL_SIZE, has_open_size, input_shapes, inputs_of, load_model
 from napc.importer.reader import Refusal, read_graph
 from napc.importer.terms import Array
 from napc.importer.text import spec_text
 from napc.importer.values import identifier
-from napc.importer.writer import write_spec
+from napc.importer.writer import SIZE_LOCK, with_one_size, write_spec
 from napc.spec import Network, SpecError, load_network
 from napc.spec.network import Pair
 from napc_runtime.arguments import MOST_STEPS, unknown, whole_number
@@ -50,7 +51,24 @@ class Imported:
     @property
     def text(self) -> str:
         """The spec as YAML."""
-        return spec_text(self.spec)
+        comment = f"# {self.other_sizes}\n" if self.other_sizes else ""
+        return comment + spec_text(self.spec)
+
+    @property
+    def other_sizes(self) -> str | None:
+        """A sentence on the sizes at which it equals the model, unless that is all that it takes."""
+        if self.network.layers[-1].name == SIZE_LOCK:
+            return f"The model computes with its own size, so the layer {SIZE_LOCK} allows no other."
+        finest = min((feature.scale for feature in self.network.inputs.values() if feature.scale), default=0)
+        if self.network.tied or not finest or _cell(self.network) == finest:
+            return None
+        sides = f"the input's sides are multiples of {_cell(self.network) // finest}"
+        return f"At other sizes it equals the model if {sides}. Layers round up, where the model may round down."
+
+
+def _cell(network: Network) -> int:
+    """The smallest side, in pixels, that all layers divide."""
+    return math.lcm(*(layer.scale for layer in network.layers if layer.scale))
 
 
 def import_onnx(
@@ -62,10 +80,12 @@ def import_onnx(
     sizes: Mapping[str, Pair] | None = None,
     name: str = "network",
     check: bool = True,
+    original: Original | None = None,
 ) -> Imported:
     """With `state`, the model is one step, and each of these inputs then reads that output of the step before.
 
     Where the model leaves height and width open, `size` gives the usual ones, and `sizes` those of single inputs.
+    `original` computes what the model was exported from, at any size, to see whether the spec follows it there.
     Raises `Refusal` with every node that the spec language cannot express.
     """
     model, state = load_model(model), state or {}
@@ -78,28 +98,29 @@ def import_onnx(
         steps = whole_number("steps", steps, MOST_STEPS)
         if steps > 1 and not state:
             raise ArgumentError("without a state, each step would compute the same; name one, or leave the steps out")
-    wanted: dict[str | None, Pair] = {None: size or USUAL_SIZE, **(sizes or {})}
-    shapes = input_shapes(model, wanted)
-    written = write_spec(read_graph(model, shapes, state, steps), identifier(name, "network"))
+    shapes = input_shapes(model, size or USUAL_SIZE, sizes or {})
+    written = write_spec(narrow_masks(read_graph(model, shapes, state, steps)), identifier(name, "network"))
     try:
-        network = load_network(written.spec)
+        spec, network = written.spec, load_network(written.spec)
     except SpecError as error:  # a limit of the language
         raise Refusal(list(error.messages)) from None
 
     difference = largest_difference(model, shapes, state, network, written) if check else None
-    if difference is not None and has_open_size(model) and not network.tied:
-        # Larger by a cell of the coarsest layer, in case the model computes with its own size.
-        cell = math.lcm(*(layer.scale for layer in network.layers if layer.scale))
-        scales = {each: network.inputs[written.names[each]].scale for each in inputs}
-        larger: dict[str | None, Pair] = {
-            each: (shapes[each][2] + cell // scale, shapes[each][3] + cell // scale)
-            for each, scale in scales.items()
-            if scale
-        }
-        with suppress(RuntimeRefusal):  # the model has one size after all
-            other = largest_difference(model, input_shapes(model, larger), state, network, written)
-            difference = max(difference, other)
+    if network.random_inputs:
+        original = None  # it would draw other numbers
+    scales = {each: scale for each in inputs if (scale := network.inputs[written.names[each]].scale)}
+    if check and scales and not network.tied and (original or has_open_size(model)):
+        larger = dict(shapes)  # by one cell of the coarsest layer
+        for each, scale in scales.items():
+            larger[each] = (*shapes[each][:2], *(side + _cell(network) // scale for side in shapes[each][2:]))
+        try:
+            largest_difference(model, larger, state, network, written, original)
+        except CannotRun:
+            pass  # it has one size after all
+        except Mismatch:
+            spec = with_one_size(spec, network.inputs[written.names[min(scales)]].name)
+            network = load_network(spec)
     if written.copied:
         listed = ", ".join(written.copied)
         warnings.warn(f"each use of {listed} is a parameter of its own, so training will move them apart", stacklevel=2)
-    return Imported(written.spec, written.weights, network, difference)
+    return Imported(spec, written.weights, network, difference)

@@ -1,9 +1,9 @@
-"""Compares an imported network with ONNX Runtime, on random inputs."""
+"""Compares an imported network with the model, on random inputs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,23 @@ from napc import driver, reference
 from napc.importer.model import Shape, all_nodes, inputs_of
 from napc.importer.terms import Array
 from napc.importer.writer import Written
-from napc.spec import Network
+from napc.spec.network import Network, Pair
 from napc_runtime import ArgumentError
 
-TOLERANCE = 1e-3  # of a value, or of its output's mean magnitude
+Original = Callable[[dict[str, Array]], list[Array]]  # the model's outputs, from its inputs
+
+_TOLERANCE = 1e-3  # of a value, or of its output's mean magnitude
 _STRAYS = 1e-3  # the share of values that may differ by more: rounding can tip a comparison, or meet a pole
-_REFERENCE_PRODUCTS = 3e9  # beyond which building the kernels is quicker than NumPy
+_LOOP_PASSES = 8  # at most, since a recurrence may amplify rounding
+_REFERENCE_PRODUCTS = 1e9  # beyond which NumPy takes longer than building the kernels
 
 
-class RuntimeRefusal(ArgumentError):
-    """ONNX Runtime cannot run the model."""
+class CannotRun(ArgumentError):
+    """The model fails on the inputs."""
+
+
+class Mismatch(ArgumentError):
+    """The network computes something else than the model."""
 
 
 def session_of(model: ModelProto) -> Any:
@@ -35,58 +42,64 @@ def session_of(model: ModelProto) -> Any:
 
 
 def largest_difference(
-    model: ModelProto, shapes: Mapping[str, Shape], state: Mapping[str, str], network: Network, written: Written
+    model: ModelProto,
+    shapes: Mapping[str, Shape],
+    state: Mapping[str, str],
+    network: Network,
+    written: Written,
+    original: Original | None = None,
 ) -> float:
-    """Raises if it is more than rounding explains. With a state, the second step is compared."""
+    """From ONNX Runtime, or from `original`. Raises if rounding does not explain it. With a state, two steps run."""
     names, rng = written.names, np.random.default_rng(0)
-    finest = max((name for name in shapes), key=lambda name: math.prod(shapes[name][2:]))
-    scale = network.inputs[names[finest]].scale
-    size = (shapes[finest][2] * scale, shapes[finest][3] * scale) if scale else network.size
-    layers = {layer.name: layer.shape(size) for layer in network.layers}
-    drawn = {
-        value: (shapes[finest][0], feature.count, *layers[feature.layer])
+    images = {names[name]: (*shape, 1, 1)[:4] for name, shape in shapes.items()}
+    size = reference.image_size(network, {name: np.broadcast_to(0, shape) for name, shape in images.items()})
+    batch, layers = next(iter(shapes.values()))[0], {layer.name: layer.shape(size) for layer in network.layers}
+    noise = {
+        value: rng.random((batch, feature.count, *layers[feature.layer]), np.float32)
         for value, name in names.items()
         if (feature := network.random_inputs.get(name))
     }
-    steps = 2 if state else network.steps
-    booleans = {value.name for value in inputs_of(model) if value.type.tensor_type.elem_type == TensorProto.BOOL}
+    steps = 2 if state else min(network.steps, _LOOP_PASSES)
+    booleans = [value.name for value in inputs_of(model) if value.type.tensor_type.elem_type == TensorProto.BOOL]
     outputs = [value.name for value in model.graph.output]
 
     largest = 0.0
     for draw in (rng.random, rng.standard_normal):
         feed: dict[str, Array] = {name: draw(shape).astype(np.float32) for name, shape in shapes.items()}
         feed |= {name: feed[name] > 0.5 for name in booleans}
-        noise = {name: rng.random(shape, np.float32) for name, shape in drawn.items()}
-        given = {names[name]: x.reshape(*x.shape[:2], *(x.shape[2:] or (1, 1))) for name, x in (feed | noise).items()}
+        given = {names[name]: x.reshape(images[names[name]]).astype(np.float32) for name, x in feed.items()}
+        given |= {names[value]: x for value, x in noise.items()}
         try:
-            session = session_of(_without_chance(model, noise))
+            original = original or _in_onnx_runtime(model, noise, steps)
             for _ in range(steps if state else 1):
-                expected = dict(zip(outputs, session.run(outputs, feed), strict=True))
+                expected = dict(zip(outputs, original(feed), strict=True))
                 feed |= {before: expected[after].reshape(shapes[before]) for before, after in state.items()}
-        except Exception as error:  # its exceptions have no common class
-            raise RuntimeRefusal(f"ONNX Runtime cannot run the model, so napc cannot check it: {error}") from None
-        found = _run(network, written.weights, {name: x.astype(np.float32) for name, x in given.items()}, steps, size)
-        largest = max(largest, *(_difference(name, expected[name], found[names[name]], size) for name in outputs))
+        except Exception as error:  # ONNX Runtime's have no common class
+            raise CannotRun(f"ONNX Runtime cannot run the model, so napc cannot check it: {error}") from None
+        found = _run(network, written.weights, given, steps, size)
+        largest = max(largest, *(_difference(name, expected[name], found[names[name]]) for name in outputs))
     return largest
 
 
-def _without_chance(model: ModelProto, noise: Mapping[str, Array]) -> ModelProto:
-    """The model with these numbers in place of those that it draws."""
-    if not noise:
-        return model
-    fixed = ModelProto()
-    fixed.CopyFrom(model)
-    for node in all_nodes(fixed.graph):
-        if (name := node.output[0]) in noise:
+def _in_onnx_runtime(model: ModelProto, noise: Mapping[str, Array], passes: int) -> Original:
+    """The model with these numbers in place of those that it draws, and so many passes of its Loop."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for node in all_nodes(copy.graph):
+        if node.op_type == "Loop":
+            node.input[0] = f"{node.output[0]}/passes"
+            copy.graph.initializer.append(numpy_helper.from_array(np.array(passes, np.int64), node.input[0]))
+        elif (name := node.output[0]) in noise:
             attributes = {attribute.name: attribute.f for attribute in node.attribute}
             shift = attributes.get("low", attributes.get("mean", 0))
-            spread = attributes.get("high", 1) - shift if "Uniform" in node.op_type else attributes.get("scale", 1)
-            values = noise[name] * np.float32(spread) + np.float32(shift)
+            width = attributes.get("high", 1) - shift if "Uniform" in node.op_type else attributes.get("scale", 1)
+            values = noise[name] * np.float32(width) + np.float32(shift)
             node.CopyFrom(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values)))
-    return fixed
+    session = session_of(copy)
+    return lambda feed: list(session.run(None, feed))
 
 
-def _run(network: Network, weights: Mapping[str, Array], inputs: Mapping[str, Array], steps: int, size: Any) -> Any:
+def _run(network: Network, weights: Mapping[str, Array], inputs: Mapping[str, Array], steps: int, size: Pair) -> Any:
     cells = {name: math.prod(layer.shape(size)) for layer in network.layers for name in layer.features}
     products = sum(cells[f.name] * math.prod(p.weights.shape) for f in network.features.values() for p in f.projections)
     if products * steps * len(next(iter(inputs.values()))) > _REFERENCE_PRODUCTS:
@@ -94,18 +107,17 @@ def _run(network: Network, weights: Mapping[str, Array], inputs: Mapping[str, Ar
     return {name: history[:, -1] for name, history in reference.run(network, inputs, weights, steps).items()}
 
 
-def _difference(name: str, expected: Array, found: Array, size: Any) -> float:
-    place = f'at {size[1]}x{size[0]}, output "{name}"'
+def _difference(name: str, expected: Array, found: Array) -> float:
     if [n for n in expected.shape if n > 1] != [n for n in found.shape if n > 1]:
-        raise ArgumentError(f"{place} is {list(expected.shape)} in ONNX Runtime and {list(found.shape)} in napc")
+        raise Mismatch(f'output "{name}" is {list(expected.shape)} in ONNX Runtime and {list(found.shape)} in napc')
     defined = np.isfinite(expected)  # napc's sqrt and log are finite everywhere
     wanted = expected[defined].astype(np.float64)
     if not wanted.size:
         return 0.0
     errors = np.nan_to_num(np.abs(found.reshape(expected.shape)[defined] - wanted), nan=np.inf)
-    if np.mean(errors > TOLERANCE * np.maximum(np.abs(wanted), np.abs(wanted).mean()) + 1e-6) > _STRAYS:
-        raise ArgumentError(
-            f"{place} differs from ONNX Runtime's by up to {errors.max():.2g}, so napc has not imported the model; "
-            "it may compute with its own size, or amplify rounding"
+    if np.mean(errors > _TOLERANCE * np.maximum(np.abs(wanted), np.abs(wanted).mean()) + 1e-6) > _STRAYS:
+        raise Mismatch(
+            f'output "{name}" differs from ONNX Runtime\'s by up to {errors.max():.2g}, so the model is not imported; '
+            "either it amplifies rounding, or napc has misread it"
         )
     return float(errors.max())

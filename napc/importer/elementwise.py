@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 from onnx import TensorProto
 
-from napc.importer.images import common, image_of, whole_layer
+from napc.importer.images import FILL, Image, common, image_of, whole_layer
 from napc.importer.node import Node, Operator, Value
 from napc.importer.tensors import Tensor, broadcast, per_channel, reshape, settled, whole
-from napc.importer.terms import Constant, Normalized, Term, Unsupported, copy_of, fixed, pointwise
+from napc.importer.terms import Constant, Normalized, Pointwise, Term, Unsupported, copy_of, fixed, pointwise, reachable
 from napc.importer.values import number
+from napc.spec.algebra import Const
+from napc.spec.expressions import ExpressionError, parse
 
 # In a, b and c for the inputs, and {name} for an attribute.
 FORMULAS = {
@@ -57,6 +60,7 @@ CONDITIONS = {
     "Equal": "a == b",
     "Greater": "a > b",
     "GreaterOrEqual": "a >= b",
+    "IsNaN": "a != a",
     "Less": "a < b",
     "LessOrEqual": "a <= b",
     "Not": "not a",
@@ -76,7 +80,8 @@ def apply(formula: str, values: Sequence[Value], label: str, boolean: bool = Fal
         dimensions = broadcast(tensors, len(shape))
     if dimensions is None:
         raise Unsupported(f"it broadcasts {' against '.join(str(list(tensor.shape)) for tensor in tensors)}")
-    images = common([tensor.image for tensor in tensors])
+    padded = _with_new_fill(formula, values)
+    images = [padded] if padded else common([tensor.image for tensor in tensors])
     result = Tensor(images[0], dimensions)
     for axis in np.flatnonzero(np.not_equal(result.shape, shape)):  # a constant is the larger there
         if any(factor.axis == "c" for factor in result.factors()) or not result.is_channel_axis(int(axis)):
@@ -90,6 +95,22 @@ def apply(formula: str, values: Sequence[Value], label: str, boolean: bool = Fal
     return replace(result, image=images[0].showing(term if term.count == count else copy_of(term, count)))
 
 
+def _with_new_fill(formula: str, values: Sequence[Value]) -> Image | None:
+    """A function of an array that is padded with a number is that function, padded with another number."""
+    first, *others = values
+    if not isinstance(first, Tensor) or not first.is_plain or not any(FILL in axis for axis in first.image.axes):
+        return None
+    numbers = [first.image.fill] + [
+        v.array.item() for v in others if isinstance(v, Constant) and not v.learned and v.array.size == 1
+    ]
+    if len(numbers) < len(values) or any(cell.factor != 1 for axis in first.image.axes for cell in axis):
+        return None
+    with suppress(ExpressionError):
+        if isinstance(fill := parse(formula, dict(zip("abc", map(Const, numbers), strict=False))), Const):
+            return replace(first.image, fill=fill.value)
+    return None
+
+
 def _formula(node: Node) -> Tensor:
     attributes = {name: number(node.get(name)) for name in ("alpha", "beta", "gamma") if name in node.schema.attributes}
     formula = FORMULAS[node.kind].format(**attributes).replace("elu(a, 1)", "elu(a)")
@@ -97,7 +118,19 @@ def _formula(node: Node) -> Tensor:
         raise Unsupported("it divides integers, and napc computes in float32")
     if node.kind == "Mul" and (faded := _faded(*node.inputs)):
         return faded
+    if node.kind == "Where" and _restores_nan(*node.inputs):
+        maximum: Tensor = node.inputs[2]
+        return maximum
     return apply(formula, node.inputs, node.label(_WORDS.get(node.kind, node.kind.lower())))
+
+
+def _restores_nan(condition: Value, then: Value, otherwise: Value) -> bool:
+    """Whether a Where only puts back the NaNs that ONNX's maximum drops. napc's keeps them."""
+    if not (isinstance(condition, Tensor) and isinstance(then, Constant) and isinstance(otherwise, Tensor)):
+        return False
+    return bool(np.isnan(then.array).all()) and any(
+        isinstance(term, Pointwise) and term.formula == "a != a" for term in reachable([condition.image.term])
+    )
 
 
 def _faded(x: Value, factors: Value) -> Tensor | None:

@@ -132,7 +132,7 @@ def locate(image: Image, read: Pair) -> tuple[Pair, Border]:
             if rows is not None and columns is not None:
                 return (rows, columns), border
     shown = [1 + max(cell.position for cell in axis) for axis in image.axes]
-    if tuple(shown) != image.layer:
+    if tuple(shown) != image.layer and min(shown) > 0:
         raise Unsupported(wrong_size((shown[0], shown[1]), image.layer))
     raise Unsupported("its rows and columns are rearranged or padded in a way that no one border describes")
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, inliner, numpy_helper
 
 from napc.importer.terms import Array, Constant
@@ -18,7 +18,8 @@ from napc_runtime import ArgumentError
 
 Shape = tuple[int, ...]
 USUAL_SIZE = (64, 64)  # where the model leaves it open
-_OLDEST_OPSET = 9
+_VALUES = 2**27  # of an input, which the check has to draw
+_OLDEST_OPSET = 7  # the first that broadcasts as NumPy does
 
 
 def load_model(source: ModelProto | str | PathLike[str]) -> ModelProto:
@@ -28,10 +29,10 @@ def load_model(source: ModelProto | str | PathLike[str]) -> ModelProto:
         onnx.checker.check_model(model)
     except OSError as error:
         raise ArgumentError(f"cannot read {error.filename or place}: {error.strerror or error}") from None
-    except DecodeError:
-        raise ArgumentError(f"{place} is no ONNX model; write one with torch.onnx.export") from None
     except (onnx.checker.ValidationError, ValueError) as error:
         raise ArgumentError(f"{place} is no valid ONNX model: {str(error).splitlines()[0]}") from None
+    except Exception:  # protobuf's parser
+        raise ArgumentError(f"{place} is no ONNX model; write one with torch.onnx.export") from None
     if 0 < opset_of(model) < _OLDEST_OPSET:
         raise ArgumentError(f"{place} has opset {opset_of(model)}; export it with opset {_OLDEST_OPSET} or newer")
     return inliner.inline_local_functions(model) if model.functions else model
@@ -46,8 +47,8 @@ def inputs_of(model: ModelProto) -> list[ValueInfoProto]:
     return [value for value in model.graph.input if value.name not in initializers]
 
 
-def input_shapes(model: ModelProto, sizes: Mapping[str | None, Pair]) -> dict[str, Shape]:
-    """`sizes` fills in open heights and widths: for the input of each name, and under None for the others."""
+def input_shapes(model: ModelProto, size: Pair, sizes: Mapping[str, Pair]) -> dict[str, Shape]:
+    """`sizes` fills in the open heights and widths of some inputs, and `size` those of the others."""
     shapes = {}
     for value in inputs_of(model):
         kind, name = value.type.tensor_type, value.name
@@ -60,13 +61,17 @@ def input_shapes(model: ModelProto, sizes: Mapping[str | None, Pair]) -> dict[st
             wanted = "[batch, channels, rows, columns] or [batch, channels], with a fixed number of channels"
             raise ArgumentError(f'input "{name}" has the shape {written}; napc takes {wanted}')
         shape = [max(dimensions[0].dim_value, 0), dimensions[1].dim_value]
-        for dimension, length in zip(dimensions[2:], sizes.get(name) or sizes.get(None) or USUAL_SIZE, strict=False):
+        for dimension, length in zip(dimensions[2:], sizes.get(name, size), strict=False):
             coarser = None if name in sizes else re.search(r"(?:_over_|//)([1-9]\d*)\)?$", dimension.dim_param)
             shape.append(
                 dimension.dim_value if dimension.dim_value > 0 else -(-length // int(coarser[1] if coarser else 1))
             )
-        if max(shape[2:], default=0) > limits.SIZE or shape[1] > limits.COUNT:
-            bounds = f"{limits.COUNT:,} channels and {limits.SIZE:,} cells a side"
+        if (
+            max(shape[2:], default=0) > limits.SIZE
+            or shape[1] > limits.COUNT
+            or math.prod(filter(None, shape)) > _VALUES
+        ):
+            bounds = f"{limits.COUNT:,} channels, {limits.SIZE:,} cells a side and {_VALUES:,} values"
             raise ArgumentError(f'input "{name}" has the shape {shape}, beyond the limits of {bounds}')
         shapes[name] = shape
     if not shapes:

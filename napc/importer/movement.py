@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from napc.importer.elementwise import apply
-from napc.importer.images import FILL, common, ones_like, pad, project, scale_of, spread
+from napc.importer.images import FILL, Image, common, ones_like, pad, project, scale_of, spread
 from napc.importer.node import Node, Operator, Value
 from napc.importer.tensors import Factor, Tensor, plain, reshape, settled, transpose
 from napc.importer.terms import Constant, Unsupported, copy_of, fixed, join, parts_of, select
@@ -42,14 +42,14 @@ def _space_to_depth(node: Node) -> Tensor:
 def _take(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
     if list(indices) == list(range(x.shape[axis])):
         return x
-    if not x.is_channel_axis(axis):
+    if not x.is_channel_axis(axis) and not (x.ends_in_cells and axis % 4 > 1):
         x = settled(x)
     if x.is_channel_axis(axis):
         return x.with_channels(axis, x.image.showing(select(x.image.term, indices)))
     if axis % 4 == 0:
         raise Unsupported("it picks among the examples of the batch")
     cells = x.image.axes[axis % 4 - 2]
-    return plain(x.image.with_axis(axis % 4 - 2, [cells[n] for n in indices]), x.batch)
+    return x.with_cells(x.image.with_axis(axis % 4 - 2, [cells[n] for n in indices]))
 
 
 def _slice(node: Node) -> Tensor:
@@ -94,30 +94,36 @@ def _sequence_at(node: Node) -> Value:
 
 def _concat(node: Node) -> Tensor:
     axis = node.get("axis") % len(node.shape)
-    first = next(value for value in node.inputs if isinstance(value, Tensor))
-    tensors = [v if isinstance(v, Tensor) else _filled(first, v, axis) for v in node.inputs if not _is_empty(v)]
-    others = {x.dimensions[:axis] + x.dimensions[axis + 1 :] for x in tensors}
-    stacks = len(others) == 1 and not first.is_plain and all(x.shape[axis] == 1 for x in tensors)
-    if not stacks and (len(others) > 1 or not all(x.is_channel_axis(axis) for x in tensors)):
-        tensors = [settled(x) for x in tensors]
-    first = tensors[0]
-    if stacks or first.is_channel_axis(axis):
-        images = common([x.image for x in tensors], keep_padding=True)
-        joined = images[0].showing(join([image.term for image in images]))
-        if not stacks or len(tensors) == 1:
-            return first.with_channels(axis, joined) if not stacks else first
-        stack = (Factor("c", len(tensors), first.image.term.count),)
-        return Tensor(joined, (*first.dimensions[:axis], stack, *first.dimensions[axis + 1 :]))
+    like = next(value for value in node.inputs if isinstance(value, Tensor))
+    tensors = [value if isinstance(value, Tensor) else _filled(like, value, axis) for value in node.inputs]
+    if len(tensors) == 1:
+        return like
+    if len({x.dimensions[:axis] + x.dimensions[axis + 1 :] for x in tensors}) == 1:  # laid out alike
+        if all(x.is_channel_axis(axis) for x in tensors):
+            return like.with_channels(axis, _joined(tensors))
+        if axis > 1 and all(x.ends_in_cells for x in tensors):
+            return _side_by_side(tensors, axis - 2)
+        if not like.is_plain and all(x.shape[axis] == 1 for x in tensors):  # torch.stack
+            stack = (Factor("c", len(tensors), like.image.term.count),)
+            return Tensor(_joined(tensors), (*like.dimensions[:axis], stack, *like.dimensions[axis + 1 :]))
     if axis == 0:
         raise Unsupported("it joins along the batch")
-    if len({(parts_of(x.image.term), x.image.axes[3 - axis], x.image.fill) for x in tensors}) > 1:
+    tensors = [settled(x) for x in tensors]
+    return plain(_joined(tensors), like.batch) if axis == 1 else _side_by_side(tensors, axis - 2)
+
+
+def _joined(tensors: Sequence[Tensor]) -> Image:
+    images = common([x.image for x in tensors], keep_padding=True)
+    return images[0].showing(join([image.term for image in images]))
+
+
+def _side_by_side(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Pieces of one array, as circular padding and rolling join them."""
+    if len({(parts_of(x.image.term), x.image.axes[1 - axis], x.image.fill) for x in tensors}) > 1:
         raise Unsupported("it puts different arrays side by side; napc joins only channels")
-    cells = [cell for x in tensors for cell in x.image.axes[axis - 2]]
-    return plain(first.image.with_axis(axis - 2, cells), first.batch)
-
-
-def _is_empty(value: Value) -> bool:
-    return isinstance(value, Constant) and not value.array.size
+    return tensors[0].with_cells(
+        tensors[0].image.with_axis(axis, [cell for x in tensors for cell in x.image.axes[axis]])
+    )
 
 
 def _filled(like: Tensor, constant: Constant, axis: int) -> Tensor:
@@ -129,7 +135,9 @@ def _filled(like: Tensor, constant: Constant, axis: int) -> Tensor:
 
 
 def _pad(node: Node) -> Tensor:
-    x, pads = settled(node.x), node.get("pads")
+    x, pads = node.x, node.get("pads")
+    if len(x.shape) != 4:
+        raise Unsupported(f"it pads an array of {list(x.shape)}, which is no image")
     margins = [(0, 0)] * 4
     for n, axis in enumerate(node.get("axes", range(4))):
         margins[axis] = pads[n], pads[n + len(pads) // 2]
@@ -137,11 +145,12 @@ def _pad(node: Node) -> Tensor:
     mode = node.get("mode")
     if any(margins[0]) or (any(margins[1]) and (mode != "constant" or min(margins[1]) < 0)):
         raise Unsupported("it pads the batch, or the channels with anything but a number")
+    if any(margins[1]) or not x.ends_in_cells:
+        x = settled(x)
     if any(margins[1]):
         before, after = ([_filled(x, fixed(np.full((n, 1, 1), value)), 1)] if n else [] for n in margins[1])
-        images = common([part.image for part in (*before, x, *after)])
-        x = plain(images[0].showing(join([image.term for image in images])), x.batch)
-    return node.result(pad(x.image, (margins[2], margins[3]), value if mode == "constant" else mode))
+        x = plain(_joined([*before, x, *after]), x.batch)
+    return x.with_cells(pad(x.image, (margins[2], margins[3]), value if mode == "constant" else mode))
 
 
 def _expand(node: Node) -> Tensor:
@@ -158,9 +167,9 @@ def _expand(node: Node) -> Tensor:
             image = image.showing(copy_of(image.term, shape[1]))
         if (result := node.result(image)).shape == shape:
             return result
-    elif node.kind == "Expand" and len(shape) == len(x.shape):  # as repeat_interleave does
+    elif len(shape) == len(x.shape):  # as repeat_interleave does
         grown = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
-        if len(grown) == 1:
+        if len(grown) == 1 and x.shape[grown[0]] == 1:
             count, copies = x.image.term.count, shape[grown[0]]
             dimensions = list(x.dimensions)
             dimensions[grown[0]] = (Factor("c", copies, count),)

@@ -10,7 +10,7 @@ from typing import Any
 from onnx import NodeProto, defs, helper
 
 from napc.importer.images import Image
-from napc.importer.tensors import Shape, Tensor, as_image, plain
+from napc.importer.tensors import Shape, Tensor, plain
 from napc.importer.terms import Constant, Unsupported
 
 Value = Tensor | Constant
@@ -42,7 +42,7 @@ class Node:
 
     @property
     def image(self) -> Image:
-        return as_image(self.x)
+        return self.x.as_image
 
     def result(self, image: Image) -> Tensor:
         return plain(image, self.x.batch)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from napc.importer import Imported, import_onnx
 from napc_runtime import ArgumentError
@@ -33,39 +35,52 @@ def import_module(
         arguments, keywords = (), dict(example_inputs)
     else:
         arguments, keywords = (example_inputs,) if torch.is_tensor(example_inputs) else tuple(example_inputs), {}
-    modes = {each: each.training for each in module.modules()}
-    module.eval()
-    try:
-        model, output_names = _exported(module, arguments, keywords, outputs)
-    finally:
-        for each, training in modes.items():
-            each.training = training
-
-    pairs = {}
-    for before, after in (state or {}).items():
-        if isinstance(after, int) and not -len(output_names) <= after < len(output_names):
-            raise ArgumentError(f'state "{before}": the module has no output {after}, only {len(output_names)}')
-        pairs[before] = output_names[after] if isinstance(after, int) else after
-    return import_onnx(model, state=pairs, steps=steps, name=name or type(module).__name__)
-
-
-def _exported(
-    module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], outputs: Sequence[str] | None
-) -> tuple[Any, list[str]]:
     try:
         bound = inspect.signature(module.forward).bind(*arguments, **keywords)
     except TypeError as error:
         raise ArgumentError(f"the example inputs do not fit the module's forward: {error}") from None
-    input_names = [name for key, value in bound.arguments.items() for name in _names(key, value)]
-    with torch.no_grad(), torch.random.fork_rng():
-        result = module(*bound.args, **bound.kwargs)
-    found = _names("" if isinstance(result, Mapping) else "output", result)
-    output_names = list(found if outputs is None else outputs)
-    if len(set(output_names)) != len(found):
-        raise ArgumentError(f"the module has {len(found)} outputs, and each needs a name; got {output_names}")
-    if both := set(input_names) & set(output_names):
-        raise ArgumentError(f'"{min(both)}" names an input and an output; pass `outputs` with other names')
+    inputs = {name: x for key, value in bound.arguments.items() for name, x in _tensors(key, value)}
 
+    def call(feed: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        given = (torch.as_tensor(feed[name], device=example.device) for name, example in inputs.items())
+        positional, named = tree_map_only(torch.Tensor, lambda _: next(given), (bound.args, bound.kwargs))
+        with torch.no_grad(), torch.random.fork_rng():
+            result = module(*positional, **named)
+        return _tensors("" if isinstance(result, Mapping) else "output", result)
+
+    with _evaluating(module):
+        found = [name for name, _ in call({name: x.clone() for name, x in inputs.items()})]
+        names = list(found if outputs is None else outputs)
+        if len(set(names)) != len(found):
+            raise ArgumentError(f"the module has {len(found)} outputs, and each needs a name; got {names}")
+        if both := inputs.keys() & names:
+            raise ArgumentError(f'"{min(both)}" names an input and an output; pass `outputs` with other names')
+        pairs = {}
+        for before, after in (state or {}).items():
+            if isinstance(after, int) and not -len(names) <= after < len(names):
+                raise ArgumentError(f'state "{before}": the module has no output {after}, only {len(names)}')
+            pairs[before] = names[after] if isinstance(after, int) else after
+        return import_onnx(
+            _exported(module, bound, list(inputs), names),
+            state=pairs,
+            steps=steps,
+            name=name or type(module).__name__,
+            original=lambda feed: [x.numpy(force=True) for _, x in call(feed)],
+        )
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for each, training in modes.items():
+            each.training = training
+
+
+def _exported(module: Any, bound: inspect.BoundArguments, inputs: list[str], outputs: list[str]) -> Any:
     log = logging.getLogger("torch.onnx")  # it lists the optional packages that are missing
     level = log.level
     log.setLevel(logging.ERROR)
@@ -73,27 +88,19 @@ def _exported(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             # Its optimiser would rename parameters, and merge those that are equal.
-            program = torch.onnx.export(
-                module,
-                bound.args,
-                kwargs=bound.kwargs,
-                input_names=input_names,
-                output_names=output_names,
-                optimize=False,
-                verbose=False,
-            )
+            options = {"input_names": inputs, "output_names": outputs, "optimize": False, "verbose": False}
+            return torch.onnx.export(module, bound.args, kwargs=bound.kwargs, **options).model_proto
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ArgumentError(f"PyTorch cannot export the module to ONNX: {cause}") from error
     finally:
         log.setLevel(level)
-    return program.model_proto, output_names
 
 
-def _names(stem: str, value: Any) -> list[str]:
-    """One for each tensor in the value, in the exporter's order."""
+def _tensors(stem: str, value: Any) -> list[tuple[str, Any]]:
+    """Each tensor in the value with a name for it, in the exporter's order."""
     if isinstance(value, Mapping):
-        return [name for key, item in value.items() for name in _names(str(key), item)]
+        return [pair for key, item in value.items() for pair in _tensors(str(key), item)]
     if isinstance(value, tuple | list):
-        return [name for n, item in enumerate(value) for name in _names(f"{stem}{n}", item)]
-    return [stem] if torch.is_tensor(value) else []
+        return [pair for n, item in enumerate(value) for pair in _tensors(f"{stem}{n}", item)]
+    return [(stem, value)] if torch.is_tensor(value) else []

@@ -13,10 +13,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, defs
 from onnx.reference import ReferenceEvaluator
 
 from napc.importer import elementwise, movement, resize, windows
-from napc.importer.images import image_of, layer_shape, scale_of, whole_layer
-from napc.importer.model import Shape, initializers_of, inputs_of, live_nodes, opset_of
+from napc.importer.images import image_of, scale_of, spread, whole_layer
+from napc.importer.model import Shape, initializers_of, inputs_of, live_nodes, opset_of, subgraphs
 from napc.importer.node import Node
-from napc.importer.tensors import Tensor, as_image, per_channel, plain, reshape
+from napc.importer.tensors import Tensor, per_channel, plain, reshape
 from napc.importer.terms import Constant, Given, Graph, State, Term, Unsupported, fixed
 from napc_runtime import ArgumentError
 
@@ -81,7 +81,7 @@ def _stored(value: Any) -> Term:
         raise Unsupported("it is no array that depends on an input")
     layer = plain(value.image, value.batch)
     is_squeezed = [d for d in value.dimensions if d] == [d for d in layer.dimensions if d]
-    return whole_layer(value.image if is_squeezed and len(value.shape) != 4 else as_image(value))
+    return whole_layer(value.image if is_squeezed and len(value.shape) != 4 else value.as_image)
 
 
 class _Reader:
@@ -124,7 +124,7 @@ class _Reader:
     def _define(self, name: str, value: Any) -> None:
         self.values[name] = value
         if isinstance(value, Constant):
-            element = helper.np_dtype_to_tensor_dtype(value.array.dtype)
+            element: int = helper.np_dtype_to_tensor_dtype(value.array.dtype)
             self.types[name] = helper.make_tensor_type_proto(element, value.array.shape)
         elif isinstance(value, Tensor):
             element = self.types.get(name, TypeProto()).tensor_type.elem_type or TensorProto.FLOAT
@@ -148,11 +148,9 @@ class _Reader:
         kind, inputs = proto.op_type, [self.values[name] for name in proto.input]
         if proto.domain not in ("", "ai.onnx"):
             raise Unsupported(f'it is a custom operator, of "{proto.domain}"')
-        if any(value is _UNKNOWN for value in inputs):
-            if kind in OPERATORS or kind in (*_OWN, "ConstantOfShape", "Range"):
-                return [_UNKNOWN] * len(proto.output)
-            raise Unsupported("napc has no such operator")
         schema = defs.get_schema(kind, self.opset)
+        if any(value is _UNKNOWN for value in inputs):
+            return self._behind_refusal(proto, schema)
         if kind in ("If", "Loop"):
             node = Node(proto, schema, inputs, [])
             return self._if(node) if kind == "If" else self._loop(node)
@@ -165,11 +163,22 @@ class _Reader:
         if kind not in OPERATORS:
             raise Unsupported("napc has no such operator")
         if any(shape is not None and 0 in shape for shape in node.inferred):
-            return [Constant(np.zeros(node.shape, np.float32))]
+            raise Unsupported("its result is empty")
         result = OPERATORS[kind](node)
         if isinstance(result, Tensor) and node.inferred[0] not in (None, result.shape):
             raise Unsupported(f"its result is {list(node.shape)}, and napc's would be {list(result.shape)}")
         return result if isinstance(result, list) and kind == "Split" else [result]
+
+    def _behind_refusal(self, proto: NodeProto, schema: defs.OpSchema) -> list[Any]:
+        """Only its operator can be judged, and not even that if it may be computing a shape."""
+        if all(self._shape(name) is not None for name in proto.input if name) and not subgraphs(proto):
+            self._infer(proto, schema)
+            if proto.op_type == "Shape":
+                node = Node(proto, schema, [], [])
+                return [Constant(np.array(self._shape(proto.input[0]), np.int64)[node.get("start") : node.get("end")])]
+            if proto.op_type not in OPERATORS and proto.op_type not in _OWN:
+                raise Unsupported("napc has no such operator")
+        return [self._stand_in(name) for name in proto.output]
 
     def _infer(self, proto: NodeProto, schema: defs.OpSchema) -> None:
         names = [name for name in proto.input if name]
@@ -228,8 +237,8 @@ class _Reader:
         drawn = self.given(node.label("dice" if kind == "uniform" else "noise"), kind, node.shape)
         self.random[node.proto.output[0]] = _given_of(drawn)
         shift = node.get("low" if kind == "uniform" else "mean")
-        spread = node.get("high") - shift if kind == "uniform" else node.get("scale")
-        scaled = elementwise.apply("a * b", [drawn, fixed(spread)], "noise")
+        width = node.get("high") - shift if kind == "uniform" else node.get("scale")
+        scaled = elementwise.apply("a * b", [drawn, fixed(width)], "noise")
         return elementwise.apply("a + b", [scaled, fixed(shift)], "noise")
 
     def _if(self, node: Node) -> list[Any]:
@@ -257,8 +266,10 @@ class _Reader:
             raise Unsupported("it may stop early")
         for name, start, result in zip(carried, starts, results, strict=True):
             before, new = self.values[name], _stored(result)
-            if (new.count, layer_shape(self.size, new.scale)) != (before.image.term.count, before.image.extent):
-                raise Unsupported(f'its value "{name}" changes shape')
+            if before.image.extent == result.image.extent == (1, 1):
+                new = spread(image_of(new, self.size), None, (1, 1)).term
+            if (new.count, new.scale) != (before.image.term.count, before.image.term.scale):
+                raise Unsupported(f'its value "{name}" changes its shape or its scale')
             initial = per_channel(start, before.dimensions) if isinstance(start, Constant) else _stored(start)
             if not isinstance(initial, Constant | Given) or (isinstance(initial, Given) and initial.kind != "input"):
                 raise Unsupported(f'its value "{name}" starts from neither a constant nor an input')

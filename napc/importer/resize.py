@@ -12,6 +12,7 @@ from napc.importer.images import aligned, image_of, pad, project, scale_of, spre
 from napc.importer.node import Node, Operator
 from napc.importer.tensors import Tensor
 from napc.importer.terms import Array, Projection, Unsupported, fixed
+from napc.spec.stencils import bilinear
 
 _CELLS = 12  # of the coarser side in the trial; no mode reaches half as far
 _OPSET = 19
@@ -46,18 +47,13 @@ def _resize(node: Node) -> Tensor:
     if (length, offset) == (1, 0):
         source = aligned(image).term
         term = source if ratio == 1 else Projection(count, scale, label, source, boolean=source.boolean)
-    elif taps.shape == (ratio, 3) and np.allclose(taps, _bilinear(ratio.numerator), atol=1e-6):
+    elif (length, offset) == (3, -1) and np.allclose(weights, bilinear(ratio.numerator), atol=1e-6):
         term = Projection(count, scale, label, whole_layer(image), "bilinear")
     else:
         window, start = (length, length), (offset, offset)
         source = whole_layer(image)
         term = Projection(count, scale, label, source, fixed(weights), None, window, start, groups=count, border="edge")
     return node.result(image_of(term, image.size, extent))
-
-
-def _bilinear(ratio: int) -> Array:
-    centres = (np.arange(ratio) + 0.5) / ratio - 0.5
-    return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(-1, 2)))
 
 
 def _taps(node: Node, ratio: Fraction) -> tuple[Array, int]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class Factor(NamedTuple):
 Dimension = tuple[Factor, ...]  # the slowest first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     image: Image
     dimensions: tuple[Dimension, ...]
@@ -49,6 +50,16 @@ class Tensor:
         """Whether it is [N, C, H, W]."""
         return self.dimensions == plain(self.image, self.batch).dimensions
 
+    @property
+    def ends_in_cells(self) -> bool:
+        """Whether it has four dimensions, of which the last two are the rows and the columns."""
+        return self.dimensions[2:] == plain(self.image, self.batch).dimensions[2:]
+
+    @cached_property
+    def as_image(self) -> Image:
+        """Read as [N, C, H, W], with whatever reordering of channels or pixel shuffle that takes."""
+        return self.image if self.is_plain else _rearranged(self)
+
     def factors(self, axes: Iterable[int] | None = None) -> list[Factor]:
         chosen = self.dimensions if axes is None else [self.dimensions[axis] for axis in axes]
         return [factor for dimension in chosen for factor in dimension]
@@ -57,6 +68,10 @@ class Tensor:
         if self.is_plain:
             return axis % 4 == 1
         return self.dimensions[axis] == whole("c", self.image.term.count)
+
+    def with_cells(self, image: Image) -> Tensor:
+        """Laid out alike, for an image with other rows and columns."""
+        return Tensor(image, self.dimensions[:2] + plain(image, self.batch).dimensions[2:])
 
     def with_channels(self, axis: int, image: Image) -> Tensor:
         """Laid out alike, for an image with another count."""
@@ -114,10 +129,7 @@ def positions(factors: Sequence[Factor], axis: str) -> Array:
     return result.ravel()
 
 
-def as_image(tensor: Tensor) -> Image:
-    """The tensor read as [N, C, H, W], with whatever reordering of channels or pixel shuffle that takes."""
-    if tensor.is_plain:
-        return tensor.image
+def _rearranged(tensor: Tensor) -> Image:
     if len(tensor.shape) != 4:
         raise Unsupported(f"it works on an array of {list(tensor.shape)}, and napc on [batch, channels, rows, columns]")
     image = tensor.image
@@ -131,7 +143,7 @@ def as_image(tensor: Tensor) -> Image:
             if phases == ((), ()):
                 return image.showing(select(image.term, table.ravel().tolist()))
             return shuffle(image, table)
-        ratio = height // _length(rows)
+        ratio = max(height // _length(rows), 1)
         coarse = [
             (Factor(axis, length // ratio, ratio),) if length > ratio else ()
             for axis, length in zip("yx", image.extent, strict=True)
@@ -153,7 +165,7 @@ def _unshuffle(image: Image, channels: Dimension, ratio: int) -> Image:
 
 
 def settled(tensor: Tensor) -> Tensor:
-    return plain(as_image(tensor), tensor.batch)
+    return plain(tensor.as_image, tensor.batch)
 
 
 def broadcast(tensors: Sequence[Tensor], rank: int) -> tuple[Dimension, ...] | None:

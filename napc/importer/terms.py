@@ -230,6 +230,10 @@ def _idiom(term: Pointwise) -> Term | None:
                 return replace(x, bias=bias)
             case "a * b", (Term(boolean=False) as x, Term(boolean=True, count=1) as mask):
                 return masked(x, mask)
+            case "b if a else c", (Term(boolean=True) as x, Constant() as one, Constant() as zero) if one.is_fixed_at(
+                1
+            ) and zero.is_fixed_at(0):
+                return x
             case "b if a else c", (Term(count=1) as mask, Term() as x, Constant() as zero) if (
                 x.count == term.count and zero.is_fixed_at(0)
             ):
@@ -242,6 +246,8 @@ def _idiom(term: Pointwise) -> Term | None:
 
 
 def masked(source: Term, mask: Term) -> Term:
+    if isinstance(mask, Pointwise) and mask.formula == "a != 0":
+        mask = mask.operands[0]
     return Masked(source.count, source.scale, f"{source.label}_masked", source, mask)
 
 

@@ -13,6 +13,7 @@ from napc.spec import limits
 
 # Words of the expression language, or of a feature's own parameters.
 _RESERVED = frozenset({"and", "or", "not", "if", "else", "x", "pi", "level", "learn", "initial"})
+LARGEST_FIXED = 20_000  # numbers that a buffer may put into the spec's text; a larger one becomes a parameter
 _SOBEL = np.outer([1, 2, 1], [-1, 0, 1]) / 8
 
 
@@ -56,14 +57,15 @@ def fixed_weights(array: Array) -> tuple[Any, bool]:
             array = array.take([0], axis)
     if math.prod(array.shape[:-2]) > 1:
         return _nested(array), True
-    taps = array.reshape(array.shape[-2:])
+    rows, columns = array.shape[-2:]
+    taps = array.reshape(rows, columns)
     if (taps == taps[0, 0]).all():
         is_mean = taps.size > 1 and taps[0, 0] == np.float32(1 / taps.size)
         return "mean" if is_mean else number(taps[0, 0]), False
-    rows, columns = taps.shape
-    binomial = np.outer(*([math.comb(n - 1, k) / 2 ** (n - 1) for k in range(n)] for n in taps.shape))
+    down, across = ([math.comb(n - 1, k) / 2 ** (n - 1) for k in range(n)] for n in (rows, columns))
+    binomial = np.outer(down, across)
     stencils = {f"binomial({rows})" if rows == columns else f"binomial({rows}, {columns})": binomial}
-    if taps.shape == (3, 3):
+    if rows == columns == 3:
         stencils |= {"sobel(0)": _SOBEL, "sobel(90)": _SOBEL.T}
     for name, stencil in stencils.items():
         factor = number((taps * stencil).sum() / (stencil * stencil).sum())

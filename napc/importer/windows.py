@@ -174,7 +174,7 @@ def _linear(node: Node) -> Tensor:
         result = x.with_channels(-1, image.showing(Projection(count, source.scale, label, source, weights)))
     elif all(factor.axis != "n" for factor in summed) and x.shape[-1] == math.prod(sizes):
         kernel = np.zeros((count, *sizes), np.float32)
-        kernel[:, *(positions(summed, axis) for axis in "cyx")] = matrix
+        kernel[:, positions(summed, "c"), positions(summed, "y"), positions(summed, "x")] = matrix
         result = x.with_channels(-1, summarise(image, label, weights.holding(kernel), count))
     else:
         raise Unsupported("it sums neither over the channels of a cell nor over a whole image")

@@ -8,14 +8,13 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from napc.importer.features import Feature, features_of
-from napc.importer.images import layer_shape
+from napc.importer.projections import is_backward, is_copy, is_parameter, keys_of
 from napc.importer.terms import (
     Array,
     Channels,
@@ -32,11 +31,10 @@ from napc.importer.terms import (
     parts_of,
     reachable,
 )
-from napc.importer.values import fixed_weights, identifier, local_name, number, numbers, unique
-from napc.spec.network import Pair
+from napc.importer.values import LARGEST_FIXED, identifier, local_name, number, numbers, unique
 
+SIZE_LOCK = "size_lock"
 _LAYERS = {1: "full", 2: "half", 4: "quarter", 8: "eighth", 16: "sixteenth"}
-_LARGEST_FIXED = 20_000  # numbers that a buffer may put into the spec's text; a larger one becomes a parameter
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,13 @@ class Written:
 
 def write_spec(graph: Graph, name: str) -> Written:
     return _Writer(graph).write(name)
+
+
+def with_one_size(spec: dict[str, Any], source: str) -> dict[str, Any]:
+    """Adds a feature that nothing reads. Its window, from `source` to a global layer, ties the network to its size."""
+    lock = {"name": "lock", "projections": {"corner": {"from": f"{source}[0]", "window": 1, "weights": 0}}}
+    tied = spec | {"layers": [*spec["layers"], {"name": SIZE_LOCK, "scale": "global", "features": [lock]}]}
+    return tied | {"order": [*spec["order"], SIZE_LOCK]} if "order" in spec else tied
 
 
 class _Writer:
@@ -139,7 +144,7 @@ class _Writer:
                     return term.label
                 if isinstance(term, Pointwise):
                     stack += term.operands
-        if isinstance(feature.combine, Projection) and feature.combine not in self.turns:
+        if isinstance(feature.combine, Projection) and feature.combine not in self.turns and not feature.root.boolean:
             return feature.combine.label
         return (feature.normalize or feature.transfer).label
 
@@ -201,7 +206,7 @@ class _Writer:
 
     def value(self, constant: Constant, name: str, shape: tuple[int, ...]) -> Any:
         """A learned constant becomes the parameter of this name."""
-        if not constant.learned and constant.array.size <= _LARGEST_FIXED:
+        if not constant.learned and constant.array.size <= LARGEST_FIXED:
             return numbers(constant.array)
         self.weights[name] = np.ascontiguousarray(np.broadcast_to(constant.array, shape), np.float32)
         if constant.origin:
@@ -322,18 +327,20 @@ class _FeatureWriter:
         return {"channelwise": True, "weights": 1} if source.count > 1 else {"weights": 1}
 
     def _projection(self, p: Projection) -> ast.expr:
-        is_backward = _ratio(p.source.scale, p.scale) > 1
+        if is_copy(p):
+            return ast.Name(self._copy(p.source))
+        bias = None if p is self.with_bias else p.bias
+        # A backward projection's own bias has phases.
+        apart = bias if bias and is_backward(p) and bias.array.ndim == 1 else None
         if p not in self.names:
-            if p.weights == "copy" and p.offset == (0, 0) and _ratio(p.scale, p.source.scale) <= 1:
-                return ast.Name(self._copy(p.source))
             name = self.names[p] = local_name(self._word(p), self.taken)
-            entry = self.writer.sources(p.source, self.root) | self._weights(p, f"{self.path}.{name}")
-            if p.bias and p is not self.with_bias and not (is_backward and p.bias.array.ndim == 1):
-                entry["bias"] = self.writer.value(p.bias, f"{self.path}.{name}.bias", p.bias.array.shape)
+            path, writer = f"{self.path}.{name}", self.writer
+            entry = writer.sources(p.source, self.root) | keys_of(p, writer.graph.size, self._same_as(p, path))
+            if bias and not apart:
+                entry["bias"] = writer.value(bias, f"{path}.bias", bias.array.shape)
             self.projections[name] = entry
-        if p.bias and p is not self.with_bias and is_backward and p.bias.array.ndim == 1:  # one for all phases
-            return ast.BinOp(ast.Name(self.names[p]), ast.Add(), ast.Name(self._parameter(p.bias, "shift")))
-        return ast.Name(self.names[p])
+        tree = ast.Name(self.names[p])
+        return ast.BinOp(tree, ast.Add(), ast.Name(self._parameter(apart, "shift"))) if apart else tree
 
     def _word(self, p: Projection) -> str:
         if isinstance(p.weights, str):
@@ -345,65 +352,14 @@ class _FeatureWriter:
         last = p.label.rpartition(".")[2]
         return identifier(p.label if last.isdigit() else last, "module")
 
-    def _weights(self, p: Projection, path: str) -> dict[str, Any]:
-        """The keys that say which cells and channels it reads, and with which weights."""
-        entry: dict[str, Any] = {}
-        stride = self._stride(p)
-        window, shows_window = p.window or stride, False
-        if isinstance(p.weights, str):
-            if p.weights == "bilinear":
-                return {"weights": "bilinear"}
-            entry = {"pool": "max"} if p.weights == "max" else {"weights": "mean" if p.weights == "mean" else 1}
-            if p.count > 1:
-                entry = {"channelwise": True} | entry
-        else:
-            array = p.weights.array
-            if p.groups == p.count == p.source.count > 1:
-                entry["channelwise"] = True
-            elif p.groups > 1:
-                entry["groups"] = p.groups
-            literal, shows_window = (None, False) if p.weights.learned else fixed_weights(array)
-            if not p.weights.learned and np.size(literal) <= _LARGEST_FIXED:
-                entry["weights"] = literal
-                if np.ndim(literal) in (0, 2) and min(array.shape[-4:-2]) > 1:
-                    entry["channelwise"] = False
-            elif (owner := self._owner(p.weights, path)) != path:
-                entry["weights"] = f"same({owner})"
-            else:
-                self.writer.value(Constant(array, True, p.weights.origin), f"{path}.weights", array.shape)
-                shows_window = False
-        is_tied_mean = isinstance(p.weights, str) and p.window and p.scale is None and p.source.scale is not None
-        if (window != stride and not shows_window) or is_tied_mean:
-            entry["window"] = _pair(window)
-        if p.dilation != (1, 1):
-            entry["dilation"] = _pair(p.dilation)
-        centred = tuple((stride[a] - (window[a] - 1) * p.dilation[a] - 1) // 2 for a in (0, 1))
-        if p.offset != centred:
-            entry["offset"] = _pair(p.offset)
-        if p.border != 0:
-            entry["border"] = p.border if isinstance(p.border, str) else number(p.border)
-        return entry
-
-    def _stride(self, p: Projection) -> Pair:
-        if p.scale is None:
-            return layer_shape(self.writer.graph.size, p.source.scale)
-        ratio = max(int(_ratio(p.scale, p.source.scale)), 1)
-        return ratio, ratio
-
-    def _owner(self, weights: Constant, path: str) -> str:
-        """The first projection with these weights. Exporters merge equal arrays, such as two that start at zero."""
-        array = weights.array
-        if not weights.origin or (array == array.flat[0]).all():
-            return path
-        return self.writer.owners.setdefault((weights.origin, array.shape, array.tobytes()), path)
-
-
-def _ratio(a: Scale, b: Scale) -> Fraction | float:
-    """How many times coarser `a` is."""
-    if a is None or b is None:
-        return 1 if a == b else math.inf if a is None else 0
-    return a / b
-
-
-def _pair(pair: Pair) -> int | list[int]:
-    return int(pair[0]) if pair[0] == pair[1] else [int(pair[0]), int(pair[1])]
+    def _same_as(self, p: Projection, path: str) -> str | None:
+        """An earlier projection with the same parameter. If there is none, this one gets its own."""
+        if isinstance(p.weights, str) or not is_parameter(p.weights):
+            return None
+        array, origin = p.weights.array, p.weights.origin
+        if origin and (array != array.flat[0]).any():  # exporters merge equal arrays, such as two that start at zero
+            owner = self.writer.owners.setdefault((origin, p.groups, array.shape, array.tobytes()), path)
+            if owner != path:
+                return owner
+        self.writer.value(Constant(array, True, origin), f"{path}.weights", array.shape)
+        return None
