@@ -137,7 +137,7 @@ def test_awkward_names_and_file_names_stay_text(tmp_path, monkeypatch, backend):
     (tmp_path / "*").mkdir()
     succeed("compile", write_spec("*/\n#error é..yaml", AWKWARD))
     (folder,) = (tmp_path / "build").iterdir()
-    assert folder.name == "__error___"
-    assert all(path.read_text().isascii() for path in folder.glob("c*/*"))
+    assert folder.name == "%0A%23error é."
+    assert not any(b"#error" in path.read_bytes() for path in folder.glob("c*/*"))
     outputs = napc_runtime.load(folder, backend).run({"float": np.ones((2, 3))})
     assert {name: set(array.ravel()) for name, array in outputs.items()} == {"y1": {2}, "call": {3}}

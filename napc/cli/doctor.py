@@ -61,7 +61,8 @@ def doctor() -> None:
             working.add(backend)
             _report(backend, f"works ({purpose})")
     default = napc.compile(_TRIAL)
-    _report("auto", f"chooses {default.backend}" + f", threads: {default.threads}" * (default.backend == "cpu"))
+    threads = f", threads: {default.threads}" if default.backend == "cpu" else ""
+    _report("auto", f"chooses {default.backend}{threads}")
     print()
     try:
         _report("cache", str(cache_directory()))

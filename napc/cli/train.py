@@ -72,6 +72,7 @@ def train(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds the weights and the data.")] = None,
     steps: options.Steps = None,
     constants: options.Constants = None,
+    precision: options.Precision = None,
     layout: options.LayoutFile = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
@@ -82,7 +83,7 @@ def train(
     each batch.
     """
     with _outliving_the_terminal(), joined() as ranks:
-        network = options.read_network(spec, constants)
+        network = options.read_network(spec, constants, precision)
         out = out or Path(f"{network.name}.safetensors")
         flags = {
             "inputs": _paths(inputs, "--input"),

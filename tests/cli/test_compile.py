@@ -11,6 +11,7 @@ import pytest
 import napc
 import napc_runtime
 from commands import ADDER, LEARNER, contents, refusal, succeed, write_spec
+from napc.cli import options
 from napc.spec import shipped
 
 BUNDLE = Path("build/learner")
@@ -56,6 +57,11 @@ def test_set_seed_and_layout_reach_the_bundle():
     expected = napc.compile("learner.yaml", constants={"side": 5}, seed=7).parameters.vector
     assert napc_runtime.load(BUNDLE).parameters.vector.tolist() == expected.tolist()
     assert all("examples" in path.name for path in BUNDLE.glob("cpu/*"))
+
+
+def test_precision_overrides_the_specs_own():
+    assert options.read_network("learner.yaml", None, "bfloat16").precision == "bfloat16"
+    assert "'half' is not one of" in refusal("compile", "learner.yaml", "--precision", "half")
 
 
 def test_compiling_again_drops_stale_sources_and_keeps_the_users_files():
