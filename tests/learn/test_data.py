@@ -165,6 +165,15 @@ def test_flips_and_turns_move_inputs_and_targets_alike(augment, moves):
     assert (fed.validation[0].inputs["image"] == fine).all()
 
 
+def test_an_upscaler_trains_from_a_folder_of_odd_sizes(tmp_path):
+    for name, shape in (("a.jpg", (71, 93)), ("b.png", (66, 65))):
+        save(tmp_path / name, np.random.default_rng(0).integers(0, 256, (*shape, 3)))
+    data = data_of("super_resolution", targets=tmp_path, augment=["turn"], degrade=[{"shrink": 4}], patch=32)
+    (batch,) = draws(data, 1)
+    (small,), (large,) = batch.inputs.values(), batch.targets.values()
+    np.testing.assert_allclose(small, large.reshape(-1, 1, 8, 4, 8, 4).mean(axis=(3, 5)), atol=1e-6)
+
+
 def test_the_split_is_disjoint_and_an_epoch_shows_each_example_once():
     data = data_of(inputs=numbered(50), targets=numbered(50), batch=9)
     held = numbers(join(data.validation))

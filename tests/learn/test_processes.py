@@ -62,11 +62,12 @@ needs_mpi = pytest.mark.skipif(not MPIEXEC.exists(), reason="needs the packages 
 @needs_mpi
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGUSR1"])
 def test_a_rank_that_dies_ends_the_job_and_the_checkpoint_resumes(tmp_path, fault):
-    died = launch(2, tmp_path, "plain", fault)
+    first = "pool" if fault == "SIGKILL" else "clips"
+    died = launch(2, tmp_path, first, fault)
     assert died.returncode != 0 and not list(tmp_path.glob("*.npy"))
     assert ("ZeroDivisionError" in died.stderr) == (fault == "SIGUSR1")
-    names = list(RECIPES) if fault == "SIGKILL" else ["plain"]
-    assert (tmp_path / "plain.checkpoint.safetensors").exists()
+    names = list(RECIPES) if fault == "SIGKILL" else [first]
+    assert (tmp_path / f"{first}.checkpoint.safetensors").exists()
     resumed = launch(2, tmp_path, ",".join(names))
     assert resumed.returncode == 0, resumed.stderr
     for name in names:
