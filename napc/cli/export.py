@@ -13,7 +13,6 @@ from napc.cli import options
 from napc.export.c import export_c
 from napc.spec import Network
 from napc_runtime import ArgumentError
-from napc_runtime.files import check_replaceable
 from napc_runtime.parameters import Parameters
 
 
@@ -71,8 +70,7 @@ def export(
         path = out or Path("build", f"{network.name}.onnx")
         if path.suffix.lower() != ".onnx":
             raise ArgumentError(f"{path}: the model is an .onnx file; end the name in that")
-        check_replaceable(path, _is_own_model, overwrite)
-        _export_model(network, chosen, path, steps)
+        _export_model(network, chosen, path, steps, overwrite)
         print(f"Wrote {path}.")
         return
     folder = out or Path("build", f"{name or network.name}-{kind}")
@@ -95,13 +93,7 @@ def export(
         )
 
 
-def _is_own_model(path: Path) -> bool:
-    import onnx
-
-    return bool(onnx.load(path, load_external_data=False).producer_name == "napc")
-
-
-def _export_model(network: Network, weights: Path | None, path: Path, steps: int | None) -> None:
+def _export_model(network: Network, weights: Path | None, path: Path, steps: int | None, overwrite: bool) -> None:
     parameters = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()])
     if weights is not None:
         parameters.load(weights)
@@ -111,4 +103,4 @@ def _export_model(network: Network, weights: Path | None, path: Path, steps: int
         )
     from napc.export.onnx import export_onnx  # needs an optional package
 
-    export_onnx(network, parameters, path, steps)
+    export_onnx(network, parameters, path, steps, overwrite=overwrite)

@@ -250,6 +250,16 @@ def test_pages_pair_up_and_the_resolution_follows_the_layer():
     assert "r.tif: it has 2 pages, and another input 3" in refusal(*MIX, "left=three.tif", "right=r.tif", "-o", "x.tif")
 
 
+def test_a_binarised_page_is_black_and_white_and_group_4():
+    page = np.random.default_rng(0).normal(200, 8, (32, 48))
+    page[14:17, 4:44] -= np.linspace(0, 150, 40)  # a stroke that fades, so that some pixels are in doubt
+    Image.fromarray(page.astype(np.uint8)).save("page.png")
+    succeed("run", "document_binarization", "page.png", "-o", "out.tif", "--backend", "reference")
+    with Image.open("out.tif") as result:
+        assert (result.mode, result.info["compression"]) == ("1", "group4")
+        assert not result.getpixel((40, 15)) and result.getpixel((40, 4))
+
+
 def test_16_bit_rgba():
     spec = yaml.safe_load(ADDER)
     image, total = spec["layers"][0]["features"]
