@@ -82,7 +82,8 @@ def check_weights(bundle: Bundle, weights: Path) -> None:
 
 def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, and each generated file by its path in the folder."""
-    files, plans = {}, []
+    files: dict[str, bytes] = {}
+    plans = []
     tables = {f"start/{name}": array for name, array in bundle.start.items()}
     for plan in bundle.manifest["plans"]:
         target, name = plan["target"], plan["name"]
