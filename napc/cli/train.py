@@ -76,7 +76,6 @@ def train(
     layout: options.LayoutFile = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
-    precision: options.Precision = None,
 ) -> None:
     """Trains a spec's parameters. Flags override its train section.
 
