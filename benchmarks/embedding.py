@@ -25,7 +25,7 @@ from napc.bench.workload import pose
 from napc.bundle.folder import write_bundle
 from napc.export.c import export_c
 from napc.spec import load_network
-from napc_runtime import pool, toolchain
+from napc_runtime import limits, toolchain
 
 COLUMNS = ("`net.run`", "Loaded bundle", "C `run`", "`stream.step`, all steps", "C `step`, all steps")
 _IMPORT = "import time, numpy; start = time.perf_counter(); import napc_runtime; print(time.perf_counter() - start)"
@@ -87,7 +87,7 @@ def main() -> None:
     cases = [case for case in TEN if not case.workload.gradient and case.spec in (given.specs or [case.spec])]
     table = pages.table(["Workload", *COLUMNS], rows(cases, given.seconds))
     imports = f"`import napc_runtime` takes {1e3 * import_seconds():.0f} ms beyond NumPy."
-    text = f"Medians on {pages.machine(pool.usable_cores())}.\n\n{table}\n\n{imports}"
+    text = f"Medians on {pages.machine(limits.usable_cores())}.\n\n{table}\n\n{imports}"
     print(text)
     if not given.dry_run:
         pages.publish(pages.DOCS / "embedding.md", "embedding", text)

@@ -5,7 +5,6 @@ import functools
 from pathlib import Path
 
 from napc_runtime import toolchain
-from napc_runtime.limits import usable_cores as usable_cores
 
 
 @functools.cache
