@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from napc.ir.derivatives import conditional_nodes, sloped_nodes
-from napc.ir.program import Array, Program, Update
+from napc.ir.program import Array, Program, Random, Update
 from napc.ir.window import Tensor, Window
 from napc.spec.algebra import Call, Expr
 
@@ -39,8 +39,8 @@ class Paths:
         self.reached = _closure([update for update in updates if not update.tensors], upstream)
         self.learned = _closure([u for u in updates if any(map(_is_learned, self._sloped[u]))], downstream)
         self._behind_a_branch = _closure([u for r in self.reached for u in sources(self._in_one_branch[r])], upstream)
-        # An input may hold a NaN, for a missing value. A state that is not finite has no use.
-        risky = [u for u in updates if not u.is_start and any(map(_may_not_be_finite, self._sloped[u]))]
+        # An input may hold a NaN, for a missing value. A state or a random feature that does has no use.
+        risky = [u for u in updates if not u.is_start and _may_not_be_finite(self._sloped[u])]
         steps_only = {update: [u for u in later if not u.is_start] for update, later in downstream.items()}
         self.not_finite = {tensor for update in _closure(risky, steps_only) for tensor in update.tensors}
 
@@ -53,8 +53,10 @@ def _is_learned(node: Expr) -> bool:
     return isinstance(node, Window) and node.weights.learned
 
 
-def _may_not_be_finite(node: Expr) -> bool:
-    return (isinstance(node, Array) and not node.optional) or (isinstance(node, Call) and node.op in _SINGULAR)
+def _may_not_be_finite(nodes: set[Expr]) -> bool:
+    if any(isinstance(node, Random) for node in nodes):
+        return False
+    return any(isinstance(node, Array) or (isinstance(node, Call) and node.op in _SINGULAR) for node in nodes)
 
 
 def _closure(starts: Iterable[Item], following: Mapping[Item, Iterable[Item]]) -> set[Item]:

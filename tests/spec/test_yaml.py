@@ -112,10 +112,10 @@ def test_a_merge_may_be_overridden_and_aliases_share_no_parameters():
         ("napc: 1", "napc: 2", '1:7: "napc" must be 1, the only version'),
         ("napc: 1", "napc: true", '1:7: "napc" must be 1, the only version'),
         ("{height: 4, width: 6}", "[4, 6]", '2:7: "size" must be a height and a width, not a list of 2; for'),
-        ("name: hidden", "name: a-b", '8:15: "name" must be a name of letters, digits and _'),
-        ("name: hidden", 'name: "hidden\\n"', '8:15: "name" must be a name of letters, digits and _'),
+        ("name: hidden", "name: a-b", '8:15: "name" must be a name of ASCII letters, digits and _'),
+        ("name: hidden", 'name: "hidden\\n"', '8:15: "name" must be a name of ASCII letters, digits and _'),
         ("name: hidden", "name: " + "a" * 129, "8:15: this name is longer than the limit of 128 characters"),
-        (" p:", " a*/b:", "11:11: this key must be a name of letters, digits and _"),
+        (" p:", " a*/b:", "11:11: this key must be a name of ASCII letters, digits and _"),
         (
             "window: 3",
             "access: bufered",
