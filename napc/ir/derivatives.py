@@ -47,12 +47,23 @@ def sloped_nodes(root: Expr) -> set[Expr]:
     return found
 
 
+def is_singular(node: Expr) -> bool:
+    """Whether it can be infinite or NaN for moderate arguments."""
+    return isinstance(node, Call) and node.op in ("div", "pow", "ln", "root", "exp")
+
+
 def conditional_nodes(nodes: Collection[Expr]) -> set[Expr]:
-    """Given the sloped nodes, those that one branch of an `if` uses and the other does not."""
+    """Given the sloped nodes, those that one branch of an `if` uses and the other does not.
+
+    A maximum or minimum keeps a NaN, but can leave out an infinity, and then counts as an `if` too.
+    """
     found: set[Expr] = set()
+    has_singular = any(map(is_singular, nodes))
     for node in nodes:
-        if isinstance(node, Call) and node.op in _CHOICES:
-            found |= sloped_nodes(node.args[2]) ^ sloped_nodes(node.args[3])
+        if isinstance(node, Call) and (node.op in _CHOICES or (has_singular and node.op in ("max", "min"))):
+            in_one = sloped_nodes(node.args[-2]) ^ sloped_nodes(node.args[-1])
+            if node.op in _CHOICES or any(map(is_singular, in_one)):
+                found |= in_one
     return found
 
 

@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from napc.ir.derivatives import conditional_nodes, sloped_nodes
+from napc.ir.derivatives import conditional_nodes, is_singular, sloped_nodes
 from napc.ir.program import Array, Program, Random, Update
 from napc.ir.window import Tensor, Window
-from napc.spec.algebra import Call, Expr
+from napc.spec.algebra import Expr
 
 Item = TypeVar("Item")
-
-_SINGULAR = ("div", "pow", "ln", "root", "exp")  # finite arguments can give an infinity or a NaN
 
 
 class Paths:
@@ -56,7 +54,7 @@ def _is_learned(node: Expr) -> bool:
 def _may_not_be_finite(nodes: set[Expr]) -> bool:
     if any(isinstance(node, Random) for node in nodes):
         return False
-    return any(isinstance(node, Array) or (isinstance(node, Call) and node.op in _SINGULAR) for node in nodes)
+    return any(isinstance(node, Array) or is_singular(node) for node in nodes)
 
 
 def _closure(starts: Iterable[Item], following: Mapping[Item, Iterable[Item]]) -> set[Item]:

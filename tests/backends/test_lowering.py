@@ -106,6 +106,7 @@ def test_an_untaken_branch_adds_nothing_to_a_gradient(backend):
         "1 / x if x > 0 else 0": [0, 0, -0.0625],
         "(x**0.5 if x > 0 else 0) + (2 * x**0.5 if x > 1 else x)": [1, 1, 0.75],
         "x and x * (1 / x) ** 2": [-1, 0, -0.0625],
+        "min(1, 1 / x)": [-1, 0, -0.0625],
     }
     features = [reader("image") | {"name": f"f{n}", "transfer": text} for n, text in enumerate(slopes)]
     # The NaN lies in another feature, which a learned window reads behind an `if` and behind a mask.
@@ -113,12 +114,12 @@ def test_an_untaken_branch_adds_nothing_to_a_gradient(backend):
     features += [
         reader("image") | {"name": "root", "transfer": "x**0.5"},
         reader("image") | {"name": "valid", "transfer": "x > 0"},
-        {"name": "f4", "combine": "p if valid else 0", "projections": {"p": learned, "valid": "valid"}},
-        reader(learned) | {"name": "f5", "where": "valid", "transfer": "square"},
+        {"name": "f5", "combine": "p if valid else 0", "projections": {"p": learned, "valid": "valid"}},
+        reader(learned) | {"name": "f6", "where": "valid", "transfer": "square"},
     ]
-    net = napc.compile(one_layer(*features, outputs={f"f{n}": f"base.f{n}" for n in range(6)}), backend)
+    net = napc.compile(one_layer(*features, outputs={f"f{n}": f"base.f{n}" for n in range(7)}), backend)
     _, pullback = net.vjp({"image": np.float32([[-1, 0, 4]])})
     for n, slope in enumerate([*slopes.values(), [0, 0, 0.75], [0, 0, 9]]):
         parameters, inputs = pullback({f"f{n}": np.ones((1, 3))})
         assert inputs["image"].ravel().tolist() == pytest.approx(slope), n
-        assert [gradient.item() for gradient in parameters.values()] == {4: [2, 0], 5: [0, 24]}.get(n, [0, 0])
+        assert [gradient.item() for gradient in parameters.values()] == {5: [2, 0], 6: [0, 24]}.get(n, [0, 0])
