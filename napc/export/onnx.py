@@ -31,7 +31,7 @@ def export_onnx(
     path: str | PathLike[str],
     steps: int | None = None,
     *,
-    overwrite: bool = True,
+    overwrite: bool = False,
     **options: Any,
 ) -> None:
     """Writes `onnx_model(network, parameters, steps, **options)`. Another program's file takes `overwrite`."""

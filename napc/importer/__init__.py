@@ -98,6 +98,8 @@ def import_onnx(
         steps = whole_number("steps", steps, MOST_STEPS)
         if steps > 1 and not state:
             raise ArgumentError("without a state, each step would compute the same; name one, or leave the steps out")
+    if (size or sizes) and not has_open_size(model):
+        raise ArgumentError("the model has a size of its own; leave the size out, and change `size` in the spec")
     shapes = input_shapes(model, size or USUAL_SIZE, sizes or {})
     written = write_spec(narrow_masks(read_graph(model, shapes, state, steps)), identifier(name, "network"))
     try:

@@ -77,7 +77,7 @@ def largest_difference(
         except Exception as error:  # ONNX Runtime's have no common class
             raise CannotRun(f"ONNX Runtime cannot run the model, so napc cannot check it: {error}") from None
         found = _run(network, written.weights, given, steps, size)
-        largest = max(largest, *(_difference(name, expected[name], found[names[name]]) for name in outputs))
+        largest = max(largest, *(_difference(name, expected[name], found[written.outputs[name]]) for name in outputs))
     return largest
 
 

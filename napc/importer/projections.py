@@ -29,8 +29,7 @@ def keys_of(p: Projection, size: Pair, same_as: str | None = None) -> dict[str, 
     """Which channels and cells it reads, and with which weights."""
     if p.weights == "bilinear":
         return {"weights": "bilinear"}
-    keys: dict[str, Any]
-    keys, shows_window = ({"weights": f"same({same_as})"}, True) if same_as else _weights(p)
+    keys, shows_window = _weights(p, same_as)
     stride = _stride(p, size)
     window = p.window or stride
     # Without its window, one fixed weight from a layer to a global one would follow the layer's size.
@@ -46,8 +45,10 @@ def keys_of(p: Projection, size: Pair, same_as: str | None = None) -> dict[str, 
     return keys
 
 
-def _weights(p: Projection) -> tuple[dict[str, Any], bool]:
+def _weights(p: Projection, same_as: str | None) -> tuple[dict[str, Any], bool]:
     """Those keys, and whether they show the window."""
+    if same_as:
+        return {"weights": f"same({same_as})"}, True
     keys: dict[str, Any] = {}
     if p.count > 1 and (isinstance(p.weights, str) or p.groups == p.count == p.source.count):
         keys["channelwise"] = True

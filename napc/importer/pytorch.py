@@ -31,10 +31,14 @@ def import_module(
     `output1` and so on. `state` maps an input to the output that replaces it after each step, by name or position.
     The module is imported as it computes in evaluation mode, and is left as it was.
     """
-    if isinstance(example_inputs, Mapping):
-        arguments, keywords = (), dict(example_inputs)
-    else:
-        arguments, keywords = (example_inputs,) if torch.is_tensor(example_inputs) else tuple(example_inputs), {}
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"the module must be a torch.nn.Module; got {type(module).__name__}")
+    if torch.is_tensor(example_inputs):
+        example_inputs = (example_inputs,)
+    if not isinstance(example_inputs, tuple | list | Mapping):
+        found_type = type(example_inputs).__name__
+        raise ArgumentError(f"the example inputs must be a tensor, or a tuple or a dict of them; got {found_type}")
+    arguments, keywords = ((), example_inputs) if isinstance(example_inputs, Mapping) else (example_inputs, {})
     try:
         bound = inspect.signature(module.forward).bind(*arguments, **keywords)
     except TypeError as error:
@@ -84,6 +88,8 @@ def _exported(module: Any, bound: inspect.BoundArguments, inputs: list[str], out
     log = logging.getLogger("torch.onnx")  # it lists the optional packages that are missing
     level = log.level
     log.setLevel(logging.ERROR)
+    # An input that is returned as it is would be given the output's name.
+    hook = module.register_forward_hook(lambda _, __, result: tree_map_only(torch.Tensor, torch.clone, result))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
@@ -95,6 +101,7 @@ def _exported(module: Any, bound: inspect.BoundArguments, inputs: list[str], out
         raise ArgumentError(f"PyTorch cannot export the module to ONNX: {cause}") from error
     finally:
         log.setLevel(level)
+        hook.remove()
 
 
 def _tensors(stem: str, value: Any) -> list[tuple[str, Any]]:

@@ -41,7 +41,8 @@ _LAYERS = {1: "full", 2: "half", 4: "quarter", 8: "eighth", 16: "sixteenth"}
 class Written:
     spec: dict[str, Any]
     weights: dict[str, Array]
-    names: dict[str, str]  # the spec's, for ONNX's inputs, outputs and random values
+    names: dict[str, str]  # the spec's, for ONNX's inputs and random values
+    outputs: dict[str, str]  # and for its outputs
     copied: list[str]  # the model's parameters that have become several
 
 
@@ -90,12 +91,12 @@ class _Writer:
         graph, taken = self.graph, self.taken
         names = {name: unique(identifier(name, "input"), taken) for name in graph.inputs}
         self.names |= {term: names[name] for name, term in graph.inputs.items()}
-        names |= {name: unique(identifier(name, "output"), taken) for name in self.outputs}
+        outputs = {name: unique(identifier(name, "output"), taken) for name in self.outputs}
         for term, state in self.states.items():
             if isinstance(state.initial, Given):
                 self.names[term] = unique(f"{self.names[state.initial]}_t", taken)
         for output, term in self.outputs.items():
-            self.names.setdefault(term, names[output])
+            self.names.setdefault(term, outputs[output])
         for term in self.given:
             if term not in self.names:
                 self.names[term] = unique(identifier(term.label, "noise"), taken)
@@ -131,8 +132,9 @@ class _Writer:
         order = [term for term in entries if not isinstance(term, Given)]
         if order != [term for term in listed if not isinstance(term, Given)]:
             spec["order"] = self._order(order)
-        spec["outputs"] = {names[name]: self.source(parts_of(term)[0], None) for name, term in self.outputs.items()}
-        return Written(spec, self.weights, names, [origin for origin, uses in self.uses.items() if len(uses) > 1])
+        spec["outputs"] = {outputs[name]: self.source(parts_of(term)[0], None) for name, term in self.outputs.items()}
+        copied = [origin for origin, uses in self.uses.items() if len(uses) > 1]
+        return Written(spec, self.weights, names, outputs, copied)
 
     def _label(self, feature: Feature) -> str:
         """After its module with weights, if it has one."""

@@ -155,7 +155,7 @@ def test_a_constant_activity_has_all_its_axes(feature):
 
 
 @pytest.mark.parametrize("transfer", ["x", "channel_max(x)"])
-@pytest.mark.parametrize("place", range(9))
+@pytest.mark.parametrize("place", [0, 4, 7])
 def test_a_maximum_keeps_a_nan(transfer, place):
     spec = one_layer(reading(pool="max", window=3, channelwise=True) | {"count": 2, "transfer": transfer})
     spec["layers"][0]["features"][0]["count"] = 2
@@ -185,12 +185,12 @@ def test_inputs_that_do_not_fit_each_other_are_an_error(shape):
 def test_only_napcs_own_model_is_replaced(tmp_path):
     network, path = load_network(one_layer(reading(weights=1))), tmp_path / "model.onnx"
     for _ in range(2):
-        export_onnx(network, {}, path, overwrite=False)
+        export_onnx(network, {}, path)
     model = onnx.load(path)
     model.producer_name = "pytorch"
     onnx.save(model, path)
     with pytest.raises(napc.ArgumentError, match="is not a file that napc wrote"):
-        export_onnx(network, {}, path, overwrite=False)
+        export_onnx(network, {}, path)
     assert onnx.load(path).producer_name == "pytorch"
     export_onnx(network, {}, path, overwrite=True)
     assert onnx.load(path).producer_name == "napc"

@@ -54,6 +54,14 @@ def test_it_replaces_only_its_own_untouched_files(changed):
     assert contents(".") != before
 
 
+def test_an_output_with_the_name_of_an_input_is_numbered():
+    model = parser.parse_model(STEP)
+    model.graph.output.append(model.graph.input[1])
+    onnx.save(model, "step.onnx")
+    succeed("import", "step.onnx")
+    assert "outputs: {output_7: full.output_7, total_2: full.total}" in Path("step.yaml").read_text()
+
+
 def test_a_refusal_has_a_line_for_each_node_and_writes_nothing():
     onnx.save(
         parser.parse_model(STEP.replace("Add(added, total)", "Atan(t)").replace("added = Conv", "t = Mod")), "step.onnx"
@@ -82,6 +90,7 @@ def test_a_refusal_has_a_line_for_each_node_and_writes_nothing():
         (["step.onnx", "--state", "total"], "is not INPUT=OUTPUT"),
         (["step.onnx", "--state", "totl=7"], 'no input "totl"; did you mean "total"?'),
         (["step.onnx", "--state", "total=8"], 'no output "8"; there is 7'),
+        (["fixed.onnx", "--size", "8x8"], "the model has a size of its own; leave the size out"),
         (["step.onnx", "--steps", "3"], "without a state, each step would compute the same"),
         (["step.onnx", "--size", "total=7x5"], "5x7 cells are no whole multiple or fraction of the input's 64x64"),
     ],
@@ -91,4 +100,5 @@ def test_bad_input(words, message):
     Path("cut.onnx").write_bytes(Path("step.onnx").read_bytes()[:90])
     Path("empty.onnx").touch()
     onnx.save(parser.parse_model(STEP.replace("float[N", "float16[N")), "half.onnx")
+    onnx.save(parser.parse_model(STEP.replace("H, W", "4, 4")), "fixed.onnx")
     assert message in refusal("import", *words)

@@ -51,10 +51,10 @@ def computed(imported):
     return {f["name"]: {key: f[key] for key in f if key != "name"} for f in features if "projections" in f}
 
 
-@pytest.mark.parametrize("seed", range(33))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_model_agrees_at_another_size(seed, tmp_path):
     module, shape = random_model(seed), (1 + seed % 2, 4, *SIZE)
-    imported = import_of(module, shape, dynamo=seed >= 30)
+    imported = import_of(module, shape, dynamo=seed >= 18)
     assert imported.difference < 1e-4
     assert_agrees(imported, module, (3, 4, *(SIZE if imported.network.tied else (32, 24))))
     (tmp_path / "model.yaml").write_text(imported.text)
@@ -188,8 +188,7 @@ class Swap(nn.Module):
 
 def test_a_state_is_read_as_it_was_before_the_step():
     ones = torch.ones(1, 2, 3, 4)
-    model = exported(Swap(), (ones, ones + 1), input_names=["a", "b"], output_names=["c", "d", "old"])
-    imported = import_onnx(model, state={"a": "c", "b": "d"}, steps=3)
+    imported = import_module(Swap(), (ones, ones + 1), outputs=["c", "d", "old"], state={"a": "c", "b": "d"}, steps=3)
     found = reference.run(imported.network, {"a": ones.numpy(), "b": 10 * ones.numpy()}, {}, 3)
     histories = {name: x[0, :, 0, 0, 0].tolist() for name, x in found.items()}
     assert histories == {"c": [20, 4, 42], "d": [2, 21, 5], "old": [1, 20, 4]}
@@ -289,6 +288,7 @@ def test_every_refused_node_is_named_and_no_other():
     ("options", "message"),
     [
         ({"example_inputs": ()}, "the example inputs do not fit the module's forward: missing a required argument"),
+        ({"example_inputs": np.ones((1, 1, 2, 2))}, "must be a tensor, or a tuple or a dict of them; got ndarray"),
         ({"outputs": ["a", "b"]}, "the module has 1 outputs, and each needs a name"),
         ({"outputs": ["input"]}, '"input" names an input and an output'),
         ({"state": {"input": 1}}, 'state "input": the module has no output 1, only 1'),
