@@ -44,7 +44,7 @@ def test_conformance(name, peer):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_specs(seed):
-    network = load_network(random_spec(seed))
+    network = load_network(random_spec(seed, extended=seed >= 15))
     inputs, _, parameters = random_case(network, seed, batch=3, sequence=seed % 3 == 0)
     outputs = result("eager", Problem(network, network.size, network.steps, parameters, inputs, None))
     for key, expected in reference.run(network, inputs, parameters, network.steps).items():
