@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import product
 from typing import Literal
+from weakref import WeakValueDictionary
 
 Language = Literal["c", "python"]
 
@@ -23,14 +24,18 @@ _FORMS: dict[str, tuple[str, str]] = {
     "eq": ("({0} == {1})", "({0} == {1})"),
     "or": ("({0} || {1})", "({0} or {1})"),
     "if": ("({0} ? {1} : {2})", "({1} if {0} else {2})"),
-    "min": ("least({0}, {1})", "min({0}, {1})"),
-    "max": ("most({0}, {1})", "max({0}, {1})"),
-    "isqrt": ("whole_root({0})", "isqrt({0})"),
+    "min": ("imin({0}, {1})", "min({0}, {1})"),
+    "max": ("imax({0}, {1})", "max({0}, {1})"),
+    "isqrt": ("isqrt({0})", "isqrt({0})"),
+    "wide": ("(wide){0}", "{0}"),
 }
+_PARENTHESISED = ("div", "mod", "le", "eq", "and", "or", "if")
 
 
 @dataclass(frozen=True, eq=False)
 class Atom:
+    """Made by `_atom` alone, which returns one object for equal atoms."""
+
     op: str  # a key of _FORMS, "mul", "and", or a variable's name
     args: tuple[Int, ...] = ()
 
@@ -46,7 +51,7 @@ class Atom:
             parts = (a.bare(language) if a.is_comparison else a.text(language) for a in self.args)
             return f"({(' && ' if language == 'c' else ' and ').join(parts)})"
         texts = [a.text(language) for a in self.args]
-        if self.op in ("div", "mod"):
+        if self.op in ("div", "mod", "wide"):
             texts = [t if a.is_simple else f"({t})" for a, t in zip(self.args, texts, strict=True)]
         elif self.op in ("min", "max"):
             texts = [a.bare(language) for a in self.args]
@@ -62,20 +67,14 @@ class Atom:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        return (
-            frozenset(a.op for arg in self.args for a in arg.atoms() if not a.args)
-            if self.args
-            else frozenset([self.op])
-        )
+        return frozenset().union(*(arg.variables for arg in self.args)) if self.args else frozenset([self.op])
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
+    def with_args(self, *args: Int) -> Int:
+        return _BUILD[self.op](*args)
 
 
 Terms = tuple[tuple[Atom, int], ...]
+_atoms: WeakValueDictionary[tuple[str, tuple[Int, ...]], Atom] = WeakValueDictionary()
 
 
 @dataclass(slots=True, unsafe_hash=True)  # never changed; a frozen class is slower to make
@@ -97,8 +96,17 @@ class Int:
         return not rest and not self.constant and factor == 1 and atom.op != "mul"
 
     @property
+    def atom(self) -> Atom | None:
+        """The one atom that it consists of, if that is all."""
+        return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant else None
+
+    @property
     def is_comparison(self) -> bool:
-        return bool(self.terms) and self.is_simple and self.terms[0][0].op in ("le", "eq")
+        return self.atom is not None and self.atom.op in ("le", "eq")
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return _variables(self.terms)
 
     def __add__(self, other: Index) -> Int:
         if isinstance(other, int):
@@ -110,7 +118,10 @@ class Int:
     __radd__ = __add__
 
     def __sub__(self, other: Index) -> Int:
-        return self + other * -1
+        if isinstance(other, int):
+            return Int(self.constant - other, self.terms)
+        terms = _sum(self.terms, _scaled(other.terms, -1)) if other.terms else self.terms
+        return Int(self.constant - other.constant, terms)
 
     def __rsub__(self, other: int) -> Int:
         return self * -1 + other
@@ -140,6 +151,8 @@ class Int:
         if divisor is None:
             return _atom("div", self, index(other))
         whole, rest = self._split(divisor)
+        if (inner := Int(0, rest.terms).atom) and inner.op == "div" and (first := inner.args[1].value):
+            return whole + (inner.args[0] + first * rest.constant) // (first * divisor)
         return whole + _atom("div", rest, Int(divisor)) if rest.terms else whole
 
     def __mod__(self, other: Index) -> Int:
@@ -184,8 +197,8 @@ class Int:
             return other & self
         # Of two bounds on one quantity, the tighter is enough.
         parts: dict[object, tuple[int, Int]] = {}
-        for part in (*self._operands("and"), *other._operands("and")):
-            sides = part._operands("le")
+        for part in (*self.operands("and"), *other.operands("and")):
+            sides = part.operands("le")
             gap = sides[1] - sides[0] if len(sides) == 2 else Int(0)
             key = gap.terms or part
             if key not in parts or gap.constant < parts[key][0]:
@@ -193,8 +206,9 @@ class Int:
         kept = [part for _, part in parts.values()]
         return _atom("and", *kept) if len(kept) > 1 else kept[0]
 
-    def _operands(self, op: str) -> tuple[Int, ...]:
-        return self.terms[0][0].args if self.terms and self.is_simple and self.terms[0][0].op == op else (self,)
+    def operands(self, op: str) -> tuple[Int, ...]:
+        """Those of its outermost operation if that is `op`, or else itself."""
+        return self.atom.args if self.atom and self.atom.op == op else (self,)
 
     def __or__(self, other: Int) -> Int:
         if self.value is not None:
@@ -210,12 +224,11 @@ class Int:
         return bool(self.constant)
 
     def substitute(self, values: Mapping[str, Index]) -> Int:
-        total = Int(self.constant)
+        total = Int(self.constant, tuple(term for term in self.terms if term[0].variables.isdisjoint(values)))
         for atom, factor in self.terms:
-            if atom.args:
-                total += _BUILD[atom.op](*(a.substitute(values) for a in atom.args)) * factor
-            else:
-                total += index(values.get(atom.op, variable(atom.op))) * factor
+            if not atom.variables.isdisjoint(values):
+                new = atom.with_args(*(a.substitute(values) for a in atom.args)) if atom.args else values[atom.op]
+                total += new * factor
         return total
 
     def atoms(self) -> Iterator[Atom]:
@@ -233,7 +246,7 @@ class Int:
     def bare(self, language: Language = "c") -> str:
         """The text without parentheses around the whole."""
         text = self.text(language)
-        return text[1:-1] if self.is_simple and text[0] == "(" else text
+        return text[1:-1] if self.atom and self.atom.op in _PARENTHESISED else text
 
     def __str__(self) -> str:
         return self.text("c")
@@ -260,6 +273,11 @@ def _text(terms: Terms, language: Language) -> str:
 
 
 @lru_cache(maxsize=1 << 14)
+def _variables(terms: Terms) -> frozenset[str]:
+    return frozenset().union(*(atom.variables for atom, _ in terms))
+
+
+@lru_cache(maxsize=1 << 14)
 def _sum(left: Terms, right: Terms) -> Terms:
     factors = dict(left)
     for atom, factor in right:
@@ -283,7 +301,7 @@ def _product(left: Terms, right: Terms) -> Int:
 
 @lru_cache(maxsize=1 << 14)
 def _atom(op: str, *args: Int) -> Int:
-    return Int(0, ((Atom(op, args), 1),))
+    return Int(0, ((_atoms.setdefault((op, args), Atom(op, args)), 1),))
 
 
 def variable(name: str) -> Int:
@@ -318,19 +336,46 @@ def isqrt(a: Int) -> Int:
     return _atom("isqrt", a) if a.value is None else Int(math.isqrt(a.value))
 
 
+def wide(a: Int) -> Int:
+    """The same number in 64 bits, for a product that may need them."""
+    return _atom("wide", a) if a.terms else a
+
+
 @lru_cache(maxsize=1 << 12)
 def upper_bound(expression: Int) -> int:
-    """The largest value of an expression that is periodic in its variables, such as 2 * ceil(H / 2) - H."""
+    """The largest value of a periodic difference of rounded sizes, such as 2 * ceil(H / 2) - H."""
     if expression.value is not None:
         return expression.value
-    period, rest = 1, list(expression.atoms())
-    for atom in rest:
-        if atom.op == "div":
-            inner = [a.args[1].constant for a in atom.args[0].atoms() if a.op == "div"]
-            period = math.lcm(period, atom.args[1].constant * math.prod(inner))
-    names = {atom.op for atom in rest if not atom.args}
+    period = math.lcm(*(_period(atom) for atom, _ in expression.terms))
+
+    def jumps(sign: int) -> list[range]:
+        """The sizes in one period at which the terms of one sign grow."""
+        return [_jumps(atom, period) for atom, factor in expression.terms if factor * sign > 0]
+
+    # It peaks where an added term has just grown, and so also just before a subtracted one does.
+    candidates = min(jumps(1), jumps(-1), key=lambda ranges: sum(map(len, ranges)))
+    sizes = {
+        period,
+        *(period + (size - before) % period for steps in candidates for size in steps for before in (0, 1)),
+    }
     code = compile(expression.text("python"), "<size>", "eval")
-    return max(int(eval(code, dict.fromkeys(names, size))) for size in range(period, 2 * period))
+    return max(int(eval(code, dict.fromkeys(expression.variables, size))) for size in sizes)
+
+
+def _period(atom: Atom) -> int:
+    if not atom.args:
+        return 1
+    return atom.args[1].constant * math.lcm(*(_period(inner) for inner, _ in atom.args[0].terms))
+
+
+def _jumps(atom: Atom, period: int) -> range:
+    if not atom.args:
+        return range(period, 2 * period)
+    dividend, divisor = atom.args[0], atom.args[1].constant
+    ((inner, factor),) = dividend.terms
+    if inner.args or factor != 1:
+        return _jumps(inner, period)
+    return range(period + -dividend.constant % divisor, 2 * period, divisor)
 
 
 _BUILD: dict[str, Callable[..., Int]] = {
@@ -345,4 +390,5 @@ _BUILD: dict[str, Callable[..., Int]] = {
     "min": minimum,
     "max": maximum,
     "isqrt": isqrt,
+    "wide": wide,
 }

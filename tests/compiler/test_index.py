@@ -48,3 +48,14 @@ def test_known_multiples_fold_away():
 def test_the_bound_of_a_periodic_size():
     height = variable("height")
     assert upper_bound(3 * ceil_div(height, 6) - ceil_div(height, 2)) == 2
+
+
+def test_the_bound_takes_no_longer_for_large_scales():
+    height = variable("height")
+    assert upper_bound(2 * ceil_div(height, 2**40) - ceil_div(height, 2**39)) == 1
+    assert upper_bound(2**40 * ceil_div(height, 2**40) - height) == 2**40 - 1
+
+
+def test_nested_divisions_become_one():
+    width = variable("width")
+    assert ceil_div(ceil_div(width, 2), 32) == ceil_div(width, 64)
