@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from benchmarks import pages
 from benchmarks.workloads import TEN, Case
 from napc.bundle.layout_file import load_layout
+from napc.schedule.gpu_machine import CARDS
 from napc.spec import load_network
-from napc.tuning.cards import CARDS
 from napc.tuning.explain import kernels_of, plan_call
 from napc.tuning.nvrtc import compile_cuda, disassemble
 
@@ -37,7 +37,7 @@ def inspect(case: Case) -> list[str]:
     products, loads = (sum(pair[i] for pair in counts if all(pair)) for i in (0, 1))
     return [
         case.title,
-        run.choice.kind,
+        run.plan.kind,
         str(sum(kernel.launches for kernel in kernels)),
         str(max(resources.registers for resources in used)),
         str(sum(resources.spill_bytes for resources in used)),

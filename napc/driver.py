@@ -2,7 +2,10 @@
 
 spec -> Network                      napc.spec
      -> Program, forward and back    napc.ir.pipeline
-     -> plans, each with its guard   napc.bundle.choices, then cpu or cuda
+     -> plans, each with its guard   napc.bundle.choices
+     -> Schedule                     napc.schedule.cpu or cuda
+     -> Module of kernel IR          napc.kernel.cpu or cuda, and napc.kernel.pipeline
+     -> C or CUDA text               napc.emit.source
      -> bundle                       napc.bundle.manifest
      -> Net                          napc_runtime
 """
@@ -18,6 +21,7 @@ from typing import Any, get_args
 
 from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
+from napc.schedule.cpu_machine import ALL_LANES
 from napc.spec import Network, find_weights, initial_parameters, load_network, shipped_weights
 from napc.spec.network import Precision
 from napc_runtime import ArgumentError, BundleError, Net
@@ -48,7 +52,7 @@ def compile(
     if not isinstance(seed, Integral) or seed < 0:
         raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
     network = network_of(spec, constants, precision)
-    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
+    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed, ALL_LANES)
     shipped = shipped_weights(spec) if weights is None and isinstance(spec, str | PathLike) else None
     if isinstance(weights, str):
         weights = None if weights == "untrained" else find_weights(weights)

@@ -10,13 +10,14 @@ import pytest
 from commands import ADDER, succeed, write_noise, write_spec
 
 ROOT = Path(__file__).parents[1]
-# A stage imports only those after it.
-STAGES = ["cli", "learn", "codegen", "ir", "spec"]
+# Each package or module imports only those after it.
+STAGES = ["cli", "tuning", "bench", "torch", "importer", "learn", "show", "export", "driver", "reference_net"]
+STAGES += ["bundle", "emit", "kernel", "schedule", "ir", "reference", "spec", "images", "names"]
 
 
 def imports(folder):
     """Each file with each dotted name that it imports, inside functions too."""
-    files = sorted(folder.rglob("*.py"))
+    files = sorted(folder.rglob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
     assert files
     for path in files:
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -25,6 +26,10 @@ def imports(folder):
             elif isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{path} has a relative import"
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_every_package_has_its_place():
+    assert {path.stem for path in (ROOT / "napc").glob("[!_]*") if path.name != "py.typed"} == set(STAGES)
 
 
 @pytest.mark.parametrize("stage", STAGES[1:])

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from napc.bundle.choices import Choice, choices
+from napc.bundle.choices import choices
 from napc.bundle.manifest import make_bundle
-from napc.codegen.plan import Plan
+from napc.bundle.plan import Plan
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry
+from napc.ir.program import Program
+from napc.schedule.cpu_machine import ALL_LANES
 from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
@@ -22,10 +23,13 @@ from napc_runtime.launch import Launch, choose, evaluate, expand, layout_warning
 
 @dataclass(frozen=True)
 class DryRun:
-    choice: Choice
     plan: Plan
     variables: Mapping[str, int]
     manifest: Mapping[str, Any]
+
+    @property
+    def program(self) -> Program:
+        return self.plan.schedule.program
 
     def value(self, number: Int, **more: int) -> int:
         return evaluate(number.bare("python"), {**self.variables, **more})
@@ -33,27 +37,25 @@ class DryRun:
     @property
     def buffers(self) -> dict[str, int]:
         """Bytes of working memory."""
-        return {name: self.value(size) for name, size in self.plan.buffers.items()}
+        return {name: self.value(size) for name, size in self.plan.module.buffers.items()}
 
     @property
-    def departures(self) -> list[str]:
-        """What the runtime would warn of."""
-        plan = {"name": self.choice.name, "target": self.choice.target, "kind": self.choice.kind}
+    def layout_warnings(self) -> list[str]:
+        plan = {"name": self.plan.name, "target": self.plan.target, "kind": self.plan.kind}
         return list(layout_warnings(self.manifest, plan, sum(self.buffers.values())))
 
     def launches(self) -> Iterator[Launch]:
-        return expand(self.plan.manifest()["steps"], dict(self.variables))
+        return expand(self.plan.manifest["steps"], dict(self.variables))
 
 
 def dry_run(
     network: Network, layout: Layout, target: str, entry: Entry, sizes: Sizes, facts: Mapping[str, int]
 ) -> DryRun:
-    """For `run` or `loss_and_grad` on still inputs. `facts` are a device's, with the `memory` that it can spare."""
-    offered = {choice.name: choice for choice in choices(network, layout) if choice.target == target}
-    build = cache(lambda name: offered[name].build())
-    bundle = make_bundle(network, layout, {})._replace(code=lambda _, name: Code(build(name).manifest(), {}, {}))
+    """For `run` or `loss_and_grad`, without sequences. `facts` are a device's, with the `memory` that it can spare."""
+    offered = {plan.name: plan for plan in choices(network, layout, ALL_LANES) if plan.target == target}
+    bundle = make_bundle(network, layout, {}, lanes=ALL_LANES)
+    bundle = bundle._replace(code=lambda _, name: Code(offered[name].manifest, {}, {}))
     frames = {f"input{n}": 1 for n in range(len(network.inputs))}
     frames |= {f"{'target' if entry == 'gradient' else 'output'}{n}": 1 for n in range(len(network.outputs))}
     plan, _, known = choose(bundle, target, entry, {**call_variables(bundle.manifest, sizes, frames), **facts})
-    name = plan["name"]
-    return DryRun(offered[name], build(name), known, bundle.manifest)
+    return DryRun(offered[plan["name"]], known, bundle.manifest)

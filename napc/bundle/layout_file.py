@@ -10,8 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from napc.bundle.layout_limits import MOST_THREADS, Keys, faults
-from napc.codegen.cuda import WARP
+from napc.bundle.layout_limits import Keys, faults
+from napc.schedule.gpu_machine import MOST_THREADS, TILED_THREADS, WARP
 from napc.schedule.layout import LayerLayout, Layout, TargetLayout
 from napc.spec.errors import Place, Report, quoted, suggest
 from napc.spec.network import Network
@@ -20,7 +20,6 @@ LayoutSource = str | PathLike[str] | Mapping[str, Any] | Layout
 
 TARGETS = ("cpu", "cuda")
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_FEWEST_TILED_THREADS = 128
 
 
 def load_layout(network: Network, layout: LayoutSource | None = None) -> Layout:
@@ -56,7 +55,7 @@ def as_written(layout: Layout) -> dict[str, Any]:
         whole = {"plan": own.plan, "threads": own.threads, "history": own.history}
         return given({**whole, **asdict(own.default), "layers": layers})
 
-    sections = {target: section(getattr(layout, target)) for target in TARGETS}
+    sections = {target: section(layout.of(target)) for target in TARGETS}
     return given({"history": layout.history, "memory": layout.memory, **sections})
 
 
@@ -108,7 +107,7 @@ class _Reader:
         # A setting that belongs to one plan selects it, or some calls would go without it.
         if tiles := [prod(layer.tile) for layer in (default, *layers.values()) if layer.tile]:
             plan = plan or "tiled"
-            threads = threads or min(max(ceil(max(tiles) / WARP) * WARP, _FEWEST_TILED_THREADS), MOST_THREADS)
+            threads = threads or min(max(ceil(max(tiles) / WARP) * WARP, TILED_THREADS), MOST_THREADS)
         if target == "cpu" and any(layer.channel_order == "hwc" for layer in (default, *layers.values())):
             plan = plan or "examples"
         return TargetLayout(plan, threads, default, layers, _whole(written.get("history")))

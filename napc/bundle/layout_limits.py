@@ -6,25 +6,29 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from math import ceil, log, prod
 
-from napc.bundle.choices import MOST_SHARED, choices, fusing
+from napc.bundle.choices import choices
 from napc.bundle.dry_run import dry_run
-from napc.codegen.cuda import WARP
-from napc.codegen.cuda_target import stage_shape
-from napc.codegen.loops import gather_sums, summed_windows
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry, build_program
 from napc.ir.program import Update
+from napc.schedule.cpu_machine import REGISTERS
+from napc.schedule.cuda import can_stage
+from napc.schedule.gpu_machine import (
+    ADDRESS_REGISTERS,
+    BLOCK_REGISTERS,
+    MOST_SHARED,
+    MOST_THREADS,
+    THREAD_REGISTERS,
+    WARP,
+)
 from napc.schedule.layout import LayerLayout, Layout, TargetLayout
+from napc.schedule.sums import gather_sums
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 
 Keys = tuple[str, ...]  # where a setting is written, such as ("cuda", "layers", "top", "tile")
 Fault = tuple[Keys, str]
 
-MOST_THREADS = 1024
-_VECTOR_REGISTERS = 32  # with AVX-512 and NEON
-BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
-_ADDRESS_REGISTERS = 24  # of a CUDA thread, for its pointers and indices
 _SMALLEST_DEVICE = {"threads": 1, "lanes": 8, "processors": 1, "shared_limit": MOST_SHARED, "memory": 1 << 60}
 
 
@@ -57,9 +61,8 @@ def _cpu_plan(network: Network, own: TargetLayout) -> Iterator[Fault]:
             cause = f"{feature.name} is updated a cell at a time, which the plan {own.plan} cannot do"
             yield ("cpu", "plan"), f"{cause}; columns fits, with any channel order but hwc"
             return
-        if own.plan == "sweep" and (feature.scale is None or feature.border == "wrap"):
-            cause = f'layer "{feature.layer}" is global' if feature.scale is None else f"{feature.name} wraps around"
-            yield ("cpu", "plan"), f"a sweep needs cells that read nearby rows alone, and {cause}; columns fits"
+        if own.plan == "sweep" and (obstacle := feature.obstacle_to_locality):
+            yield ("cpu", "plan"), f"a sweep needs cells that read nearby rows alone, and {obstacle}; columns fits"
             return
 
 
@@ -84,9 +87,9 @@ def _tiles(own: TargetLayout) -> Iterator[Fault]:
 def _register_limit(target: str, threads: int | None) -> int:
     """The registers that a thread has for sums and their operands."""
     if target == "cpu":
-        return _VECTOR_REGISTERS
+        return max(REGISTERS.values())
     share = BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS) // 8 * 8
-    return min(share, _THREAD_REGISTERS) - _ADDRESS_REGISTERS
+    return min(share, THREAD_REGISTERS) - ADDRESS_REGISTERS
 
 
 def _registers_needed(sums: int, channels: int, cells: int) -> int:
@@ -113,11 +116,12 @@ class _Updates:
         self.summing = cache(self._summing)
 
     def _summing(self, entry: Entry) -> list[Update]:
-        if entry == "gradient" and any(f.update != "parallel" for f in self.network.features.values()):
+        if entry == "gradient" and self.network.is_serial:
             return []
         size = Int(self.network.size[0]), Int(self.network.size[1])
-        program = build_program(self.network, entry, size, fusing(self.own))
-        return [update for update in program.updates if gather_sums(update)[1] and not update.order]
+        unfused = self.own.unfused(self.network)
+        program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused)
+        return [update for update in program.updates if gather_sums(update).sums and not update.order]
 
     def faults(self) -> Iterator[Fault]:
         for keys, layer in _settings(self.target, self.own):
@@ -126,7 +130,7 @@ class _Updates:
                 yield (*keys, "registers"), f"{where} has no window sum to keep in registers; remove this"
             elif layer.registers:
                 yield from self.registers(keys, layer.registers)
-            if layer.tile and not self.any_update(keys, is_staged):
+            if layer.tile and not self.any_update(keys, lambda update: can_stage(gather_sums(update).windows)):
                 yield (*keys, "tile"), f"{where} has no overlapping windows for a tile to share; remove this"
 
     def any_update(self, keys: Keys, holds: Callable[[Update], bool]) -> bool:
@@ -143,7 +147,7 @@ class _Updates:
         updates = [update for update in self.summing("run") if is_governed(update.grid.layer)]
         updates = updates or [update for update in self.summing("gradient") if is_governed(update.grid.layer)]
         limit = _register_limit(self.target, self.own.threads)
-        kinds = {(len(gather_sums(update)[1]), update.channels) for update in updates}
+        kinds = {(len(gather_sums(update).sums), update.channels) for update in updates}
 
         def needed(tile: tuple[int, int, int]) -> int:
             return max((_registers_needed(n, min(tile[0], k), tile[1] * tile[2]) for n, k in kinds), default=0)
@@ -152,14 +156,10 @@ class _Updates:
             nearby = next((list(tile) for tile in _smaller_tiles(registers, limit) if needed(tile) <= limit), None)
             has = f"the largest processors have {limit} vector registers"
             if self.target == "cuda":
-                has = f"a thread{f' in a block of {self.own.threads}' * bool(self.own.threads)} can spare {limit}"
+                block = f" in a block of {self.own.threads}" if self.own.threads else ""
+                has = f"a thread{block} can spare {limit}"
             fix = f"{nearby} fits" if nearby else "remove this, and napc chooses the smallest tile"
             yield (*keys, "registers"), f"{list(registers)} takes {needed(registers):,} registers, and {has}; {fix}"
-
-
-def is_staged(update: Update) -> bool:
-    """Whether a tiled block would bring some of its sources into shared memory."""
-    return any(stage_shape(window, (1, 1)) for window in summed_windows(update))
 
 
 def _resident(network: Network, layout: Layout) -> Iterator[Fault]:
@@ -170,8 +170,8 @@ def _resident(network: Network, layout: Layout) -> Iterator[Fault]:
         keys = ("cuda", "history") if layout.cuda.history else ("history",)
         yield keys, f"the resident plan runs all steps in one launch, and so keeps them all; {fix}"
         return
-    offered = (choice for choice in choices(network, layout) if (choice.kind, choice.entry) == ("resident", "run"))
-    if (shared := min(choice.build().shared for choice in offered)) > MOST_SHARED:
+    offered = (plan for plan in choices(network, layout) if (plan.kind, plan.entry) == ("resident", "run"))
+    if (shared := min(plan.shared for plan in offered)) > MOST_SHARED:
         limit = f"the largest cards give a block {MOST_SHARED >> 10} KiB"
         yield ("cuda", "plan"), f"resident takes {_kibibytes(shared):,} KiB of shared memory, and {limit}; tiled fits"
 

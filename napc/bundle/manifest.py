@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from napc.bundle.choices import choices
 from napc.ir.lower import carried, optional_inputs
+from napc.ir.pipeline import ENTRIES, Entry
+from napc.schedule.cpu_machine import BUNDLED_LANES
 from napc.schedule.layout import Layout
 from napc.spec.network import SEED_PER_STEP, Feature, Network
-from napc_runtime.bundle import FORMAT, Bundle, Code, source_file
+from napc_runtime.bundle import FORMAT, Bundle, Code
 
 
-def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[Any]], seed: int = 0) -> Bundle:
+def make_bundle(
+    network: Network,
+    layout: Layout,
+    start: Mapping[str, NDArray[Any]],
+    seed: int = 0,
+    lanes: Sequence[int] = BUNDLED_LANES,
+    entries: Sequence[Entry] = ENTRIES,
+) -> Bundle:
     """A plan is generated when it is first asked for. `start` holds the untrained parameters, and `seed` is
     that of the first call that draws random numbers."""
-    offered = {(choice.target, choice.name): choice for choice in choices(network, layout)}
+    offered = {(plan.target, plan.name): plan for plan in choices(network, layout, lanes, entries)}
 
-    @cache
     def code(target: str, name: str) -> Code:
-        plan = offered[target, name].build()
-        files = {source_file(target, name): plan.source}
-        return Code({**plan.manifest(), "sources": list(files)}, files, plan.tables)
+        plan = offered[target, name]
+        return Code({**plan.manifest, "sources": list(plan.files)}, plan.files, plan.tables)
 
     def array(feature: Feature, channels: int | None = None) -> dict[str, Any]:
         return {"channels": channels or feature.count, "scale": feature.scale, "range": list(feature.range)}
@@ -37,6 +43,7 @@ def make_bundle(network: Network, layout: Layout, start: Mapping[str, NDArray[An
         "spec": {"text": network.text, "constants": {name: float(value) for name, value in network.constants.items()}},
         "size": list(network.size),
         "tied": network.tied,
+        "serial": network.is_serial,
         "steps": network.steps,
         "seed": int(seed) % 2**32,
         "seed_per_step": SEED_PER_STEP,

@@ -14,6 +14,7 @@ from napc.bundle.layout_file import load_layout
 from napc.bundle.manifest import make_bundle
 from napc.cli import options
 from napc.cli.options import counted
+from napc.ir.pipeline import ENTRIES
 from napc.spec import Network, find_weights, initial_parameters, shipped_weights
 from napc.spec.network import Feature
 from napc_runtime import BundleError
@@ -21,6 +22,9 @@ from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, source_file
 
 Folder = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="DIR", help="The bundle's folder; by default build/NAME.")
+]
+Gradient = Annotated[
+    bool, typer.Option("--gradient", help="Include the backward pass even without parameters, for inputs' gradients.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Drop generated files that have been edited.")]
 
@@ -33,6 +37,7 @@ def compile(
     layout: options.LayoutFile = None,
     precision: options.Precision = None,
     seed: options.Seed = 0,
+    gradient: Gradient = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Writes a bundle: a folder with the network's CUDA and C kernels, forward and backward, and its weights.
@@ -42,7 +47,10 @@ def compile(
     """
     network = options.read_network(spec, settings, precision)
     folder = out or Path("build", network.name)
-    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed)
+    entries = ENTRIES if gradient or network.parameters else ENTRIES[:1]
+    bundle = make_bundle(
+        network, load_layout(network, layout), initial_parameters(network, seed), seed, entries=entries
+    )
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
     manifest, set_aside = write_bundle(bundle, folder, chosen, overwrite)
 

@@ -13,10 +13,8 @@ from napc.bundle.dry_run import DryRun
 from napc.bundle.layout_file import load_layout
 from napc.cli import options
 from napc.cli.options import counted
-from napc.codegen.cuda import WARP
-from napc.codegen.loops import gather_sums
 from napc.ir.program import Update
-from napc.tuning.cards import CARDS, Card, card_of
+from napc.schedule.gpu_machine import CARDS, WARP, Card, card_of
 from napc.tuning.costs import Cost
 from napc.tuning.explain import Kernel, kernels_of, memory_of, plan_call, programs, with_resources
 from napc.tuning.units import bytes_text, count_text, seconds_text
@@ -27,7 +25,7 @@ Arch = Annotated[str, typer.Option("--arch", metavar="ARCH", help=f"The GPU: {',
 Target = Annotated[
     Literal["cuda", "cpu"], typer.Option("--target", help="cpu explains the C kernels for this machine.")
 ]
-Ir = Annotated[bool, typer.Option("--ir", help="Also print the program after each pass.")]
+Ir = Annotated[bool, typer.Option("--ir", help="Also print the program after each pass, the schedule and the kernels.")]
 
 
 def explain(
@@ -41,13 +39,14 @@ def explain(
     layout: options.LayoutFile = None,
     settings: options.Constants = None,
     threads: options.Threads = None,
+    precision: options.Precision = None,
     ir: Ir = False,
 ) -> None:
     """Shows the kernels that a call would launch: what is fused in each, what it uses, and what bounds its time.
 
     This needs no GPU, and nothing is run or timed. Figures marked ~ are estimates.
     """
-    card, network = card_of(arch), options.read_network(spec, settings)
+    card, network = card_of(arch), options.read_network(spec, settings, precision)
     chosen, workload = load_layout(network, layout), Workload(batch, options.parse_size(size), steps, gradient)
     if target == "cuda":
         facts, memory = card.facts(), card.memory
@@ -57,13 +56,13 @@ def explain(
         facts, memory = cpu.facts(), cpu.memory()
         device = f"this processor, with {counted(cpu.threads, 'thread')} and {facts['lanes']} lanes"
     run = plan_call(network, chosen, workload, target, facts, memory)
-    for departure in run.departures:
-        print(f"warning: {departure}", file=sys.stderr)
+    for warning in run.layout_warnings:
+        print(f"warning: {warning}", file=sys.stderr)
 
     kernels = kernels_of(run)
     call = "{height} rows by {width} columns, ".format_map(run.variables) + counted(run.variables["steps"], "step")
-    typer.secho(f"{Workload(batch, gradient=gradient).describe(network.name)}: {call}", bold=True)
-    print(f"For {device}.\nPlan {run.choice.name}: {_launches(run, kernels)}.{_history(run)}")
+    print(f"{Workload(batch, gradient=gradient).describe(network.name)}: {call}")
+    print(f"For {device}.\nPlan {run.plan.name}: {_launches(run, kernels)}.{_history(run)}")
     if target == "cuda":
         kernels, missing = with_resources(run, kernels, arch)
         _print_launches(kernels, card)
@@ -71,23 +70,26 @@ def explain(
         if missing:
             print(f"\nRegisters, spills and occupancy are unknown: {missing}")
     for kernel in (kernel for kernel in kernels if kernel.parts):
-        _print_parts(kernel)
+        _print_parts(run, kernel)
     _print_memory(run, memory)
     print("\n~ marks an estimate, counted from the program. Nothing was run or timed.")
-    before = None
-    for name, program in programs(network, chosen, run) if ir else ():
-        typer.secho(f"\nAfter {name}", bold=True)
-        print("unchanged" if str(program) == before else program)
-        before = str(program)
+    if ir:
+        before = None
+        for name, program in programs(network, chosen, run):
+            print(f"\nAfter {name}\n{'unchanged' if str(program) == before else program}")
+            before = str(program)
+        print(f"\nSchedule\n{run.plan.schedule}\n\nKernels\n{run.plan.module}")
 
 
 def _launches(run: DryRun, kernels: list[Kernel]) -> str:
-    if run.choice.target == "cpu":
+    if run.plan.target == "cpu":
         return f"{counted(run.variables['teams'], 'team')} of {counted(run.variables['members'], 'thread')}"
     count = sum(kernel.launches for kernel in kernels)
     text = "1 launch a call" if count == 1 else f"{count:,} launches a call"
-    portions = ceil(run.variables["batch"] / run.variables["chunk"])
-    return text + ", replayed as one graph" * (count > MOST_DIRECT) + f", in {portions:,} portions" * (portions > 1)
+    portions = ceil(run.variables["batch"] / run.variables["portion"])
+    if count > MOST_DIRECT:
+        text += ", replayed as one graph"
+    return f"{text}, in {portions:,} portions" if portions > 1 else text
 
 
 def _history(run: DryRun) -> str:
@@ -131,17 +133,16 @@ def _print_roofline(kernels: list[Kernel], card: Card) -> None:
     _print_table(f"Roofline of a call (at a nominal {peaks}; no caches, no launch time)", "<>>>><", [heads, *rows])
 
 
-def _print_parts(kernel: Kernel) -> None:
+def _print_parts(run: DryRun, kernel: Kernel) -> None:
     """The dearest first. Where there are sums to lay out, a second line says how, and whose settings count."""
     rows = [["~FLOPs", "~bytes", "computed together"]]
-    for part, cost in sorted(kernel.parts, key=lambda pair: (-pair[1].flops, -pair[1].bytes)):
-        operation = part.operation
+    for operation, cost in sorted(kernel.parts, key=lambda pair: (-pair[1].flops, -pair[1].bytes)):
         title = operation.title if isinstance(operation, Update) else f"sum for {operation.title}"
         rows.append([count_text(cost.flops), bytes_text(cost.bytes), title])
         if not isinstance(operation, Update):
-            rows.append(["", "", f"  {part.layout}"])
-        elif gather_sums(operation)[1]:
-            rows.append(["", "", f"  {part.layout} (layer {operation.grid.layer})"])
+            rows.append(["", "", f"  {run.plan.schedule.of(operation)}"])
+        elif run.plan.schedule.updates[operation].windows:
+            rows.append(["", "", f"  {run.plan.schedule.of(operation)} (layer {operation.grid.layer})"])
     _print_table(f"Fused in {kernel.name}", ">><", rows)
 
 
@@ -155,7 +156,7 @@ def _print_memory(run: DryRun, available: int) -> None:
 
 def _print_table(title: str, alignments: str, rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    typer.secho(f"\n{title}", bold=True)
+    print(f"\n{title}")
     for row in rows:
         cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
         print("", "  ".join(cells).rstrip(), sep="  ")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,13 +22,17 @@ from napc.tuning.machine import describe_machine
 from napc.tuning.search import Result, Search, Trial
 from napc.tuning.units import seconds_text
 from napc_runtime import ArgumentError
+from napc_runtime.files import check_replaceable, is_sealed, sealed, write_file
 
 Out = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="FILE", help="The layout file; by default NAME.layout.yaml.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", "--force", help="Replace a file that napc did not write, or that was edited.")
+]
 Budget = Annotated[float, typer.Option("--budget", metavar="SECONDS", help="How long to search.")]
 
+_MARK = "Written by napc tune."
 _ENDINGS = {
     "exhausted": "no nearby layout is left to try",
     "budget": "the time is up; a larger --budget tries more",
@@ -47,7 +52,8 @@ def tune(
     layout: options.LayoutFile = None,
     settings: options.Constants = None,
     threads: options.Threads = None,
-    force: Force = False,
+    precision: options.Precision = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Searches for the layout that makes one kind of call fastest on this machine, and writes it as a file.
 
@@ -55,39 +61,38 @@ def tune(
     the default. Ctrl-C ends the search and keeps the best so far.
     """
     options.check_budget(budget)
-    network = options.read_network(spec, settings)
+    network = options.read_network(spec, settings, precision)
     path = out or Path(f"{network.name}.layout.yaml")
-    _check_destination(path, find_spec(spec), force)
+    _check_destination(path, find_spec(spec), overwrite)
     workload = Workload(batch, options.parse_size(size), steps, gradient)
     search = Search(network, load_layout(network, layout), workload, backend, threads)
     subject = f"{workload.describe(network.name)}, on {describe_machine(search.device)}"
     print(f"Tuning {subject}, for up to {budget:g} s.\n", flush=True)
     result, tried = _search(search, budget)
 
-    heading = [f"Written by napc tune for {subject}.", _outcome(result), "Other calls and machines may differ."]
+    heading = [_MARK, f"For {subject}.", _outcome(result), "Other calls and machines may differ."]
     if search.device.name == "cuda-sim":
         heading[-1] = "These are the simulator's times, which say nothing about a GPU."
     targets = [target for target in TARGETS if target == search.device.target or target in network.layout]
     text = layout_text(result.layout, targets, heading)
     print(f"\nTried {counted(tried, 'layout')}: {_ENDINGS[result.ending]}.\n\n{text}")
     try:
-        with path.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}; copy the layout from above") from None
+        _check_destination(path, find_spec(spec), overwrite)
+        write_file(path, sealed(path.name, text, _MARK))
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}; copy the layout from above") from None
     print(f"Wrote {path}; use it with --layout {path}")
     if result.ending == "interrupted":
         raise KeyboardInterrupt
 
 
-def _check_destination(path: Path, spec: Path, force: bool) -> None:
+def _check_destination(path: Path, spec: Path, overwrite: bool) -> None:
     """Before the search, so that its time is not wasted."""
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)) or path.is_dir():
         raise ArgumentError(f"cannot write {path}; give -o a file in a folder that exists and is writable")
     if path.exists() and path.samefile(spec):
         raise ArgumentError(f"{path} is the spec itself; give -o another file")
-    if path.exists() and not force:
-        raise ArgumentError(f"{path} exists; give -o another file, or --force to replace it")
+    check_replaceable(path, partial(is_sealed, mark=_MARK), overwrite)
 
 
 def _search(search: Search, budget: float) -> tuple[Result, int]:
@@ -109,7 +114,7 @@ def _finding(trial: Trial) -> str:
     if trial.seconds is None:
         return f"{trial.verdict}, so not timed: {trial.cause}"
     speed = f"  {trial.speedup:.2f}x the best's speed" if trial.speedup else ""
-    return f"{seconds_text(trial.seconds):>8}{speed}{': kept' * (trial.verdict == 'faster')}"
+    return f"{seconds_text(trial.seconds):>8}{speed}{': kept' if trial.verdict == 'faster' else ''}"
 
 
 def _outcome(result: Result) -> str:

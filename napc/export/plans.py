@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.bundle.choices import Choice
-from napc.codegen.plan import Branch, Launch, Let, Loop, Plan, Step
-from napc.codegen.writer import Writer, literal
+from napc.bundle.plan import Plan
+from napc.emit.printer import INDENT, Printer, literal
 from napc.ir.index import Int, variable
+from napc.kernel.tree import For, If, Launch, Let, Statement
+from napc.schedule.cpu_machine import BUNDLED_LANES
 
-WIDTHS = (16, 8)  # of vectors; napc-request.h picks one
-_ARRAY = re.compile(r"(output|target|(?:input|state|next_state)(?:_gradient)?)(\d+)(_frames)?")
-_NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
+_ARRAY = re.compile(r"(input|output|target|(?:input_|state_|next_state_)gradient|state|next_state)(\d+)(_frames)?")
 _PER_LINE = 16
 
 
@@ -73,36 +72,36 @@ class PlanPrinter:
     def tables(self) -> list[Table]:
         return list(self._tables.values())
 
-    def add_entry(self, offered: Sequence[Choice]) -> None:
-        """The plans of one entry point that some vector width can reach."""
-        reached = {width: _reachable(offered, width) for width in WIDTHS}
-        for choice in offered:
-            if widths := {width for width in WIDTHS if choice.name in reached[width]}:
-                printed = self._plan(choice.build(), choice.guard, widths)
-                self.plans.setdefault(choice.entry, []).append(printed)
+    def add_entry(self, offered: Sequence[Plan]) -> None:
+        """The plans of one entry point that some vector width can reach; napc-request.h picks the width."""
+        reached = {width: _reachable(offered, width) for width in BUNDLED_LANES}
+        for plan in offered:
+            if widths := {width for width in BUNDLED_LANES if plan.name in reached[width]}:
+                self.plans.setdefault(plan.entry, []).append(self._plan(plan, widths))
 
-    def _plan(self, plan: Plan, guard: Int, widths: set[int]) -> PrintedPlan:
-        launchers: dict[str, str] = {}
-        launches = Writer()
-        self._steps(launches, plan.steps, f"{self.prefix}_{plan.name}", launchers)
+    def _plan(self, plan: Plan, widths: set[int]) -> PrintedPlan:
+        module = plan.module
+        host = _HostPrinter(f"{self.prefix}_{plan.name}", list(module.buffers), self.variables)
+        launches = list(host.lines(module.launches))
 
-        admission = Writer()
-        fits = guard & (variable("shared_limit") >= plan.shared) if plan.shared else guard
+        admission = []
+        fits = plan.guard & (variable("shared_limit") >= plan.shared) if plan.shared else plan.guard
         if fits.value is None:
-            admission.line(f"if (!({self._text(fits)})) return 0;")
-        for name, value in plan.derived.items():
-            admission.line(f"{self._member(name)} = {self._text(value)};")
-        for number, (name, size) in enumerate(plan.buffers.items()):
-            admission.line(f"bytes[{number}] = {self._text(size)}; /* {name} */")
-        if not plan.buffers:
-            admission.line("(void)bytes;")
-        admission.line("return 1;")
+            admission.append(f"if (!({host.text(fits)})) return 0;")
+        admission += [host.statement(Let(name, value)) for name, value in module.derived.items()]
+        for number, (name, size) in enumerate(module.buffers.items()):
+            admission.append(f"bytes[{number}] = {host.text(size)}; /* {name} */")
+        admission.append("return 1;" if module.buffers else "return (void)bytes, 1;")
 
-        passed = [name for name in plan.tables if name in plan.pointers]
-        places = {name: f"r->buffers[{number}]" for number, name in enumerate(plan.buffers)}
+        pointers = [pointer.name for pointer in module.pointers]
+        passed = [name for name in plan.tables if name in pointers]
+        places = {name: f"r->buffers[{number}]" for number, name in enumerate(module.buffers)}
         places |= {name: f"r->tables[{number}]" for number, name in enumerate(passed)}
-        fields = {name: places.get(name) or _member(name) for name in plan.pointers}
-        (zeroed,) = [list(plan.buffers).index(name) for name in plan.manifest()["zeroed"]] or [-1]
+        fields = {name: places.get(name) or _member(name) for name in pointers}
+        fields |= {name: host.member(name) for name in module.integers}
+        for n in range(module.launch_tensors):
+            fields[f"tensor[{n}]"] = f"r->buffers[{host.member(f'buffer{n}')}] + {host.member(f'offset{n}')}"
+        fields |= {f"integer[{n}]": host.member(f"integer{n}") for n in range(module.launch_integers)}
         tables = {name: self._table(name, array, widths) for name, array in plan.tables.items()}
         return PrintedPlan(
             name=plan.name,
@@ -110,45 +109,57 @@ class PlanPrinter:
             condition=_condition(widths),
             source=plan.source,
             shared=plan.shared,
-            launchers=launchers,
-            fields=fields | {name: self._member(name) for name in plan.integers},
-            admission=admission.lines,
-            launches=launches.lines,
-            buffers=len(plan.buffers),
-            zeroed=zeroed,
+            launchers=host.launchers,
+            fields=fields,
+            admission=[INDENT + line for line in admission],
+            launches=launches,
+            buffers=len(module.buffers),
+            zeroed=next((list(module.buffers).index(name) for name in plan.zeroed), -1),
             constants=tables["constants"],
             gather=tables["gather"],
             tables=[tables[name] for name in passed],
         )
 
-    def _steps(self, w: Writer, steps: Iterable[Step], stem: str, launchers: dict[str, str]) -> None:
-        for step in steps:
-            match step:
-                case Launch(kernel, blocks, threads, shared):
-                    launcher = launchers.setdefault(kernel, f"{stem}_{kernel}")
-                    w.line(f"TRY(start(net, r, {launcher}, {self._text(blocks)}, {self._text(threads)}, {shared}));")
-                case Loop(name, begin, end, body):
-                    i = self._member(name)
-                    with w.block(f"for ({i} = {self._text(begin)}; {i} < ({self._text(end)}); ++{i})"):
-                        self._steps(w, body, stem, launchers)
-                case Branch(condition, body):
-                    with w.block(f"if ({self._text(condition)})"):
-                        self._steps(w, body, stem, launchers)
-                case Let(name, value):
-                    w.line(f"{self._member(name)} = {self._text(value)};")
-
-    def _text(self, value: Int) -> str:
-        return _NAME.sub(lambda name: self._member(name[0]), value.bare("c"))
-
-    def _member(self, name: str) -> str:
-        if not _ARRAY.fullmatch(name):
-            self.variables.add(name)
-        return _member(name)
-
     def _table(self, kind: str, array: NDArray[Any], widths: set[int]) -> str:
         table = self._tables.setdefault((kind, array.tobytes()), Table(f"{kind}{len(self._tables)}", array))
         table.widths |= widths
         return table.name
+
+
+class _HostPrinter(Printer):
+    """Prints launch steps, whose variables are members of the request."""
+
+    def __init__(self, stem: str, buffers: list[str], variables: set[str]) -> None:
+        self.stem, self.variables = stem, variables
+        self.buffers = {name: number for number, name in enumerate(buffers)}
+        self.launchers: dict[str, str] = {}
+
+    def member(self, name: str) -> str:
+        if not _ARRAY.fullmatch(name):
+            self.variables.add(name)
+        return _member(name)
+
+    def text(self, value: Int) -> str:
+        return value.substitute({name: variable(self.member(name)) for name in value.variables}).bare()
+
+    def statement(self, statement: Statement) -> str:
+        match statement:
+            case Launch(kernel, blocks, threads, shared, tensors, integers):
+                values = {f"integer{n}": value for n, value in enumerate(integers)}
+                for n, tensor in enumerate(tensors):
+                    values |= {f"buffer{n}": Int(self.buffers[tensor.name]), f"offset{n}": tensor.offset}
+                setting = "".join(f"{self.statement(Let(*each))} " for each in values.items())
+                launcher = self.launchers.setdefault(kernel, f"{self.stem}_{kernel}")
+                start = f"TRY(start(net, r, {launcher}, {self.text(blocks)}, {self.text(threads)}, {shared}));"
+                return f"{{ {setting}{start} }}" if values else start
+            case For(name, begin, end):
+                i = self.member(name)
+                return f"for ({i} = {self.text(begin)}; {i} < ({self.text(end)}); ++{i})"
+            case If(condition):
+                return f"if ({self.text(condition)})"
+            case Let(name, Int() as value):
+                return f"{self.member(name)} = {self.text(value)};"
+        raise AssertionError(f"a host cannot do {statement}")
 
 
 def initialiser(array: NDArray[Any]) -> Iterator[str]:
@@ -164,17 +175,17 @@ def _member(name: str) -> str:
     return f"r->{array[1]}{array[3] or ''}[{array[2]}]" if array else f"r->{name}"
 
 
-def _reachable(offered: Sequence[Choice], width: int) -> list[str]:
+def _reachable(offered: Sequence[Plan], width: int) -> list[str]:
     """A CPU plan that admits every call hides those after it. A CUDA plan may still not fit the card."""
     names = []
-    for choice in offered:
-        holds = choice.guard.substitute({"lanes": width}).value
+    for plan in offered:
+        holds = plan.guard.substitute({"lanes": width}).value
         if holds != 0:
-            names.append(choice.name)
-        if holds and choice.target == "cpu":
+            names.append(plan.name)
+        if holds and plan.target == "cpu":
             break
     return names
 
 
 def _condition(widths: Collection[int]) -> str:
-    return " || ".join(f"NAPC_LANES == {width}" for width in sorted(widths)) * (len(widths) < len(WIDTHS))
+    return " || ".join(f"NAPC_LANES == {width}" for width in sorted(widths)) if len(widths) < len(BUNDLED_LANES) else ""

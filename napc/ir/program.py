@@ -187,6 +187,10 @@ class Update:
     def tensors(self) -> list[Tensor]:
         return [place for place in self.stores if isinstance(place, Tensor)]
 
+    @cached_property
+    def arrays(self) -> list[Array]:
+        return list(dict.fromkeys(a for a in (*self.nodes, *self.stores) if isinstance(a, Array)))
+
     @property
     def returns_state(self) -> bool:
         return any(isinstance(place, Array) and place.role == "next_state" for place in self.stores)

@@ -13,6 +13,8 @@ from napc.ir.index import Index, Int, ceil_div, upper_bound
 from napc.spec.algebra import Expr
 from napc.spec.network import Border, Pair
 
+LONG_AXIS = 64  # cells that an axis of any length counts as, in costs
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -136,7 +138,7 @@ class Window(Expr):
     @property
     def products(self) -> int:
         """Multiplications for one channel of one cell; a whole axis counts as a long one."""
-        return self.depth * (self.axes[0].taps or 64) * (self.axes[1].taps or 64)
+        return self.depth * (self.axes[0].taps or LONG_AXIS) * (self.axes[1].taps or LONG_AXIS)
 
     @property
     def is_single(self) -> bool:

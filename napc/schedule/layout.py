@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
-from napc.spec.network import Pair
+from napc.spec.network import Network, Pair
 
 # How a tensor is stored, from the slowest axis to the fastest.
 ChannelOrder = Literal["chw", "hcw", "hwc"]
@@ -33,6 +33,10 @@ class TargetLayout:
         chosen = {f.name: getattr(own, f.name) for f in fields(own) if getattr(own, f.name) is not None}
         return replace(self.default, **chosen)
 
+    def unfused(self, network: Network) -> frozenset[str]:
+        """The layers whose updates are kept apart."""
+        return frozenset(layer.name for layer in network.layers if self.of(layer.name).fuse is False)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -41,5 +45,8 @@ class Layout:
     history: int | None = None  # steps kept for the backward pass; earlier ones are computed again
     memory: int | None = None  # bytes of working memory to stay within, by keeping less history
 
+    def of(self, target: str) -> TargetLayout:
+        return self.cpu if target == "cpu" else self.cuda
+
     def history_on(self, target: str) -> int | None:
-        return getattr(self, target).history or self.history
+        return self.of(target).history or self.history

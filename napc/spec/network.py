@@ -172,6 +172,11 @@ class Network:
         """Whether a read may go round to the other side of a layer."""
         return any(f.border == "wrap" or any(p.border == "wrap" for p in f.projections) for f in self.features.values())
 
+    @property
+    def is_serial(self) -> bool:
+        """Whether some feature is updated a cell at a time, and so has no gradient."""
+        return any(feature.update != "parallel" for feature in self.features.values())
+
     @cached_property
     def inputs(self) -> dict[str, Feature]:
         """Those that every call brings."""

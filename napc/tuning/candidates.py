@@ -9,11 +9,10 @@ from math import ceil, isqrt, prod
 from typing import Any, NamedTuple
 
 from napc.bundle.dry_run import DryRun
-from napc.bundle.layout_limits import is_staged
-from napc.codegen.loops import gather_sums
-from napc.codegen.tiles import Tile
 from napc.ir.program import Update
+from napc.schedule.cuda import CudaSchedule, can_stage
 from napc.schedule.layout import LayerLayout, TargetLayout
+from napc.schedule.tiles import Tile
 from napc.tuning.costs import costs
 
 _PLANS = {"cpu": ("examples", "columns", "sweep"), "cuda": ("tiled", "resident")}
@@ -29,23 +28,23 @@ class Candidate(NamedTuple):
 
 def candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
     """`run` is what `own` does now. Some may be impossible, or come to the same kernels."""
-    for plan in _PLANS[run.choice.target]:
+    for plan in _PLANS[run.plan.target]:
         # Settings that suit one plan seldom suit another.
         yield Candidate(f"plan {plan}", TargetLayout(plan))
     # Each names its plan, or other calls would get its settings under a plan that they were not timed with.
-    own = replace(own, plan="tiled" if run.choice.kind == "latency" else run.choice.kind)
+    own = replace(own, plan="tiled" if run.plan.kind == "latency" else run.plan.kind)
     ranked = [*_whole_network(own, run), *_single_layers(own, run)]
     yield from (candidate for _, candidate in sorted(ranked, key=lambda pair: -pair[0]))
 
 
 def _whole_network(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Candidate]]:
     """With how promising each is, where 1 is the first try on a layer that does all the work."""
-    if run.choice.target == "cpu":
+    if run.plan.target == "cpu":
         threads, steps = run.variables["threads"], run.variables["steps"]
         # These two need no compilation.
         for count in (count for count in range(1, threads + 1) if threads % count == 0):
             yield 2, Candidate(f"threads {count}", replace(own, threads=count))
-        for kept in sorted({ceil(steps / 2), isqrt(steps)}) if run.plan.program.backward else ():
+        for kept in sorted({ceil(steps / 2), isqrt(steps)}) if run.program.backward else ():
             yield 2, Candidate(f"history {kept}", replace(own, history=kept))
     else:
         for position, count in enumerate(_BLOCK_THREADS):
@@ -60,19 +59,19 @@ def _whole_network(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Cand
 def _single_layers(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Candidate]]:
     flops = {operation: cost.flops for operation, cost in costs(run).items()}
     shares, dearest = Counter[str](), dict[str, tuple[Update, Tile]]()
-    parts = (part for parts in run.plan.kernels.values() for part in parts)
-    for part in sorted(parts, key=lambda part: flops[part.operation]):
-        if isinstance(update := part.operation, Update) and part.tile and gather_sums(update)[1]:
+    schedule = run.plan.schedule
+    for update in sorted(schedule.updates, key=flops.__getitem__):
+        if schedule.updates[update].windows:
             shares[update.grid.layer] += flops[update]
-            dearest[update.grid.layer] = update, part.tile
+            dearest[update.grid.layer] = update, schedule.updates[update].tile
 
     for layer, (update, tile) in dearest.items():
         if (share := shares[layer] / max(sum(flops.values()), 1)) < _LEAST_SHARE:
             continue
         changes: list[tuple[str, Any]] = [("registers", option) for option in _register_tiles(update, tile, run)]
-        if own.plan == "tiled" and is_staged(update):
-            threads = max(each.threads for each in run.launches() if each.kernel.startswith("forward"))
-            changes[2:2] = [("tile", (threads // width, width)) for width in _BLOCK_WIDTHS]
+        windows = schedule.analysis.summed(update).windows
+        if isinstance(schedule, CudaSchedule) and own.plan == "tiled" and can_stage(windows):
+            changes[2:2] = [("tile", (schedule.threads // width, width)) for width in _BLOCK_WIDTHS]
         for position, (key, value) in enumerate(changes):
             layers = {**own.layers, layer: replace(own.layers.get(layer, LayerLayout()), **{key: value})}
             yield share / (1 + position), Candidate(f"{layer}: {key} {list(value)}", replace(own, layers=layers))
@@ -81,7 +80,7 @@ def _single_layers(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Cand
 def _register_tiles(update: Update, tile: Tile, run: DryRun) -> list[tuple[int, ...]]:
     """One side longer, one shorter, or both; first those that keep most nearly the number of sums."""
     rows, columns = map(run.value, update.grid.extents)
-    if run.choice.kind in ("columns", "sweep"):
+    if run.plan.kind in ("columns", "sweep"):
         columns = ceil(columns / run.variables["lanes"])
     now = tile.channels, tile.rows, tile.columns
     longer, shorter = zip(*map(_neighbours, now, (update.channels, rows, columns)), strict=True)

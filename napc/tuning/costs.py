@@ -26,7 +26,7 @@ class Cost:
 
 def costs(run: DryRun) -> dict[Operation, Cost]:
     found = {}
-    for operation in run.plan.program.operations:
+    for operation in run.program.operations:
         steps = [(_step_cost(run, operation, held), count) for held, count in _steps(run, operation).items()]
         batch = run.variables["batch"]
         found[operation] = sum((Cost(c.flops * n * batch, c.bytes * n * batch) for c, n in steps), Cost())
@@ -38,7 +38,7 @@ def _steps(run: DryRun, operation: Operation) -> Counter[frozenset[Int]]:
     steps, variables = run.variables["steps"], dict(run.variables)
     segment = variables.get("segment", steps)
     # Going back, all segments but the last are computed again.
-    again = (ceil(steps / segment) - 1) * segment if operation in run.plan.program.forward else 0
+    again = (ceil(steps / segment) - 1) * segment if operation in run.program.forward else 0
     tests = {node.condition: node.condition.bare("python") for node in walk(*operation.roots) if isinstance(node, When)}
     active, counts = operation.active.bare("python"), Counter[frozenset[Int]]()
     for t in range(steps + 1):
@@ -74,7 +74,7 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
             channels[node, 0] = set(range(node.channels))
     moved = [(place, len(read)) for (place, _), read in channels.items() if not _is_at_hand(run, operation, place)]
     for place in operation.stores if isinstance(operation, Update) else ():
-        if isinstance(place, Array) or run.plan.symbols[place] in run.plan.buffers:
+        if isinstance(place, Array) or place in run.plan.schedule.buffers:
             moved.append((place, place.channels))
     floats = sum(count * run.value(place.grid.rows * place.grid.columns) for place, count in moved)
     return Cost(round(flops * run.value(operation.grid.rows * operation.grid.columns)), 4 * floats)
@@ -92,6 +92,6 @@ def _window_flops(run: DryRun, window: Window) -> float:
 
 def _is_at_hand(run: DryRun, reader: Operation, place: Tensor | Array) -> bool:
     """A resident kernel reads what its own pass has written from shared memory, where that has room."""
-    program = run.plan.program
+    program = run.program
     own = next((updates for updates in (program.forward, program.backward) if reader in updates), ())
-    return run.choice.kind == "resident" and any(place in update.tensors for update in own)
+    return run.plan.kind == "resident" and any(place in update.tensors for update in own)

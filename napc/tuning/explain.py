@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from napc.bench.workload import Workload
-from napc.bundle.choices import fusing
 from napc.bundle.dry_run import DryRun, dry_run
-from napc.codegen.plan import Part
 from napc.ir.pipeline import Entry, passes
-from napc.ir.program import Program
+from napc.ir.program import Operation, Program
 from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc.tuning.costs import Cost, costs
@@ -28,7 +26,7 @@ class Kernel:
     blocks: tuple[int, int]  # the fewest and the most in a launch
     threads: int
     shared: int  # bytes
-    parts: list[tuple[Part, Cost]]  # those that run in this call
+    parts: list[tuple[Operation, Cost]]  # those that run in this call
     resources: Resources | None = None
 
     @property
@@ -52,20 +50,19 @@ def plan_call(
 def kernels_of(run: DryRun) -> list[Kernel]:
     """In the order of their first launches."""
     launches, estimates = defaultdict[str, list[tuple[int, int, int]]](list), costs(run)
-    for name, blocks, threads, shared, *_ in run.launches():
-        launches[name].append((blocks, threads, shared))
+    for launch in run.launches():
+        launches[launch.kernel].append((launch.blocks, launch.threads, launch.shared))
     kernels = []
     for name, sizes in launches.items():
         blocks_each, threads_each, shared_each = zip(*sizes, strict=True)
-        parts = [(part, estimates[part.operation]) for part in run.plan.kernels.get(name, ())]
         grid = min(blocks_each), max(blocks_each)
-        running = [(part, cost) for part, cost in parts if _runs(run, part)]
+        running = [(op, estimates[op]) for op in run.plan.module.kernels.get(name, ()) if _runs(run, op)]
         kernels.append(Kernel(name, len(sizes), grid, max(threads_each), max(shared_each), running))
     return kernels
 
 
-def _runs(run: DryRun, part: Part) -> bool:
-    return any(run.value(part.operation.active, t=t) for t in range(run.variables["steps"] + 1))
+def _runs(run: DryRun, operation: Operation) -> bool:
+    return any(run.value(operation.active, t=t) for t in range(run.variables["steps"] + 1))
 
 
 def with_resources(run: DryRun, kernels: list[Kernel], arch: str) -> tuple[list[Kernel], str | None]:
@@ -80,16 +77,17 @@ def with_resources(run: DryRun, kernels: list[Kernel], arch: str) -> tuple[list[
 def memory_of(run: DryRun) -> dict[str, int]:
     """Bytes on the device, by what they hold."""
     plan, batch = run.plan, run.variables["batch"]
-    arrays = [array for array in plan.program.arrays if not array.accumulates]
+    arrays = [array for array in run.program.arrays if not array.accumulates]
     shapes = ((run.value(a.frames), a.channels, *map(run.value, a.grid.extents)) for a in arrays)
     weights = 4 * len(plan.tables["gather"]) + sum(table.nbytes for table in plan.tables.values())
     return {
         "working memory": sum(run.buffers.values()),
-        "inputs and targets" if plan.program.backward else "inputs and outputs": 4 * batch * sum(map(prod, shapes)),
+        "inputs and targets" if run.program.backward else "inputs and outputs": 4 * batch * sum(map(prod, shapes)),
         "weights and their tables": weights,
     }
 
 
 def programs(network: Network, layout: Layout, run: DryRun) -> Iterator[tuple[str, Program]]:
     """The program of this plan after each pass."""
-    return passes(network, run.choice.entry, run.choice.size, fusing(getattr(layout, run.choice.target)))
+    unfused = layout.of(run.plan.target).unfused(network)
+    return passes(network, run.plan.entry, run.plan.size, lambda grid: grid.layer not in unfused)

@@ -108,7 +108,7 @@ class Search:
                 layout, run = self.plan(own)
             except SpecError:
                 continue
-            if not run.departures and (identity := _identity(run)) not in self._built:
+            if not run.layout_warnings and (identity := _identity(run)) not in self._built:
                 self._built.add(identity)
                 return change, layout, run
         return None
@@ -147,4 +147,4 @@ class Search:
 
 
 def _identity(run: DryRun) -> Hashable:
-    return run.plan.source, tuple(run.variables[name] for name in run.plan.derived)
+    return run.plan.source, tuple(run.variables[name] for name in run.plan.module.derived)

@@ -64,7 +64,8 @@ def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
         for plan in manifest["plans"]
     ]
     inputs = [{**entry, "optional": False, "random": None} for entry in manifest["inputs"]]
-    return {**manifest, "seed": 0, "seed_per_step": 0, "spec": None, "inputs": inputs, "plans": plans}
+    serial = all(plan["entry"] != "gradient" for plan in plans)
+    return {**manifest, "seed": 0, "seed_per_step": 0, "spec": None, "serial": serial, "inputs": inputs, "plans": plans}
 
 
 def read_bundle(folder: Path) -> Bundle:

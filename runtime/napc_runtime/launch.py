@@ -47,6 +47,8 @@ def choose(
                     known[name] = evaluate(expression, known)
                 return plan, code, known
     if all(plan["entry"] != entry for plan in bundle.manifest["plans"]):
+        if not bundle.manifest["serial"]:
+            raise ArgumentError("this bundle has no parameters, and so no gradients; compile it with --gradient")
         raise ArgumentError("a network with a `scan` or `activity` update has no gradient; use `update: parallel`")
     if bundle.manifest["format"] == 1 and (variables["return_state"] or variables["states_given"]):
         raise ArgumentError(

@@ -32,9 +32,8 @@ class Net:
 
     def __init__(self, bundle: Bundle, backend: str, weights: WeightsSource | None, threads: int | None) -> None:
         self.bundle, manifest = bundle, bundle.manifest
-        # A network without a gradient updates a cell at a time, which would leave a GPU to a single thread.
-        is_serial = all(plan["entry"] != "gradient" for plan in manifest["plans"])
-        self._device = open_device("cpu" if backend == "auto" and is_serial else backend, threads)
+        # A serial network updates a cell at a time, which would leave a GPU to a single thread.
+        self._device = open_device("cpu" if backend == "auto" and manifest["serial"] else backend, threads)
         self.backend, self.threads = self._device.name, self._device.threads
         self.name: str = manifest["name"]
         self.steps: int = manifest["steps"]

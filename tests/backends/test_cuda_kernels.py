@@ -75,7 +75,7 @@ def test_a_resident_pass_is_one_launch_and_its_gradient_three(monkeypatch):
     recorder, net = Recorder(monkeypatch), napc.compile("reconstruction", "cuda-sim")
     net.run(zeros(net, net.inputs, 256))
     net.loss_and_grad(zeros(net, net.inputs, 256), zeros(net, net.outputs, 256))
-    assert [kernel for kernel, _ in recorder.launches] == ["resident", "resident", "correlate", "napc_reduce"]
+    assert [kernel for kernel, _ in recorder.launches] == ["resident", "resident", "weight_gradients", "napc_reduce"]
 
 
 def plant(monkeypatch, old, new):
@@ -120,7 +120,7 @@ def test_the_kernels_are_clean_under_the_sanitizers():
 
 
 def test_a_planted_overrun_fails_under_the_sanitizers():
-    done = sanitized(("stencils", "tiled"), old="call->input0 + ", new="call->input0 + 1 + ")
+    done = sanitized(("stencils", "tiled"), old="(call->input0, ", new="(call->input0 + 1, ")
     assert "heap-buffer-overflow" in done.stderr
 
 

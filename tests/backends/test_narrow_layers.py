@@ -50,7 +50,7 @@ def test_outputs_and_gradients(lanes, width, ratio, monkeypatch):
 def test_these_cases_take_every_number_of_channels():
     seen = set()
     for lanes, *shape in CASES:
-        (choice,) = (c for c in choices(pyramid(*shape), Layout()) if c.name == f"gradient_columns_usual_x{lanes}")
-        tiles = [part.tile for part in choice.build().kernels["napc_main"] if part.tile and part.tile.interleaved]
-        seen |= {(lanes, tile.channels // tile.interleaved.channels) for tile in tiles}
+        (plan,) = (c for c in choices(pyramid(*shape), Layout()) if c.name == f"gradient_columns_usual_x{lanes}")
+        tiles = [own.tile for own in plan.schedule.updates.values() if own.tile.interleaved]
+        seen |= {(lanes, tile.channels_per_vector) for tile in tiles}
     assert seen == {(16, 2), (16, 4), (16, 8), (16, 16), (8, 2), (8, 4), (8, 8)}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import napc
@@ -56,7 +57,23 @@ def test_set_seed_and_layout_reach_the_bundle():
     succeed("compile", "learner.yaml", "--set", "side=5", "--seed", "7", "--layout", "layout.yaml")
     expected = napc.compile("learner.yaml", constants={"side": 5}, seed=7).parameters.vector
     assert napc_runtime.load(BUNDLE).parameters.vector.tolist() == expected.tolist()
-    assert all("examples" in path.name for path in BUNDLE.glob("cpu/*"))
+    assert all("examples" in path.name for path in BUNDLE.glob("cpu/*.c"))
+
+
+def test_a_network_without_parameters_has_gradients_only_on_request():
+    write_spec("adder.yaml", ADDER)
+    image = {"image": np.ones((4, 4), np.float32)}
+    succeed("compile", "adder.yaml", "-o", "lean")
+    outputs, pullback = napc_runtime.load("lean").vjp(image)
+    with pytest.raises(napc.ArgumentError, match="has no parameters, and so no gradients; compile it with --gradient"):
+        pullback(outputs)
+    succeed("compile", "adder.yaml", "-o", "whole", "--gradient")
+    assert napc_runtime.load("whole").pullback(image, outputs)[1]["image"].any()
+
+
+def test_the_bundle_of_contrast_norm_is_under_a_megabyte():
+    succeed("compile", "contrast_norm", "-o", "bundle")
+    assert sum(path.stat().st_size for path in Path("bundle").rglob("*.*")) < 1e6
 
 
 def test_precision_overrides_the_specs_own():

@@ -1,8 +1,8 @@
 """Each pass, on a small network."""
 
-from napc.codegen.schedule import in_order, in_waves
 from napc.ir.index import Int
 from napc.ir.pipeline import passes
+from napc.schedule.order import in_order, in_waves
 from napc.spec import load_network
 from plans import one_layer
 

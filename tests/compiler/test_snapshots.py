@@ -21,8 +21,7 @@ STATE = {
 @pytest.mark.parametrize(("plan", "suffix"), [("run_columns_any_x16", "c"), ("gradient_tiled_usual", "cu")])
 def test_the_kernels_are_as_last_read(plan, suffix):
     network = load_network(one_layer(STATE, height=64, width=64, steps=5, name="small", border="wrap"))
-    (choice,) = (choice for choice in choices(network, Layout()) if choice.name == plan)
-    source = choice.build().source
+    (source,) = (each.source for each in choices(network, Layout()) if each.name == plan)
     kernels, path = source[source.index("/* Updates") :], Path(__file__).parent / "snapshots" / f"{plan}.{suffix}"
     if os.environ.get("NAPC_RENEW_SNAPSHOTS"):
         path.write_text(kernels)

@@ -9,9 +9,9 @@ import napc
 from commands import call, refusal, succeed, write_spec
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
+from napc.schedule.gpu_machine import CARDS
 from napc.schedule.layout import Layout
 from napc.spec import load_network
-from napc.tuning.cards import CARDS
 from napc.tuning.costs import Cost, costs
 from napc.tuning.explain import kernels_of, plan_call
 from napc_runtime.devices import Simulated
@@ -37,13 +37,13 @@ def test_it_shows_the_launches_that_the_runtime_makes(layout, monkeypatch):
     net = napc.compile(pyramid(), "cuda-sim", layout=layout)
     net.loss_and_grad({"image": np.zeros((3, 1, 8, 12))}, {"out": np.zeros((3, 4, 2, 3))})
     run = planned(pyramid(), Workload(3, gradient=True), layout)
-    assert run.choice.name == net.plan
+    assert run.plan.name == net.plan
     assert [launch[:4] for launch in run.launches()] == launched
     assert sum(kernel.launches for kernel in kernels_of(run)) == len(launched)
 
 
 def test_costs_are_counted_for_the_steps_that_run():
-    projections = {"still": {"from": "image", "window": 3}, "own": {"from": "f", "window": [1, 5]}}
+    projections = {"invariant": {"from": "image", "window": 3}, "own": {"from": "f", "window": [1, 5]}}
     spec = one_layer({"name": "f", "count": 2, "projections": projections}, steps=7)
     cells = 5 * 4 * 4  # of the batch
 
@@ -52,7 +52,7 @@ def test_costs_are_counted_for_the_steps_that_run():
         return sum((cost for operation, cost in found.items() if re.fullmatch(title, operation.title)), Cost())
 
     # The image's windows are summed once; the feature's own at every step, with one addition of the two.
-    assert cost_of("base.f still.*") == Cost(cells * 2 * 9 * 2, cells * 4 * (1 + 2))
+    assert cost_of("base.f invariant.*") == Cost(cells * 2 * 9 * 2, cells * 4 * (1 + 2))
     step = Cost(cells * 2 * (2 * 5 * 2 + 1), cells * 4 * (2 + 2 + 2))
     assert cost_of("base.f") == Cost(7 * step.flops, 7 * step.bytes)
     assert cost_of("base.f", True, history=3).flops == (7 + 6) * step.flops
@@ -75,14 +75,14 @@ def test_occupancy(arch, threads, registers, shared, blocks):
 def test_the_plan_depends_on_the_card():
     network, large = load_network(pyramid(size={"height": 80, "width": 120})), Workload(2640)
     runs = (plan_call(network, Layout(), large, "cuda", c.facts(), c.memory) for c in (H100, CARDS["sm_75"]))
-    assert [run.choice.kind for run in runs] == ["resident", "tiled"]
+    assert [run.plan.kind for run in runs] == ["resident", "tiled"]
 
 
 def test_the_usual_size_may_end_within_a_cell_of_the_input():
     odd = pyramid(size={"height": 7, "width": 11})
     odd["layers"][0]["scale"] = 2
     run = planned(odd, Workload(), {"cuda": {"plan": "resident"}})
-    assert (run.choice.kind, run.variables["height"], run.variables["width"]) == ("resident", 8, 12)
+    assert (run.plan.kind, run.variables["height"], run.variables["width"]) == ("resident", 8, 12)
 
 
 def test_the_report(spec):

@@ -83,7 +83,7 @@ def test_amounts_of_memory(text, size):
 def test_a_setting_reaches_every_plan_of_its_target_and_no_other(own):
     def sources(layout):
         offered = choices(NETWORK, load_layout(NETWORK, layout))
-        return {(c.target, c.name): c.build().source for c in offered if c.entry == "run"}
+        return {(c.target, c.name): c.source for c in offered if c.entry == "run"}
 
     default = sources({"cuda": {"plan": "tiled"}})
     for (target, name), source in sources({"cuda": {"plan": "tiled"}} | own).items():

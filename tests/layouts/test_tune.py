@@ -9,11 +9,11 @@ from pyramids import pyramid
 from commands import ADDER, call, refusal, succeed, write_spec
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
+from napc.schedule.gpu_machine import CARDS
 from napc.schedule.layout import Layout, TargetLayout
 from napc.spec import load_network
 from napc.tuning import search
 from napc.tuning.candidates import Candidate, candidates
-from napc.tuning.cards import CARDS
 from napc.tuning.explain import plan_call
 
 NETWORK = load_network(yaml.safe_load(ADDER))
@@ -124,10 +124,11 @@ def test_plans_come_first_and_then_the_dearest_layer():
 def test_nothing_is_overwritten_unasked(spec, script):
     script({"columns": 1.0})
     mine = write_spec(spec.with_name("adder.layout.yaml"), "mine")
-    assert "adder.layout.yaml exists; give -o another file, or --force" in refusal("tune", spec)
+    assert "adder.layout.yaml is not a file that napc wrote" in refusal("tune", spec)
     assert "is the spec itself" in refusal("tune", spec, "-o", spec, "--force")
     assert (mine.read_text(), spec.read_text()) == ("mine", ADDER)
-    assert tune(spec, "--force").status == 0 and written() == Layout()
+    assert tune(spec, "--overwrite").status == 0 and written() == Layout()
+    assert tune(spec).status == 0  # over its own result
 
 
 def test_bad_options(spec):

@@ -1,727 +1,617 @@
-/* Updates base.image.
-   Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update0_base_image(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx has_sequence_input = call->has_sequence_input;
-    const idx input0_frames = call->input0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
+/* Updates next_state(base.state).
+   Registers 1 x 1 x 1 sums. */
+INLINE void update_state_next_state(const cell *state_now, float *state_next_state, idx block, idx thread,
+        idx first_example) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
     const idx tile_y = (item / 64) % 64;
-    const idx example = (item / 64) / 64;
-    const idx slot = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
-    cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot) * (4096);
-    float *input0 = call->input0 + (wide)(example * input0_frames + first_example * input0_frames + most(input0_frames + t - steps - 1, 0)) * (4096);
-    auto *cells = &b0_base_image[64 * tile_y + tile_x];
-    cells[0] = input0[64 * tile_y + tile_x];
-}
-
-/* Updates initial base.state.
-   Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update1_initial_base_state(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx state0_frames = call->state0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx item = 128 * block + thread;
-    const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = ((item / 64) / 64) % 4;
-    const idx example = ((item / 64) / 64) / 4;
-    const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
-    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
-    real term = 0.0f;
-    if (1 <= state0_frames) {
-        float *state0 = call->state0 + (wide)(example * state0_frames + first_example * state0_frames + most(state0_frames + t - steps - 1, 0)) * (16384);
-        term = state0[4096 * tile_k + 64 * tile_y + tile_x];
-    }
-    auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
-    cells[0] = term;
+    const idx tile_k = (item / 4096) % 4;
+    const idx example = item / 16384;
+    const cell *state_now_own = &state_now[16384 * (wide)example];
+    float *state_next_state_own = &state_next_state[16384 * (wide)(example + first_example)];
+    float *state_next_state_own_tile = &state_next_state_own[4096 * tile_k + 64 * tile_y + tile_x];
+    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    state_next_state_own_tile[0] = __ldg(state_now_own_tile);
 }
 
 /* Updates base.state.
-   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
-INLINE void update2_base_state(const Call *call, idx t, idx block, idx thread) {
-    const idx has_sequence_input = call->has_sequence_input;
-    const idx segment = call->segment;
-    const idx examples = call->examples;
-    const float *weights = call->weights;
+   Registers 4 x 8 x 1 sums; staged for 1 x 4 x 32 threads. */
+INLINE void update_state(const cell *state_before, const cell *image_now, cell *state_now, const float *weights,
+        idx block, idx thread) {
     const idx block_x = block % 2;
     const idx block_y = (block / 2) % 2;
-    const idx example = (block / 2) / 2;
+    const idx example = block / 4;
     const idx thread_x = thread % 32;
     const idx thread_y = thread / 32;
-    const idx slot = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
-    cell *b1_base_state_before = call->b1_base_state + (wide)(example + examples * slot) * (16384);
-    const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
-    cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
-    const idx slot3 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
-    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot3) * (16384);
-    real sum[4][8];
+    const cell *state_before_own = &state_before[16384 * (wide)example];
+    const cell *image_now_own = &image_now[4096 * (wide)example];
+    cell *state_now_own = &state_now[16384 * (wide)example];
+    real state_sum[4][8];
     UNROLL for (idx k = 0; k < 4; ++k) {
-        UNROLL for (idx y = 0; y < 8; ++y) {
-            sum[k][y] = 0.0f;
+        UNROLL for (idx y = 0; y < 8; ++y)
+            state_sum[k][y] = 0.0f;
+    }
+    /* 3 x 3 taps of state */
+    for (idx i = thread; i < 4624; i += 128) {
+        const idx x = i % 34;
+        const idx y = (i / 34) % 34;
+        const idx c = i / 1156;
+        const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+        const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+        cell *shared_tile = &shared[i];
+        const cell *state_before_own_tile = &state_before_own[4096 * c + 64 * row + column];
+        shared_tile[0] = state_before_own_tile[0];
+    }
+    __syncthreads();
+    UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+        UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+            cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
+            const real state_in = shared_tile[0];
+            const real state_in2 = shared_tile[34];
+            const real state_in3 = shared_tile[68];
+            const real state_in4 = shared_tile[102];
+            const real state_in5 = shared_tile[136];
+            const real state_in6 = shared_tile[170];
+            const real state_in7 = shared_tile[204];
+            const real state_in8 = shared_tile[238];
+            const float *weights_tile = &weights[36 * c + 4 * u];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                const real weight = one_of_4(weights_tile, k);
+                state_sum[k][0] += weight * state_in;
+                state_sum[k][1] += weight * state_in2;
+                state_sum[k][2] += weight * state_in3;
+                state_sum[k][3] += weight * state_in4;
+                state_sum[k][4] += weight * state_in5;
+                state_sum[k][5] += weight * state_in6;
+                state_sum[k][6] += weight * state_in7;
+                state_sum[k][7] += weight * state_in8;
+            }
+            const real state_in9 = shared_tile[272];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                const real weight = one_of_4(&weights_tile[12], k);
+                state_sum[k][0] += weight * state_in2;
+                state_sum[k][1] += weight * state_in3;
+                state_sum[k][2] += weight * state_in4;
+                state_sum[k][3] += weight * state_in5;
+                state_sum[k][4] += weight * state_in6;
+                state_sum[k][5] += weight * state_in7;
+                state_sum[k][6] += weight * state_in8;
+                state_sum[k][7] += weight * state_in9;
+            }
+            const real state_in10 = shared_tile[306];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                const real weight = one_of_4(&weights_tile[24], k);
+                state_sum[k][0] += weight * state_in3;
+                state_sum[k][1] += weight * state_in4;
+                state_sum[k][2] += weight * state_in5;
+                state_sum[k][3] += weight * state_in6;
+                state_sum[k][4] += weight * state_in7;
+                state_sum[k][5] += weight * state_in8;
+                state_sum[k][6] += weight * state_in9;
+                state_sum[k][7] += weight * state_in10;
+            }
         }
     }
-    /* window(base.state.lateral.weights * base.state[t-1], 3x3, offset (-1, -1)) */
-    {
+    cell *state_now_own_tile = &state_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+    const cell *image_now_own_tile = &image_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+    UNROLL for (idx y = 0; y < 8; ++y) {
+        UNROLL for (idx k = 0; k < 4; ++k)
+            state_now_own_tile[4096 * k + 64 * y] = logistic(state_sum[k][y] + one_of_4(&weights[144], k) * __ldg(&image_now_own_tile[64 * y]));
+    }
+}
+
+/* Updates initial base.state.
+   Registers 1 x 1 x 1 sums. */
+INLINE void start_state(const float *state_state, cell *state_now, idx block, idx thread, idx first_example,
+        idx is_read) {
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = (item / 4096) % 4;
+    const idx example = item / 16384;
+    const float *state_state_own = &state_state[16384 * (wide)(example + first_example)];
+    cell *state_now_own = &state_now[16384 * (wide)example];
+    real state_term;
+    state_term = 0.0f;
+    const float *state_state_own_tile = &state_state_own[4096 * tile_k + 64 * tile_y + tile_x];
+    if (is_read)
+        state_term = state_state_own_tile[0];
+    cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    state_now_own_tile[0] = state_term;
+}
+
+/* Updates base.image.
+   Registers 1 x 1 x 1 sums. */
+INLINE void update_image(const float *image_input, cell *image_now, idx block, idx thread, idx frame, idx frames) {
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx example = item / 4096;
+    const float *image_input_own = &image_input[4096 * (wide)(example * frames + frame)];
+    cell *image_now_own = &image_now[4096 * (wide)example];
+    cell *image_now_own_tile = &image_now_own[64 * tile_y + tile_x];
+    const float *image_input_own_tile = &image_input_own[64 * tile_y + tile_x];
+    image_now_own_tile[0] = image_input_own_tile[0];
+}
+
+/* Operations that run side by side, each on a range of blocks. */
+extern "C" __global__ void __launch_bounds__(128, 4) forward(const Call arguments) {
+    const Call *call = &arguments;
+    if ((idx)blockIdx.x <= call->integer[0] - 1) {
+        update_state_next_state(call->tensor[0], call->next_state0, (idx)blockIdx.x, (idx)threadIdx.x, call->integer[1]);
+        return;
+    }
+    if ((idx)blockIdx.x <= call->integer[2] - 1) {
+        update_state(call->tensor[1], call->tensor[2], call->tensor[3], call->weights, (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x);
+        return;
+    }
+    if ((idx)blockIdx.x <= call->integer[3] - 1) {
+        start_state(call->state0, call->tensor[3], (idx)blockIdx.x - call->integer[2], (idx)threadIdx.x, call->integer[1], call->integer[4]);
+        return;
+    }
+    update_image(call->input0, call->tensor[4], (idx)blockIdx.x - call->integer[3], (idx)threadIdx.x, call->integer[5], call->integer[6]);
+}
+
+/* Updates input_gradient(image).
+   Registers 1 x 8 x 1 sums. */
+INLINE void update_image_input_gradient(const cell *state_error_now, float *image_input_gradient,
+        const float *weights, idx block, idx thread, idx frame, idx frames) {
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 8;
+    const idx example = item / 512;
+    const cell *state_error_now_own = &state_error_now[16384 * (wide)example];
+    float *image_input_gradient_own = &image_input_gradient[4096 * (wide)(example * frames + frame)];
+    real image_input_gradient_sum[8];
+    UNROLL for (idx y = 0; y < 8; ++y)
+        image_input_gradient_sum[y] = 0.0f;
+    /* 1 x 1 taps of state_error */
+    UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+        const cell *state_error_now_own_tile = &state_error_now_own[4096 * c + 512 * tile_y + tile_x];
+        const real state_error_in = __ldg(state_error_now_own_tile);
+        const real state_error_in2 = __ldg(&state_error_now_own_tile[64]);
+        const real state_error_in3 = __ldg(&state_error_now_own_tile[128]);
+        const real state_error_in4 = __ldg(&state_error_now_own_tile[192]);
+        const real state_error_in5 = __ldg(&state_error_now_own_tile[256]);
+        const real state_error_in6 = __ldg(&state_error_now_own_tile[320]);
+        const real state_error_in7 = __ldg(&state_error_now_own_tile[384]);
+        const real state_error_in8 = __ldg(&state_error_now_own_tile[448]);
+        const float *weights_tile = &weights[c];
+        const real weight = __ldg(weights_tile);
+        image_input_gradient_sum[0] += weight * state_error_in;
+        image_input_gradient_sum[1] += weight * state_error_in2;
+        image_input_gradient_sum[2] += weight * state_error_in3;
+        image_input_gradient_sum[3] += weight * state_error_in4;
+        image_input_gradient_sum[4] += weight * state_error_in5;
+        image_input_gradient_sum[5] += weight * state_error_in6;
+        image_input_gradient_sum[6] += weight * state_error_in7;
+        image_input_gradient_sum[7] += weight * state_error_in8;
+    }
+    float *image_input_gradient_own_tile = &image_input_gradient_own[512 * tile_y + tile_x];
+    UNROLL for (idx y = 0; y < 8; ++y)
+        image_input_gradient_own_tile[64 * y] += image_input_gradient_sum[y];
+}
+
+/* Updates initial state_gradient(base.state).
+   Registers 4 x 8 x 1 sums; staged for 1 x 4 x 32 threads. */
+INLINE void start_state_state_gradient(const cell *state_error_after, float *state_state_gradient,
+        const float *weights, idx block, idx thread, idx first_example, idx is_read, idx is_read2) {
+    const idx block_x = block % 2;
+    const idx block_y = (block / 2) % 2;
+    const idx example = block / 4;
+    const idx thread_x = thread % 32;
+    const idx thread_y = thread / 32;
+    const cell *state_error_after_own = &state_error_after[16384 * (wide)example];
+    float *state_state_gradient_own = &state_state_gradient[16384 * (wide)(example + first_example)];
+    real state_state_gradient_sum[4][8];
+    UNROLL for (idx k = 0; k < 4; ++k) {
+        UNROLL for (idx y = 0; y < 8; ++y)
+            state_state_gradient_sum[k][y] = 0.0f;
+    }
+    /* 3 x 3 taps of state_error */
+    if (is_read) {
         for (idx i = thread; i < 4624; i += 128) {
             const idx x = i % 34;
             const idx y = (i / 34) % 34;
-            const idx c = (i / 34) / 34;
+            const idx c = i / 1156;
             const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
             const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            shared[i] = b1_base_state_before[4096 * c + 64 * row + column];
+            cell *shared_tile = &shared[i];
+            const cell *state_error_after_own_tile = &state_error_after_own[4096 * c + 64 * row + column];
+            shared_tile[0] = __ldg(state_error_after_own_tile);
         }
         __syncthreads();
         UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
             UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                const real s = cells[0];
-                const real s2 = cells[34];
-                const real s3 = cells[68];
-                const real s4 = cells[102];
-                const real s5 = cells[136];
-                const real s6 = cells[170];
-                const real s7 = cells[204];
-                const real s8 = cells[238];
+                cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                const real state_error_in = shared_tile[0];
+                const real state_error_in2 = shared_tile[34];
+                const real state_error_in3 = shared_tile[68];
+                const real state_error_in4 = shared_tile[102];
+                const real state_error_in5 = shared_tile[136];
+                const real state_error_in6 = shared_tile[170];
+                const real state_error_in7 = shared_tile[204];
+                const real state_error_in8 = shared_tile[238];
+                const float *weights_tile = &weights[36 * c + 4 * u];
                 UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[0], k);
-                    sum[k][0] += w * s;
-                    sum[k][1] += w * s2;
-                    sum[k][2] += w * s3;
-                    sum[k][3] += w * s4;
-                    sum[k][4] += w * s5;
-                    sum[k][5] += w * s6;
-                    sum[k][6] += w * s7;
-                    sum[k][7] += w * s8;
+                    const real weight = one_of_4(weights_tile, k);
+                    state_state_gradient_sum[k][0] += weight * state_error_in;
+                    state_state_gradient_sum[k][1] += weight * state_error_in2;
+                    state_state_gradient_sum[k][2] += weight * state_error_in3;
+                    state_state_gradient_sum[k][3] += weight * state_error_in4;
+                    state_state_gradient_sum[k][4] += weight * state_error_in5;
+                    state_state_gradient_sum[k][5] += weight * state_error_in6;
+                    state_state_gradient_sum[k][6] += weight * state_error_in7;
+                    state_state_gradient_sum[k][7] += weight * state_error_in8;
                 }
-                const real s9 = cells[272];
+                const real state_error_in9 = shared_tile[272];
                 UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[12], k);
-                    sum[k][0] += w * s2;
-                    sum[k][1] += w * s3;
-                    sum[k][2] += w * s4;
-                    sum[k][3] += w * s5;
-                    sum[k][4] += w * s6;
-                    sum[k][5] += w * s7;
-                    sum[k][6] += w * s8;
-                    sum[k][7] += w * s9;
+                    const real weight = one_of_4(&weights_tile[12], k);
+                    state_state_gradient_sum[k][0] += weight * state_error_in2;
+                    state_state_gradient_sum[k][1] += weight * state_error_in3;
+                    state_state_gradient_sum[k][2] += weight * state_error_in4;
+                    state_state_gradient_sum[k][3] += weight * state_error_in5;
+                    state_state_gradient_sum[k][4] += weight * state_error_in6;
+                    state_state_gradient_sum[k][5] += weight * state_error_in7;
+                    state_state_gradient_sum[k][6] += weight * state_error_in8;
+                    state_state_gradient_sum[k][7] += weight * state_error_in9;
                 }
-                const real s10 = cells[306];
+                const real state_error_in10 = shared_tile[306];
                 UNROLL for (idx k = 0; k < 4; ++k) {
-                    auto *taps = &weights[36 * c + 4 * u];
-                    const real w = one_of_4(&taps[24], k);
-                    sum[k][0] += w * s3;
-                    sum[k][1] += w * s4;
-                    sum[k][2] += w * s5;
-                    sum[k][3] += w * s6;
-                    sum[k][4] += w * s7;
-                    sum[k][5] += w * s8;
-                    sum[k][6] += w * s9;
-                    sum[k][7] += w * s10;
+                    const real weight = one_of_4(&weights_tile[24], k);
+                    state_state_gradient_sum[k][0] += weight * state_error_in3;
+                    state_state_gradient_sum[k][1] += weight * state_error_in4;
+                    state_state_gradient_sum[k][2] += weight * state_error_in5;
+                    state_state_gradient_sum[k][3] += weight * state_error_in6;
+                    state_state_gradient_sum[k][4] += weight * state_error_in7;
+                    state_state_gradient_sum[k][5] += weight * state_error_in8;
+                    state_state_gradient_sum[k][6] += weight * state_error_in9;
+                    state_state_gradient_sum[k][7] += weight * state_error_in10;
                 }
             }
         }
     }
+    float *state_state_gradient_own_tile = &state_state_gradient_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
     UNROLL for (idx y = 0; y < 8; ++y) {
         UNROLL for (idx k = 0; k < 4; ++k) {
-            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
-                auto *cells = &b0_base_image[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                const real value = logistic(sum[k][y] + (one_of_4(&weights[144], k) * __ldg(&cells[64 * y])));
-                auto *cells2 = &b1_base_state[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                cells2[4096 * k + 64 * y] = value;
-            }
+            real state_state_gradient_term;
+            state_state_gradient_term = 0.0f;
+            if (is_read2)
+                state_state_gradient_term = state_state_gradient_sum[k][y];
+            state_state_gradient_own_tile[4096 * k + 64 * y] = state_state_gradient_term;
         }
     }
-}
-
-/* Updates next_state(base.state).
-   Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update3_next_state_base_state(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx next_state0_frames = call->next_state0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx item = 128 * block + thread;
-    const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = ((item / 64) / 64) % 4;
-    const idx example = ((item / 64) / 64) / 4;
-    const idx slot = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
-    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot) * (16384);
-    float *next_state0 = call->next_state0 + (wide)(example * next_state0_frames + first_example * next_state0_frames + most(next_state0_frames + t - steps - 1, 0)) * (16384);
-    auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
-    next_state0[4096 * tile_k + 64 * tile_y + tile_x] = __ldg(&cells[0]);
-}
-
-/* Updates target of out.
-   Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update4_target_of_out(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx target0_frames = call->target0_frames;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx item = 128 * block + thread;
-    const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = ((item / 64) / 64) % 4;
-    const idx example = ((item / 64) / 64) / 4;
-    const idx slot = (2 <= target0_frames) ? (t % 2) : 0;
-    cell *b2_target_of_out = call->b2_target_of_out + (wide)(example + examples * slot) * (16384);
-    float *target0 = call->target0 + (wide)(example * target0_frames + first_example * target0_frames + most(t + target0_frames - steps - 1, 0)) * (16384);
-    auto *cells = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
-    cells[0] = target0[4096 * tile_k + 64 * tile_y + tile_x];
-}
-
-/* Updates error of out.
-   Sources from global memory; registers 1 x 1 x 1 sums. */
-INLINE void update5_error_of_out(const Call *call, idx t, idx block, idx thread) {
-    const idx pullback = call->pullback;
-    const idx target0_frames = call->target0_frames;
-    const idx segment = call->segment;
-    const idx examples = call->examples;
-    const idx item = 128 * block + thread;
-    const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = ((item / 64) / 64) % 4;
-    const idx example = ((item / 64) / 64) / 4;
-    const idx slot = (2 <= target0_frames) ? (t % 2) : 0;
-    cell *b2_target_of_out = call->b2_target_of_out + (wide)(example + examples * slot) * (16384);
-    const idx slot2 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
-    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot2) * (16384);
-    const idx slot3 = t % (segment + 2);
-    cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot3) * (16384);
-    const real value = call->step_weights[t];
-    real term = 0.0f;
-    if (pullback) {
-        auto *cells = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
-        const real value2 = __ldg(&cells[0]);
-        term = value2;
-    }
-    real term2 = 0.0f;
-    if (pullback == 0) {
-        auto *cells = &b1_base_state[4096 * tile_k + 64 * tile_y + tile_x];
-        auto *cells2 = &b2_target_of_out[4096 * tile_k + 64 * tile_y + tile_x];
-        const real value2 = __ldg(&cells2[0]);
-        term2 = value * (__ldg(&cells[0]) - value2);
-    }
-    auto *cells = &b3_error_of_out[4096 * tile_k + 64 * tile_y + tile_x];
-    cells[0] = if_equal(value, 0.0f, 0.0f, term + term2);
 }
 
 /* Updates base.state error.
-   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
-INLINE void update6_base_state_error(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx target0_frames = call->target0_frames;
-    const idx next_state_gradient0_frames = call->next_state_gradient0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const float *weights = call->weights;
+   Registers 4 x 8 x 1 sums; staged for 1 x 4 x 32 threads. */
+INLINE void update_state_error(const cell *error_of_out_now, const cell *state_error_after, const cell *state_now,
+        const float *state_next_state_gradient, cell *state_error_now, const float *weights, idx block, idx thread,
+        idx first_example, idx is_read, idx is_read2, idx is_read3) {
     const idx block_x = block % 2;
     const idx block_y = (block / 2) % 2;
-    const idx example = (block / 2) / 2;
+    const idx example = block / 4;
     const idx thread_x = thread % 32;
     const idx thread_y = thread / 32;
-    const idx slot = t % (segment + 2);
-    cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot) * (16384);
-    const idx slot2 = (t + 1) % (segment + 2);
-    cell *b4_base_state_error_after = call->b4_base_state_error + (wide)(example + examples * slot2) * (16384);
-    const idx slot3 = ((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1;
-    cell *b1_base_state = call->b1_base_state + (wide)(example + examples * slot3) * (16384);
-    cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
-    real sum[4][8];
+    const cell *error_of_out_now_own = &error_of_out_now[16384 * (wide)example];
+    const cell *state_error_after_own = &state_error_after[16384 * (wide)example];
+    const cell *state_now_own = &state_now[16384 * (wide)example];
+    const float *state_next_state_gradient_own = &state_next_state_gradient[16384 * (wide)(example + first_example)];
+    cell *state_error_now_own = &state_error_now[16384 * (wide)example];
+    real state_error_sum[4][8];
     UNROLL for (idx k = 0; k < 4; ++k) {
-        UNROLL for (idx y = 0; y < 8; ++y) {
-            sum[k][y] = 0.0f;
-        }
+        UNROLL for (idx y = 0; y < 8; ++y)
+            state_error_sum[k][y] = 0.0f;
     }
-    /* window(base.state.lateral.weights' * base.state error[t+1], 3x3, offset (-1, -1)) */
-    if (0 <= t && t <= steps - 1) {
-        {
-            for (idx i = thread; i < 4624; i += 128) {
-                const idx x = i % 34;
-                const idx y = (i / 34) % 34;
-                const idx c = (i / 34) / 34;
-                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-                const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-                shared[i] = b4_base_state_error_after[4096 * c + 64 * row + column];
-            }
-            __syncthreads();
-            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                    auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                    const real s = cells[0];
-                    const real s2 = cells[34];
-                    const real s3 = cells[68];
-                    const real s4 = cells[102];
-                    const real s5 = cells[136];
-                    const real s6 = cells[170];
-                    const real s7 = cells[204];
-                    const real s8 = cells[238];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[160], k);
-                        sum[k][0] += w * s;
-                        sum[k][1] += w * s2;
-                        sum[k][2] += w * s3;
-                        sum[k][3] += w * s4;
-                        sum[k][4] += w * s5;
-                        sum[k][5] += w * s6;
-                        sum[k][6] += w * s7;
-                        sum[k][7] += w * s8;
-                    }
-                    const real s9 = cells[272];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[172], k);
-                        sum[k][0] += w * s2;
-                        sum[k][1] += w * s3;
-                        sum[k][2] += w * s4;
-                        sum[k][3] += w * s5;
-                        sum[k][4] += w * s6;
-                        sum[k][5] += w * s7;
-                        sum[k][6] += w * s8;
-                        sum[k][7] += w * s9;
-                    }
-                    const real s10 = cells[306];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[184], k);
-                        sum[k][0] += w * s3;
-                        sum[k][1] += w * s4;
-                        sum[k][2] += w * s5;
-                        sum[k][3] += w * s6;
-                        sum[k][4] += w * s7;
-                        sum[k][5] += w * s8;
-                        sum[k][6] += w * s9;
-                        sum[k][7] += w * s10;
-                    }
+    /* 3 x 3 taps of state_error */
+    if (is_read) {
+        for (idx i = thread; i < 4624; i += 128) {
+            const idx x = i % 34;
+            const idx y = (i / 34) % 34;
+            const idx c = i / 1156;
+            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
+            cell *shared_tile = &shared[i];
+            const cell *state_error_after_own_tile = &state_error_after_own[4096 * c + 64 * row + column];
+            shared_tile[0] = state_error_after_own_tile[0];
+        }
+        __syncthreads();
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
+                const real state_error_in = shared_tile[0];
+                const real state_error_in2 = shared_tile[34];
+                const real state_error_in3 = shared_tile[68];
+                const real state_error_in4 = shared_tile[102];
+                const real state_error_in5 = shared_tile[136];
+                const real state_error_in6 = shared_tile[170];
+                const real state_error_in7 = shared_tile[204];
+                const real state_error_in8 = shared_tile[238];
+                const float *weights_tile = &weights[36 * c + 4 * u];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(weights_tile, k);
+                    state_error_sum[k][0] += weight * state_error_in;
+                    state_error_sum[k][1] += weight * state_error_in2;
+                    state_error_sum[k][2] += weight * state_error_in3;
+                    state_error_sum[k][3] += weight * state_error_in4;
+                    state_error_sum[k][4] += weight * state_error_in5;
+                    state_error_sum[k][5] += weight * state_error_in6;
+                    state_error_sum[k][6] += weight * state_error_in7;
+                    state_error_sum[k][7] += weight * state_error_in8;
+                }
+                const real state_error_in9 = shared_tile[272];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(&weights_tile[12], k);
+                    state_error_sum[k][0] += weight * state_error_in2;
+                    state_error_sum[k][1] += weight * state_error_in3;
+                    state_error_sum[k][2] += weight * state_error_in4;
+                    state_error_sum[k][3] += weight * state_error_in5;
+                    state_error_sum[k][4] += weight * state_error_in6;
+                    state_error_sum[k][5] += weight * state_error_in7;
+                    state_error_sum[k][6] += weight * state_error_in8;
+                    state_error_sum[k][7] += weight * state_error_in9;
+                }
+                const real state_error_in10 = shared_tile[306];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(&weights_tile[24], k);
+                    state_error_sum[k][0] += weight * state_error_in3;
+                    state_error_sum[k][1] += weight * state_error_in4;
+                    state_error_sum[k][2] += weight * state_error_in5;
+                    state_error_sum[k][3] += weight * state_error_in6;
+                    state_error_sum[k][4] += weight * state_error_in7;
+                    state_error_sum[k][5] += weight * state_error_in8;
+                    state_error_sum[k][6] += weight * state_error_in9;
+                    state_error_sum[k][7] += weight * state_error_in10;
                 }
             }
         }
     }
+    const cell *error_of_out_now_own_tile = &error_of_out_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+    const float *state_next_state_gradient_own_tile = &state_next_state_gradient_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+    const cell *state_now_own_tile = &state_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
+    cell *state_error_now_own_tile = &state_error_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
     UNROLL for (idx y = 0; y < 8; ++y) {
         UNROLL for (idx k = 0; k < 4; ++k) {
-            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
-                real term = 0.0f;
-                if (1 <= t && t <= steps && 1 <= target0_frames) {
-                    auto *cells = &b3_error_of_out[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                    term = __ldg(&cells[4096 * k + 64 * y]);
-                }
-                real term2 = 0.0f;
-                if (1 <= next_state_gradient0_frames && t == steps) {
-                    float *next_state_gradient0 = call->next_state_gradient0 + (wide)(example * next_state_gradient0_frames + first_example * next_state_gradient0_frames + most(next_state_gradient0_frames + t - steps - 1, 0)) * (16384);
-                    const real value = next_state_gradient0[4096 * k + 2048 * block_y + 512 * thread_y + 64 * y + 32 * block_x + thread_x];
-                    term2 = value;
-                }
-                auto *cells = &b1_base_state[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                const real value = __ldg(&cells[4096 * k + 64 * y]);
-                auto *cells2 = &b4_base_state_error[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
-                cells2[4096 * k + 64 * y] = ((sum[k][y] + term) + term2) * (value * (1.0f - value));
-            }
+            real state_error_term;
+            state_error_term = 0.0f;
+            if (is_read2)
+                state_error_term = __ldg(&error_of_out_now_own_tile[4096 * k + 64 * y]);
+            real state_error_term2;
+            state_error_term2 = 0.0f;
+            if (is_read3)
+                state_error_term2 = state_next_state_gradient_own_tile[4096 * k + 64 * y];
+            const real state_error_add = state_error_sum[k][y] + state_error_term + state_error_term2;
+            const real state_in = __ldg(&state_now_own_tile[4096 * k + 64 * y]);
+            state_error_now_own_tile[4096 * k + 64 * y] = state_error_add * (state_in * (1.0f - state_in));
         }
     }
 }
 
-/* Updates initial state_gradient(base.state).
-   Sources staged for 1 x 4 x 32 threads; registers 4 x 8 x 1 sums. */
-INLINE void update7_initial_state_gradient_base_state(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx state0_frames = call->state0_frames;
-    const idx state_gradient0_frames = call->state_gradient0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const float *weights = call->weights;
-    const idx block_x = block % 2;
-    const idx block_y = (block / 2) % 2;
-    const idx example = (block / 2) / 2;
-    const idx thread_x = thread % 32;
-    const idx thread_y = thread / 32;
-    const idx slot = (t + 1) % (segment + 2);
-    cell *b4_base_state_error_after = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
-    float *state_gradient0 = call->state_gradient0 + (wide)(example * state_gradient0_frames + first_example * state_gradient0_frames + most(state_gradient0_frames + t - steps - 1, 0)) * (16384);
-    real sum[4][8];
-    UNROLL for (idx k = 0; k < 4; ++k) {
-        UNROLL for (idx y = 0; y < 8; ++y) {
-            sum[k][y] = 0.0f;
-        }
-    }
-    /* window(base.state.lateral.weights' * base.state error[t+1], 3x3, offset (-1, -1)) */
-    if (0 <= t && t <= steps - 1) {
-        {
-            for (idx i = thread; i < 4624; i += 128) {
-                const idx x = i % 34;
-                const idx y = (i / 34) % 34;
-                const idx c = (i / 34) / 34;
-                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-                const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-                shared[i] = __ldg(&b4_base_state_error_after[4096 * c + 64 * row + column]);
-            }
-            __syncthreads();
-            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                    auto *cells = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                    const real s = cells[0];
-                    const real s2 = cells[34];
-                    const real s3 = cells[68];
-                    const real s4 = cells[102];
-                    const real s5 = cells[136];
-                    const real s6 = cells[170];
-                    const real s7 = cells[204];
-                    const real s8 = cells[238];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[160], k);
-                        sum[k][0] += w * s;
-                        sum[k][1] += w * s2;
-                        sum[k][2] += w * s3;
-                        sum[k][3] += w * s4;
-                        sum[k][4] += w * s5;
-                        sum[k][5] += w * s6;
-                        sum[k][6] += w * s7;
-                        sum[k][7] += w * s8;
-                    }
-                    const real s9 = cells[272];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[172], k);
-                        sum[k][0] += w * s2;
-                        sum[k][1] += w * s3;
-                        sum[k][2] += w * s4;
-                        sum[k][3] += w * s5;
-                        sum[k][4] += w * s6;
-                        sum[k][5] += w * s7;
-                        sum[k][6] += w * s8;
-                        sum[k][7] += w * s9;
-                    }
-                    const real s10 = cells[306];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *taps = &weights[36 * c + 4 * u];
-                        const real w = one_of_4(&taps[184], k);
-                        sum[k][0] += w * s3;
-                        sum[k][1] += w * s4;
-                        sum[k][2] += w * s5;
-                        sum[k][3] += w * s6;
-                        sum[k][4] += w * s7;
-                        sum[k][5] += w * s8;
-                        sum[k][6] += w * s9;
-                        sum[k][7] += w * s10;
-                    }
-                }
-            }
-        }
-    }
-    UNROLL for (idx y = 0; y < 8; ++y) {
-        UNROLL for (idx k = 0; k < 4; ++k) {
-            if (32 * block_y + 8 * thread_y + y <= 63 && 32 * block_x + thread_x <= 63) {
-                real term = 0.0f;
-                if (1 <= state0_frames) {
-                    term = sum[k][y];
-                }
-                state_gradient0[4096 * k + 2048 * block_y + 512 * thread_y + 64 * y + 32 * block_x + thread_x] = term;
-            }
-        }
-    }
-}
-
-/* Updates input_gradient(image).
-   Sources from global memory; registers 1 x 8 x 1 sums. */
-INLINE void update8_input_gradient_image(const Call *call, idx t, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx input_gradient0_frames = call->input_gradient0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const float *weights = call->weights;
+/* Updates error of out.
+   Registers 1 x 1 x 1 sums. */
+INLINE void update_error_of_out(const cell *target_of_out_now, const cell *state_now, cell *error_of_out_now,
+        const float *step_weights, idx block, idx thread, idx t, idx is_read, idx is_read2) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 8;
-    const idx example = (item / 64) / 8;
-    const idx slot = t % (segment + 2);
-    cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
-    float *input_gradient0 = call->input_gradient0 + (wide)(example * input_gradient0_frames + first_example * input_gradient0_frames + most(input_gradient0_frames + t - steps - 1, 0)) * (4096);
-    real sum[8];
-    UNROLL for (idx y = 0; y < 8; ++y) {
-        sum[y] = 0.0f;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = (item / 4096) % 4;
+    const idx example = item / 16384;
+    const cell *target_of_out_now_own = &target_of_out_now[16384 * (wide)example];
+    const cell *state_now_own = &state_now[16384 * (wide)example];
+    cell *error_of_out_now_own = &error_of_out_now[16384 * (wide)example];
+    const float *step_weights_tile = &step_weights[t];
+    const float error_of_out_term = step_weights_tile[0];
+    real error_of_out_term2;
+    error_of_out_term2 = 0.0f;
+    const cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    if (is_read) {
+        const real target_of_out_in = __ldg(target_of_out_now_own_tile);
+        error_of_out_term2 = target_of_out_in;
     }
-    /* window(base.state.input.weights' * base.state error[t], 1x1) */
-    UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-        auto *cells = &b4_base_state_error[4096 * c + 512 * tile_y + tile_x];
-        const real s = __ldg(&cells[0]);
-        const real s2 = __ldg(&cells[64]);
-        const real s3 = __ldg(&cells[128]);
-        const real s4 = __ldg(&cells[192]);
-        const real s5 = __ldg(&cells[256]);
-        const real s6 = __ldg(&cells[320]);
-        const real s7 = __ldg(&cells[384]);
-        const real s8 = __ldg(&cells[448]);
-        auto *taps = &weights[c];
-        const real w = __ldg(&taps[304]);
-        sum[0] += w * s;
-        sum[1] += w * s2;
-        sum[2] += w * s3;
-        sum[3] += w * s4;
-        sum[4] += w * s5;
-        sum[5] += w * s6;
-        sum[6] += w * s7;
-        sum[7] += w * s8;
+    real error_of_out_term3;
+    error_of_out_term3 = 0.0f;
+    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    if (is_read2) {
+        const real target_of_out_in = __ldg(target_of_out_now_own_tile);
+        error_of_out_term3 = error_of_out_term * (__ldg(state_now_own_tile) - target_of_out_in);
     }
-    UNROLL for (idx y = 0; y < 8; ++y) {
-        input_gradient0[512 * tile_y + 64 * y + tile_x] += sum[y];
+    const real error_of_out_if_equal = if_equal(error_of_out_term, 0.0f, 0.0f, error_of_out_term2 + error_of_out_term3);
+    cell *error_of_out_now_own_tile = &error_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    error_of_out_now_own_tile[0] = error_of_out_if_equal;
+}
+
+/* Updates target of out.
+   Registers 1 x 1 x 1 sums. */
+INLINE void update_target_of_out(const float *out_target, cell *target_of_out_now, idx block, idx thread, idx frame,
+        idx frames) {
+    const idx item = 128 * block + thread;
+    const idx tile_x = item % 64;
+    const idx tile_y = (item / 64) % 64;
+    const idx tile_k = (item / 4096) % 4;
+    const idx example = item / 16384;
+    const float *out_target_own = &out_target[16384 * (wide)(example * frames + frame)];
+    cell *target_of_out_now_own = &target_of_out_now[16384 * (wide)example];
+    cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
+    const float *out_target_own_tile = &out_target_own[4096 * tile_k + 64 * tile_y + tile_x];
+    target_of_out_now_own_tile[0] = out_target_own_tile[0];
+}
+
+/* Operations that run side by side, each on a range of blocks. */
+extern "C" __global__ void __launch_bounds__(128, 4) backward(const Call arguments) {
+    const Call *call = &arguments;
+    if ((idx)blockIdx.x <= call->integer[0] - 1) {
+        update_image_input_gradient(call->tensor[0], call->input_gradient0, &call->weights[call->integer[1]], (idx)blockIdx.x, (idx)threadIdx.x, call->integer[2], call->integer[3]);
+        return;
     }
+    if ((idx)blockIdx.x <= call->integer[4] - 1) {
+        start_state_state_gradient(call->tensor[1], call->state_gradient0, &call->weights[call->integer[5]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[6], call->integer[7], call->integer[8]);
+        return;
+    }
+    if ((idx)blockIdx.x <= call->integer[9] - 1) {
+        update_state_error(call->tensor[2], call->tensor[1], call->tensor[3], call->next_state_gradient0, call->tensor[4], &call->weights[call->integer[10]], (idx)blockIdx.x - call->integer[4], (idx)threadIdx.x, call->integer[6], call->integer[7], call->integer[11], call->integer[12]);
+        return;
+    }
+    if ((idx)blockIdx.x <= call->integer[13] - 1) {
+        update_error_of_out(call->tensor[5], call->tensor[6], call->tensor[7], call->step_weights, (idx)blockIdx.x - call->integer[9], (idx)threadIdx.x, call->integer[14], call->integer[15], call->integer[16]);
+        return;
+    }
+    update_target_of_out(call->target0, call->tensor[8], (idx)blockIdx.x - call->integer[13], (idx)threadIdx.x, call->integer[17], call->integer[18]);
 }
 
 /* Sums the gradient of loss.
-   Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate9_loss(const Call *call, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx pullback = call->pullback;
-    const idx target0_frames = call->target0_frames;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx first_step = call->first_step;
-    const idx last_step = call->last_step;
+   Registers 4 x 1 x 1 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
+INLINE void gradient_of_loss(const cell *error_of_out_steps, const float *step_weights, partial *partials, idx block,
+        idx thread, idx segment_steps, idx examples, idx first_step, idx pullback, idx steps, idx target0_frames,
+        idx segment, idx is_first) {
     const idx worker = 128 * block + thread;
     const idx lane = worker % 32;
     const idx slice = worker / 32;
-    real sum[4];
-    UNROLL for (idx i = 0; i < 4; ++i) {
-        sum[i] = 0.0f;
-    }
-    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step2 = unit % (last_step - first_step + 1);
-        const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step2;
+    real weight_sum[4];
+    UNROLL for (idx i = 0; i < 4; ++i)
+        weight_sum[i] = 0.0f;
+    for (idx unit = slice; unit < examples * segment_steps; unit += 264) {
+        const idx step = unit % segment_steps;
+        const idx example = unit / segment_steps;
+        const idx t = first_step + step;
         if (1 <= t && t <= steps && 1 <= target0_frames && pullback == 0) {
             const idx slot = t % (segment + 2);
-            cell *b3_error_of_out = call->b3_error_of_out + (wide)(example + examples * slot) * (16384);
+            const cell *error_of_out_steps_own = &error_of_out_steps[16384 * (wide)(example + examples * slot)];
             for (idx place = lane; place < 1024; place += 32) {
                 const idx tile_x = place % 64;
                 const idx tile_y = place / 64;
                 real error[4][4];
+                const float *step_weights_tile = &step_weights[t];
+                const cell *error_of_out_steps_own_tile = &error_of_out_steps_own[256 * tile_y + tile_x];
                 UNROLL for (idx y = 0; y < 4; ++y) {
                     UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real value = call->step_weights[t];
-                        auto *cells = &b3_error_of_out[256 * tile_y + tile_x];
-                        const real value2 = __ldg(&cells[4096 * k + 64 * y]);
-                        error[y][k] = if_equal(value, 0.0f, 0.0f, value2 * (value2 * (0.5f / value)));
+                        const float error_term = step_weights_tile[0];
+                        const real error_of_out_in = error_of_out_steps_own_tile[4096 * k + 64 * y];
+                        const real error_if_equal = if_equal(error_term, 0.0f, 0.0f, error_of_out_in * (error_of_out_in * (0.5f / error_term)));
+                        error[y][k] = error_if_equal;
                     }
                 }
                 UNROLL for (idx y = 0; y < 4; ++y) {
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        sum[k] += error[y][k];
-                    }
+                    UNROLL for (idx k = 0; k < 4; ++k)
+                        weight_sum[k] += error[y][k];
                 }
             }
         }
     }
-    const idx fresh = first_example == 0 && last_step == steps;
-    partial *to = call->partials + (4 * slice);
-    add_warp_sums(to, sum, lane, fresh);
+    partial *partials_tile = &partials[4 * slice];
+    add_warp_sums(partials_tile, weight_sum, lane, is_first);
 }
 
 /* Sums the gradient of base.state.input.weights.
-   Registers 4 x 1 x 1 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate10_base_state_input_weights(const Call *call, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx has_sequence_input = call->has_sequence_input;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx first_step = call->first_step;
-    const idx last_step = call->last_step;
+   Registers 4 x 1 x 1 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
+INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const cell *image_steps, partial *partials,
+        idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps, idx segment,
+        idx has_sequence_input, idx is_first) {
     const idx worker = 128 * block + thread;
     const idx lane = worker % 32;
     const idx slice = worker / 32;
-    real sum[4];
-    UNROLL for (idx i = 0; i < 4; ++i) {
-        sum[i] = 0.0f;
-    }
-    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step2 = unit % (last_step - first_step + 1);
-        const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step2;
+    real weight_sum[4];
+    UNROLL for (idx i = 0; i < 4; ++i)
+        weight_sum[i] = 0.0f;
+    for (idx unit = slice; unit < examples * segment_steps; unit += 264) {
+        const idx step = unit % segment_steps;
+        const idx example = unit / segment_steps;
+        const idx t = first_step + step;
         if (1 <= t && t <= steps) {
             const idx slot = t % (segment + 2);
-            cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+            const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
             const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
-            cell *b0_base_image = call->b0_base_image + (wide)(example + examples * slot2) * (4096);
+            const cell *image_steps_own = &image_steps[4096 * (wide)(example + examples * slot2)];
             for (idx place = lane; place < 1024; place += 32) {
                 const idx tile_x = place % 64;
                 const idx tile_y = place / 64;
                 real error[4][4];
+                const cell *state_error_steps_own_tile = &state_error_steps_own[256 * tile_y + tile_x];
                 UNROLL for (idx y = 0; y < 4; ++y) {
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *cells = &b4_base_state_error[256 * tile_y + tile_x];
-                        error[y][k] = __ldg(&cells[4096 * k + 64 * y]);
-                    }
+                    UNROLL for (idx k = 0; k < 4; ++k)
+                        error[y][k] = state_error_steps_own_tile[4096 * k + 64 * y];
                 }
+                const cell *image_steps_own_tile = &image_steps_own[256 * tile_y + tile_x];
                 UNROLL for (idx y = 0; y < 4; ++y) {
-                    auto *cells = &b0_base_image[256 * tile_y + tile_x];
-                    const real source = __ldg(&cells[64 * y]);
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        sum[k] += error[y][k] * source;
-                    }
+                    const real image_in = __ldg(&image_steps_own_tile[64 * y]);
+                    UNROLL for (idx k = 0; k < 4; ++k)
+                        weight_sum[k] += error[y][k] * image_in;
                 }
             }
         }
     }
-    const idx fresh = first_example == 0 && last_step == steps;
-    partial *to = call->partials + (4 * slice + 1056);
-    add_warp_sums(to, sum, lane, fresh);
+    partial *partials_tile = &partials[4 * slice];
+    add_warp_sums(partials_tile, weight_sum, lane, is_first);
 }
 
 /* Sums the gradient of base.state.lateral.weights.
-   Registers 4 x 4 x 3 x 1 weights; 264 slices of the cells, each for a warp. */
-INLINE void correlate11_base_state_lateral_weights(const Call *call, idx block, idx thread) {
-    const idx steps = call->steps;
-    const idx segment = call->segment;
-    const idx first_example = call->first_example;
-    const idx examples = call->examples;
-    const idx first_step = call->first_step;
-    const idx last_step = call->last_step;
+   Registers 4 x 4 x 3 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
+INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, const cell *state_steps,
+        partial *partials, idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps,
+        idx segment, idx is_first) {
     const idx worker = 128 * block + thread;
     const idx lane = worker % 32;
     const idx item = (worker / 32) % 3;
-    const idx slice = (worker / 32) / 3;
-    real sum[48];
-    UNROLL for (idx i = 0; i < 48; ++i) {
-        sum[i] = 0.0f;
-    }
-    for (idx unit = slice; unit < examples + examples * last_step - examples * first_step; unit += 264) {
-        const idx step2 = unit % (last_step - first_step + 1);
-        const idx example = unit / (last_step - first_step + 1);
-        const idx t = first_step + step2;
+    const idx slice = worker / 96;
+    real weight_sum[48];
+    UNROLL for (idx i = 0; i < 48; ++i)
+        weight_sum[i] = 0.0f;
+    for (idx unit = slice; unit < examples * segment_steps; unit += 264) {
+        const idx step = unit % segment_steps;
+        const idx example = unit / segment_steps;
+        const idx t = first_step + step;
         if (1 <= t && t <= steps) {
             const idx slot = t % (segment + 2);
-            cell *b4_base_state_error = call->b4_base_state_error + (wide)(example + examples * slot) * (16384);
+            const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
             const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
-            cell *b1_base_state_before = call->b1_base_state + (wide)(example + examples * slot2) * (16384);
+            const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot2)];
             for (idx place = lane; place < 1024; place += 32) {
                 const idx tile_x = place % 64;
                 const idx tile_y = place / 64;
                 real error[4][4];
+                const cell *state_error_steps_own_tile = &state_error_steps_own[256 * tile_y + tile_x];
                 UNROLL for (idx y = 0; y < 4; ++y) {
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        auto *cells = &b4_base_state_error[256 * tile_y + tile_x];
-                        error[y][k] = __ldg(&cells[4096 * k + 64 * y]);
-                    }
+                    UNROLL for (idx k = 0; k < 4; ++k)
+                        error[y][k] = state_error_steps_own_tile[4096 * k + 64 * y];
                 }
                 UNROLL for (idx c = 0; c < 4; ++c) {
                     UNROLL for (idx v = 0; v < 3; ++v) {
                         UNROLL for (idx y = 0; y < 4; ++y) {
                             const idx row = copied_nearby(WRAP, 4 * tile_y + v + y - 1, 64);
                             const idx column = copied_nearby(WRAP, item + tile_x - 1, 64);
-                            auto *cells = &b1_base_state_before[64 * row + column];
-                            const real source = __ldg(&cells[4096 * c]);
-                            UNROLL for (idx k = 0; k < 4; ++k) {
-                                sum[12 * c + 4 * v + k] += error[y][k] * source;
-                            }
+                            const cell *state_steps_own_tile = &state_steps_own[64 * row + column];
+                            const real state_in = __ldg(&state_steps_own_tile[4096 * c]);
+                            UNROLL for (idx k = 0; k < 4; ++k)
+                                weight_sum[12 * c + 4 * v + k] += error[y][k] * state_in;
                         }
                     }
                 }
             }
         }
     }
-    const idx fresh = first_example == 0 && last_step == steps;
-    partial *to = call->partials + (144 * slice + 48 * item + 2112);
-    add_warp_sums(to, sum, lane, fresh);
+    partial *partials_tile = &partials[144 * slice + 48 * item];
+    add_warp_sums(partials_tile, weight_sum, lane, is_first);
 }
 
-/* Wave 0 of each turn of the forward pass:
-     next_state(base.state)
-     base.state
-     initial base.state
-     base.image */
-extern "C" __global__ void __launch_bounds__(128, 4) forward_0(const Call arguments) {
+/* Operations that run side by side, each on a range of blocks. */
+extern "C" __global__ void __launch_bounds__(128, 3) weight_gradients(const Call arguments) {
     const Call *call = &arguments;
-    const idx steps = call->steps;
-    const idx has_sequence_input = call->has_sequence_input;
-    const idx return_state = call->return_state;
-    const idx pullback = call->pullback;
-    const idx examples = call->examples;
-    const idx first_step = call->first_step;
-    const idx last_step = call->last_step;
-    const idx turn = call->turn;
-    idx block = blockIdx.x;
-    if (2 <= turn && first_step + turn <= last_step + 2 && return_state && first_step + turn == steps + 2 && pullback == 0) {
-        if (block < 128 * examples) return update3_next_state_base_state(call, first_step + turn - 2, block, threadIdx.x);
-        block -= 128 * examples;
+    if ((idx)blockIdx.x <= call->integer[0] - 1) {
+        gradient_of_loss(call->tensor[0], call->step_weights, call->partials, (idx)blockIdx.x, (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[4], call->integer[5], call->integer[6], call->integer[7], call->integer[8]);
+        return;
     }
-    if (1 <= turn && first_step + turn <= last_step + 1 && 2 <= first_step + turn && first_step + turn <= steps + 1) {
-        if (block < 4 * examples) return update2_base_state(call, first_step + turn - 1, block, threadIdx.x);
-        block -= 4 * examples;
+    if ((idx)blockIdx.x <= call->integer[9] - 1) {
+        gradient_of_state_input_weights(call->tensor[1], call->tensor[2], &call->partials[call->integer[10]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[5], call->integer[7], call->integer[11], call->integer[8]);
+        return;
     }
-    if (1 <= turn && first_step + turn <= last_step + 1 && first_step + turn == 1) {
-        if (block < 128 * examples) return update1_initial_base_state(call, first_step + turn - 1, block, threadIdx.x);
-        block -= 128 * examples;
-    }
-    if (0 <= turn && first_step + turn <= last_step && (has_sequence_input ? (1 <= first_step + turn && first_step + turn <= steps) : (first_step + turn == 1))) {
-        if (block < 32 * examples) return update0_base_image(call, first_step + turn, block, threadIdx.x);
-    }
+    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[12]], (idx)blockIdx.x - call->integer[9], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[5], call->integer[7], call->integer[8]);
 }
 
-/* Wave 0 of each turn of the backward pass:
-     input_gradient(image)
-     initial state_gradient(base.state)
-     base.state error
-     error of out
-     target of out */
-extern "C" __global__ void __launch_bounds__(128, 4) backward_0(const Call arguments) {
-    const Call *call = &arguments;
-    const idx steps = call->steps;
-    const idx pullback = call->pullback;
-    const idx target0_frames = call->target0_frames;
-    const idx state_gradient0_frames = call->state_gradient0_frames;
-    const idx examples = call->examples;
-    const idx first_step = call->first_step;
-    const idx last_step = call->last_step;
-    const idx turn = call->turn;
-    idx block = blockIdx.x;
-    if (first_step + turn <= last_step + 3 && 3 <= turn && turn <= last_step + 2 && last_step <= steps + turn - 3 && pullback) {
-        if (block < 4 * examples) return update8_input_gradient_image(call, last_step - turn + 3, block, threadIdx.x);
-        block -= 4 * examples;
-    }
-    if (first_step + turn <= last_step + 2 && 2 <= turn && last_step == turn - 2 && 1 <= state_gradient0_frames) {
-        if (block < 4 * examples) return update7_initial_state_gradient_base_state(call, last_step - turn + 2, block, threadIdx.x);
-        block -= 4 * examples;
-    }
-    if (first_step + turn <= last_step + 2 && 2 <= turn && turn <= last_step + 1 && last_step <= steps + turn - 2) {
-        if (block < 4 * examples) return update6_base_state_error(call, last_step - turn + 2, block, threadIdx.x);
-        block -= 4 * examples;
-    }
-    if (first_step + turn <= last_step + 1 && 1 <= turn && turn <= last_step && last_step <= steps + turn - 1 && 1 <= target0_frames) {
-        if (block < 128 * examples) return update5_error_of_out(call, last_step - turn + 1, block, threadIdx.x);
-        block -= 128 * examples;
-    }
-    if (first_step + turn <= last_step && 0 <= turn && turn <= last_step - 1 && last_step <= steps + turn && 1 <= target0_frames && ((2 <= target0_frames) || (last_step == steps + turn))) {
-        if (block < 128 * examples) return update4_target_of_out(call, last_step - turn, block, threadIdx.x);
-    }
-}
-
-/* The gradients of the weights:
-     loss
-     base.state.input.weights
-     base.state.lateral.weights */
-extern "C" __global__ void __launch_bounds__(128, 3) correlate(const Call arguments) {
-    const Call *call = &arguments;
-    idx block = blockIdx.x;
-    if (block < 66) return correlate9_loss(call, block, threadIdx.x);
-    block -= 66;
-    if (block < 66) return correlate10_base_state_input_weights(call, block, threadIdx.x);
-    block -= 66;
-    if (block < 198) return correlate11_base_state_lateral_weights(call, block, threadIdx.x);
+/* The gradient of parameter p, from its partial sums, always in the same order. The last one is the loss. */
+INLINE partial sum_partials(const Call *call, const partial *partials, idx p) {
+    partial sum = 0;
+    for (const int *run = call->sum_runs + 3 * call->sum_starts[p]; run < call->sum_runs + 3 * call->sum_starts[p + 1]; run += 3)
+        for (idx i = 0; i < run[2]; ++i) sum += partials[run[0] + i * run[1]];
+    return sum;
 }
 
 /* Adds up the slices' partial sums, a thread for each parameter. */
@@ -729,4 +619,3 @@ extern "C" __global__ void __launch_bounds__(128) napc_reduce(const Call argumen
     const idx p = blockIdx.x * 128 + threadIdx.x;
     if (p <= 148) arguments.gradient[p] = sum_partials(&arguments, arguments.partials, p);
 }
-

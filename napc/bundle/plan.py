@@ -1,0 +1,106 @@
+"""A plan: one entry point for one target, from its schedule to what the runtime needs. Each stage is made on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from napc.bundle.tables import Tables, tables_of
+from napc.emit.source import print_module
+from napc.ir.index import Int
+from napc.ir.lower import Size
+from napc.ir.pipeline import Entry
+from napc.kernel.cpu import BARRIERS, build_cpu
+from napc.kernel.cuda import build_cuda
+from napc.kernel.module import Module
+from napc.kernel.tree import Body, For, If, Launch, Let, Statement
+from napc.schedule.cpu import CpuSchedule
+from napc.schedule.cuda import CudaSchedule
+from napc.schedule.schedule import Kind
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: str
+    name: str
+    target: str
+    entry: Entry
+    kind: Kind
+    lanes: int  # 0 in CUDA
+    size: Size
+    guard: Int  # the runtime takes the first plan whose guard holds
+    decide: Callable[[], CpuSchedule | CudaSchedule]
+
+    @cached_property
+    def schedule(self) -> CpuSchedule | CudaSchedule:
+        return self.decide()
+
+    @cached_property
+    def module(self) -> Module:
+        return build_cpu(self.schedule) if isinstance(self.schedule, CpuSchedule) else build_cuda(self.schedule)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return print_module(self.module, self.network, self.name)
+
+    @property
+    def source(self) -> str:
+        return "".join(self.files.values())
+
+    @cached_property
+    def tables(self) -> Tables:
+        return tables_of(self.module)
+
+    @property
+    def shared(self) -> int:
+        """The most bytes of shared memory that a launch asks for."""
+        return self.schedule.shared_bytes if isinstance(self.schedule, CudaSchedule) else 0
+
+    @property
+    def zeroed(self) -> list[str]:
+        return [BARRIERS] if BARRIERS in self.module.buffers else []
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        module = self.module
+        return {
+            "pointers": [pointer.name for pointer in module.pointers],
+            "integers": list(module.integers),
+            "launch_tensors": module.launch_tensors,
+            "launch_integers": module.launch_integers,
+            "derived": [[name, _python(value)] for name, value in module.derived.items()],
+            "buffers": [[name, _python(size)] for name, size in module.buffers.items()],
+            "zeroed": self.zeroed,
+            "shared": self.shared,
+            "steps": _steps(module.launches),
+        }
+
+
+def _python(value: Int) -> str:
+    return value.bare("python")
+
+
+def _steps(body: Body) -> list[dict[str, Any]]:
+    return [_step(statement) for statement in body]
+
+
+def _step(statement: Statement) -> dict[str, Any]:
+    match statement:
+        case Launch(kernel, blocks, threads, shared, tensors, integers):
+            return {
+                "launch": kernel,
+                "blocks": _python(blocks),
+                "threads": _python(threads),
+                "shared": shared,
+                "tensors": [[tensor.name, _python(tensor.offset)] for tensor in tensors],
+                "integers": [*map(_python, integers)],
+            }
+        case For(name, begin, end):
+            return {"for": name, "from": _python(begin), "to": _python(end), "do": _steps(statement.body)}
+        case If(condition, body):
+            return {"if": _python(condition), "do": _steps(body)}
+        case Let(name, Int() as value):
+            return {"let": name, "be": _python(value)}
+    raise AssertionError(f"a host cannot do {statement}")

@@ -1,1 +1,0 @@
-"""From a program to C and CUDA source with its launch plan."""

@@ -1,0 +1,1 @@
+"""The kernel IR, its builder from a schedule, and its passes."""

@@ -1,0 +1,139 @@
+"""The device function for each operation. It does one thread's work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, variable
+from napc.ir.program import STEPS, Operation, Update, WeightGradient
+from napc.ir.window import Tensor
+from napc.kernel.access import Own
+from napc.kernel.builder import Builder
+from napc.kernel.contraction import Place
+from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, Patch, Threads
+from napc.kernel.module import FIRST_STEP, LAST_STEP
+from napc.kernel.packing import PackedWeights
+from napc.kernel.tree import Load, Local, Return, Store, Type, apply
+from napc.kernel.update import build_ordered, build_tile
+from napc.kernel.weight_gradient import Position, build_weight_tile
+from napc.schedule.cuda import CudaSchedule, tile_counts
+from napc.schedule.gpu_machine import GRADIENT_BAND, GRADIENT_THREADS, WARP
+from napc.schedule.schedule import Block, phase_shape
+
+# What a kernel tells an operation: its block and thread, or in a resident kernel its example and item.
+BLOCK, THREAD, EXAMPLE, ITEM = map(variable, ("block", "thread", "example", "item"))
+
+
+def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
+    """How many have work: in a resident kernel for one example, and else for all."""
+    if isinstance(operation, WeightGradient):
+        own = schedule.gradients[operation]
+        return Int(own.lanes * own.tile.count(operation.window) * own.slices)
+    tile, block = schedule.updates[operation].tile, schedule.updates[operation].block
+    across, down, deep = tile_counts(operation, tile)
+    if block:
+        blocks = ceil_div(across, block.columns) * ceil_div(down, block.rows) * (deep // block.channels)
+        return blocks * schedule.threads * EXAMPLES
+    return tile.split * across * down * deep * (1 if schedule.kind == "resident" else EXAMPLES)
+
+
+def build_operation(
+    schedule: CudaSchedule, operation: Operation, resident: Mapping[Tensor, int], b: Builder, packed: PackedWeights
+) -> None:
+    access = Threads(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
+    if isinstance(operation, WeightGradient):
+        _weight_gradient(access, operation)
+        return
+    block = schedule.updates[operation].block
+    place = _in_patches(access, operation, block) if block else _in_line(access, operation)
+    access.open_views()
+    if operation.order:
+        build_ordered(access, operation)
+    else:
+        build_tile(access, operation, place)
+
+
+def _in_patches(access: Threads, update: Update, block: Block) -> Place:
+    """A block covers a rectangle of one example. All its threads reach the barriers, in the grid or not."""
+    b, tile, threads = access.b, access.schedule.updates[update].tile, access.schedule.threads
+    across, down, deep = tile_counts(update, tile)
+    block_x, block_y, block_k, access.example = b.unflatten(
+        b.given("block", BLOCK),
+        block_x=b.given("blocks_across", ceil_div(across, block.columns), 1),
+        block_y=b.given("blocks_down", ceil_div(down, block.rows), 1),
+        block_k=deep // block.channels,
+        example=EXAMPLES,
+    )
+    thread, used = b.given("thread", THREAD, below=threads), block.rows * block.columns * block.channels
+    x, y, k = b.unflatten(
+        minimum(thread, used - 1), thread_x=block.columns, thread_y=block.rows, thread_k=block.channels
+    )
+    access.patch = patch = Patch(block_y * block.rows * tile.rows, block_x * block.columns * tile.columns, thread)
+    row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
+    return Place(block_k * block.channels + k, row, column, active=thread < used, may_be_out_of_bounds=True)
+
+
+def _in_line(access: Threads, update: Update) -> Place:
+    """Threads take the tiles one after another, so that small layers leave none idle."""
+    b, schedule = access.b, access.schedule
+    tile, count, is_resident = schedule.updates[update].tile, threads_of(schedule, update), schedule.kind == "resident"
+    if is_resident:
+        item, unit = b.given("item", ITEM, below=ceil_div(count, WARP) * WARP), WARP
+        access.first_example += EXAMPLE
+    else:
+        unit = schedule.threads
+        item = b.let("item", b.given("block", BLOCK) * unit + b.given("thread", THREAD, below=unit))
+    active = TRUE if (count % unit).value == 0 else item < b.given("items", count, 1)
+    if tile.split > 1:  # a shuffle needs the whole warp
+        item = b.let("clamped", minimum(item, b.given("items", count, 1) - 1))
+    elif active != TRUE:
+        with b.when(item >= b.given("items", count, 1)):
+            b.add(Return())
+        active = TRUE
+    across, down, deep = tile_counts(update, tile)
+    part, x, y, k, access.example = b.unflatten(
+        item,
+        part=tile.split,
+        tile_x=b.given("tiles_across", across, 1),
+        tile_y=b.given("tiles_down", down, 1),
+        tile_k=deep,
+        example=1 if is_resident else EXAMPLES,
+    )
+    return Place(k, y * tile.rows, x * tile.columns, part, active)
+
+
+def _weight_gradient(access: Threads, gradient: WeightGradient) -> None:
+    b, own, count = access.b, access.schedule.gradients[gradient], threads_of(access.schedule, gradient)
+    worker = b.let("worker", b.given("block", BLOCK) * GRADIENT_THREADS + b.given("thread", THREAD))
+    if count.constant % GRADIENT_THREADS:
+        with b.when(worker >= count):
+            b.add(Return())
+    items = own.tile.count(gradient.window)
+    lane, item, piece = b.unflatten(worker, lane=own.lanes, item=items, slice=own.slices)
+
+    def positions(columns: Int) -> Iterator[Position]:
+        rows, most_columns = phase_shape(gradient)
+        down = ceil_div(rows, own.tile.rows)
+        bands = b.given("bands", ceil_div(down * most_columns, GRADIENT_BAND), 1)
+        steps, examples = b.given("segment_steps", LAST_STEP - FIRST_STEP + 1, 1), b.given("examples", EXAMPLES, 1)
+        down = b.given("tiles_down", down, 1)
+        with b.loop("unit", piece, bands * steps * examples, own.slices) as unit:
+            band, step, example = b.unflatten(unit, band=bands, step=steps, example=examples)
+            t = b.let("t", b.given("first_step", FIRST_STEP) + step)
+            with b.when(b.given_parts(gradient.active, t=t)):
+                now = replace(access, example=example, t=t)
+                now.open_views()
+                end = minimum(down * columns, (band + 1) * GRADIENT_BAND)
+                with b.loop("place", band * GRADIENT_BAND + lane, end, own.lanes) as place:
+                    column, row = b.unflatten(place, tile_x=columns, tile_y=down)
+                    yield Position(now, row * own.tile.rows, column)
+
+    sums = build_weight_tile(access, gradient, item, positions)
+    is_first = b.given("is_first", FIRST_EXAMPLE.equals(FALSE) & LAST_STEP.equals(STEPS))
+    partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus((piece * items + item) * own.tile.size)
+    if own.lanes > 1:
+        b.call("add_warp_sums", partials, Local(sums.name, Type.REAL), lane, is_first)
+        return
+    with b.loop("i", 0, own.tile.size, unroll=True) as i:
+        b.add(Store(partials.plus(i), apply("select", is_first, sums(i), Load(partials.plus(i), Type.REAL) + sums(i))))

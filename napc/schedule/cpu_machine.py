@@ -1,0 +1,55 @@
+"""The numbers that CPU schedules rest on. Those marked Zen 5 were fitted to benchmarks on two such cores, which
+have 48 KiB and 1 MiB of cache each, and share 32 MiB; the others follow from the instruction sets."""
+
+from __future__ import annotations
+
+from napc.schedule.tile_costs import Core
+
+# Vector registers, by the floats in one: AVX-512, AVX2 and NEON.
+REGISTERS = {16: 32, 8: 16, 4: 32}
+ALL_LANES, BUNDLED_LANES = (16, 4, 8), (16, 8)  # the plans for 8 lanes, which come last, run on any processor
+CACHE_LINE_PAIR = 128  # bytes that x86 fetches together, and so what two threads should not share
+
+_FMA_LATENCY = 8  # two units, of four cycles each
+_TILE_CHANNELS = 16
+_SOURCE_LOAD = 2  # Zen 5: a shifted load straddles two cache lines, and a group of examples seldom fits the first cache
+_LOAD_BESIDE_WORK = 0.15  # Zen 5
+_TILE_ROWS, _TILE_COLUMNS = 8, 14  # no larger tile was ever the fastest
+_SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover; each adds to the sweep's lag
+
+# Zen 5, in vector operations:
+BARRIER_COST = 1500  # a team's barrier, its waiting included
+THREAD_COST = 40_000  # waking the other threads
+FEATURE_OVERHEAD = 10  # a value's loads, transfer function and store
+
+# Zen 5, for choosing a plan:
+SWEEP_FROM = 4 << 20  # bytes of activities, above which they leave the cores' own caches
+EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples does
+HALVES_FROM = 500_000  # products in a step, above which two threads share a group with little waiting
+COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with examples there
+
+SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
+SWEEP_BAND = 32  # rows of pixels by which it advances, for each member of a team
+SWEEP_MEMBERS = 4  # beyond which the band grows no more
+GRADIENT_BLOCK = 128  # vectors of cells that a weight gradient goes over again and again, from the cache
+FEW_CELLS = 32  # vectors, below which a weight gradient is summed over all steps at once
+
+
+def core(kind: str, lanes: int, scale: int = 1) -> Core:
+    """For a layer of this scale, in a plan of this kind."""
+    if kind == "examples":
+        shapes = [(rows, columns) for rows in (1, 2) for columns in range(1, _TILE_COLUMNS + 1)]
+    elif kind == "sweep":
+        shapes = [(rows, 1) for rows in (1, 2, 4) if rows == 1 or rows * scale <= _SWEEP_TILE]
+    else:
+        shapes = [(rows, 1) for rows in range(1, _TILE_ROWS + 1)]
+    return Core(
+        REGISTERS[lanes],
+        _TILE_CHANNELS,
+        tuple(shapes),
+        load=_SOURCE_LOAD,
+        weight=1,
+        latency=_FMA_LATENCY,
+        load_beside_work=_LOAD_BESIDE_WORK,
+        vector_columns=1 if kind == "examples" else lanes,
+    )

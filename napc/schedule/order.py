@@ -1,0 +1,132 @@
+"""When each update runs, and so how many steps of each tensor have to exist at once.
+
+Every order has one form: update u runs step t at the time delay[u] + period * t. In order, a time is
+one update; in waves, it is one launch or barrier; in a sweep, it is a row of pixels.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from napc.ir.program import Read, Update
+from napc.ir.window import Tensor, Window
+from napc.spec.network import Pair
+
+Edge = tuple[Update, Update, Tensor | None, int, Pair]  # writer, reader, tensor, lag in steps, (ahead, behind)
+# How long after a write its reader may start, and how long after the reader's start it still reads.
+Distance = Callable[[Update, Update, Read], Pair]
+
+
+@dataclass(frozen=True)
+class Order:
+    delay: Mapping[Update, int]
+    period: int
+    depth: Mapping[Tensor, int]
+
+    @property
+    def lead(self) -> int:
+        """By how many periods the last update trails the first."""
+        return max(self.delay.values(), default=0) // self.period
+
+    def waves(self) -> list[list[Update]]:
+        """The updates that run together, at each time of a period."""
+        waves = defaultdict(list)
+        for update, delay in self.delay.items():
+            waves[delay % self.period].append(update)
+        return [waves[residue] for residue in sorted(waves)]
+
+
+def in_order(updates: Sequence[Update]) -> Order:
+    delay = {update: position for position, update in enumerate(updates)}
+    return _finish(updates, list(_edges(updates, lambda *_: (1, 0))), delay, max(len(updates), 1))
+
+
+def in_waves(updates: Sequence[Update], forward: bool) -> Order:
+    """Each update as early as its sources allow, so that upper layers finish a step beside lower ones that
+    have begun the next."""
+    edges = list(_edges(updates, lambda *_: (1, 0)))
+    delay, period = _earliest(updates, edges)
+    for start in (update for update in reversed(updates) if update.is_start and forward):
+        # Step 0 need not be a wave of its own if it can run beside the first wave of step 1.
+        readers = [delay[reader] + period * lag - 1 for writer, reader, _, lag, _ in edges if writer is start]
+        delay[start] = max(delay[start], min([period, *readers]))
+    return _finish(updates, edges, delay, period)
+
+
+def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Order:
+    """Several steps move down a large image together, each a few rows behind the one before, so that they
+    find its results in the cache. An update has then done the whole tiles above its time.
+
+    Every cell must depend on nearby rows alone: no global layer, and no wrapped border.
+    """
+
+    def distance(writer: Update, reader: Update, read: Read) -> Pair:
+        assert isinstance(read, Window) and writer.grid.scale and reader.grid.scale
+        axis, scale, own = read.axes[0], writer.grid.scale, reader.grid.scale
+        before, after = read.reach(reader.grid)[0]
+        coarser = max(scale - own, 0)
+        # The halo above the first row copies the rows below it, and the one below copies those above.
+        ahead = max((axis.offset + axis.span - axis.stride) * scale + coarser, (before + 1) * scale - own, 0)
+        behind = max(before, after + 1 if after else 0) * scale + coarser
+        return ahead + scale * tile_rows[writer] - 1, behind + own * tile_rows[reader] - 1
+
+    edges = list(_edges(updates, distance))
+    swept, ordered = _finish(updates, edges, *_earliest(updates, edges)), in_order(updates)
+    depth = {tensor: max(steps, ordered.depth[tensor]) for tensor, steps in swept.depth.items()}
+    return Order(swept.delay, swept.period, depth)
+
+
+def _edges(updates: Sequence[Update], distance: Distance) -> Iterator[Edge]:
+    writers: dict[object, list[Update]] = defaultdict(list)
+    for update in updates:
+        for place in update.stores:
+            writers[place].append(update)
+    for reader in updates:
+        for tensor, read in reader.reads:
+            for writer in writers.get(tensor, ()):
+                if writer.is_start and not reader.is_start and read.lag == 0:
+                    continue
+                if writer is reader and isinstance(read, Window) and read.is_aligned:
+                    yield writer, reader, None, abs(read.lag), (1, 0)  # a cell is read, then overwritten
+                else:
+                    yield writer, reader, tensor, abs(read.lag), distance(writer, reader, read)
+        for place in reader.stores:
+            if not isinstance(place, Tensor) and place.accumulates:
+                yield from ((writer, reader, None, 1, (1, 0)) for writer in writers[place])
+
+
+def _earliest(updates: Sequence[Update], edges: list[Edge]) -> tuple[dict[Update, int], int]:
+    """The shortest period at which every read comes after its write, and the least delays for it."""
+
+    def solve(period: int) -> dict[Update, int] | None:
+        delay = dict.fromkeys(updates, 0)
+        for _ in range(len(updates) + 1):
+            settled = True
+            for writer, reader, _, lag, (ahead, _) in edges:
+                if (needed := delay[writer] + ahead - period * lag) > delay[reader]:
+                    delay[reader], settled = needed, False
+            if settled:
+                return delay
+        return None
+
+    low, high = 0, 1
+    while (delay := solve(high)) is None:
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (found := solve(middle)) is None:
+            low = middle
+        else:
+            delay, high = found, middle
+    return delay, high
+
+
+def _finish(updates: Sequence[Update], edges: list[Edge], delay: dict[Update, int], period: int) -> Order:
+    depth = {tensor: 1 for update in updates for tensor in update.tensors}
+    for writer, reader, tensor, lag, (_, behind) in edges:
+        if tensor is not None and not writer.is_start:
+            lifetime = delay[reader] + period * lag + behind - delay[writer]
+            depth[tensor] = max(depth[tensor], lifetime // period + 1)
+    return Order(delay, period, depth)

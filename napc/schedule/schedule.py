@@ -1,0 +1,119 @@
+"""A schedule: all that has been decided about a program on one target. Kernels follow from it alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from napc.ir.index import Int, ceil_div, variable
+from napc.ir.program import Operation, Program, Update, WeightGradient
+from napc.ir.window import Tensor
+from napc.schedule.analysis import Analysis
+from napc.schedule.layout import TargetLayout
+from napc.schedule.order import Order
+from napc.schedule.storage import Storage
+from napc.schedule.tile_costs import Core, choose_tile, interleave, shape_of
+from napc.schedule.tiles import Tile, WeightTile, WindowLoops, fit
+
+BATCH = variable("batch")
+# What a vector's lanes, or a warp's threads, hold: examples or columns. The others say how steps are ordered too.
+Kind = Literal["examples", "columns", "sweep", "tiled", "latency", "resident"]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The threads of a tiled block, by what they cover."""
+
+    rows: int
+    columns: int
+    channels: int  # tiles of them
+
+
+@dataclass(frozen=True)
+class UpdateSchedule:
+    tile: Tile
+    windows: tuple[WindowLoops, ...]  # for each window that has several products
+    block: Block | None = None  # CUDA; without one, threads take the tiles one after another
+
+    def __str__(self) -> str:
+        if block := self.block:
+            return f"registers {self.tile}; staged for {block.channels} x {block.rows} x {block.columns} threads"
+        return f"registers {self.tile}"
+
+
+@dataclass(frozen=True)
+class GradientSchedule:
+    tile: WeightTile
+    deferred: bool  # it runs once for all steps of a segment
+    rows_at_once: int = 0  # CPU: that stay in the cache while every tile goes over them
+    lanes: int = 1  # CUDA: threads that share a tile
+    slices: int = 1  # CUDA: of the cells, each with partial sums of its own
+
+    def __str__(self) -> str:
+        text = f"registers {self.tile}, over {'all steps of a segment' if self.deferred else 'one step'}"
+        if self.slices > 1:
+            text += f"; {self.slices} slices of the cells, each for {'a warp' if self.lanes > 1 else 'a thread'}"
+        return text
+
+
+@dataclass(frozen=True)
+class Schedule:
+    analysis: Analysis
+    kind: Kind
+    orders: tuple[Order, Order]  # going forward and going back
+    updates: Mapping[Update, UpdateSchedule]
+    gradients: Mapping[WeightGradient, GradientSchedule]
+    storage: Mapping[Tensor, Storage]
+    derived: Mapping[str, Int]  # what is decided when a call's sizes are known, in order
+    buffers: Mapping[Tensor | Update, Int]  # bytes; an update in `activity` order has one for its ranking
+
+    @property
+    def program(self) -> Program:
+        return self.analysis.program
+
+    def of(self, operation: Operation) -> UpdateSchedule | GradientSchedule:
+        return self.updates[operation] if isinstance(operation, Update) else self.gradients[operation]
+
+    def place(self, tensor: Tensor) -> str:
+        return str(self.storage[tensor])
+
+    def lines(self) -> Iterator[str]:
+        yield f"plan {self.kind}"
+        yield from (f"  {name} = {value.bare()}" for name, value in self.derived.items())
+        for direction, order in zip(("forward", "backward"), self.orders, strict=True):
+            if order.delay:
+                yield f"{direction}, a step every {order.period}:"
+            for update, delay in order.delay.items():
+                yield f"  at {delay}: {update.title}: {self.updates[update]}"
+                windows = zip(self.analysis.summed(update).windows, self.updates[update].windows, strict=True)
+                yield from (f"    {window}: {loops}" for window, loops in windows)
+        if self.gradients:
+            yield "weight gradients:"
+            yield from (f"  {gradient.title}: {own}" for gradient, own in self.gradients.items())
+        yield "tensors:"
+        yield from (f"  {tensor.name}: {self.place(tensor)}" for tensor in self.storage)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+
+def phase_shape(gradient: WeightGradient) -> tuple[Int, Int]:
+    """The rows and columns of the cells of one phase, at most."""
+    rows, columns = map(ceil_div, gradient.grid.extents, (axis.ratio for axis in gradient.window.axes))
+    return rows, columns
+
+
+def register_tile(analysis: Analysis, update: Update, layout: TargetLayout, core: Core) -> Tile:
+    """The layout's, or else the cheapest."""
+    if update.order:
+        return Tile(unroll=False)
+    summed = analysis.summed(update)
+    if summed.sums and (chosen := layout.of(update.grid.layer).registers):
+        sides = zip(chosen[1:], update.grid.extents, strict=True)
+        rows, columns = (min(side, cells.value or side) for side, cells in sides)
+        tile = Tile(min(chosen[0], update.channels), rows, columns)
+        return fit(tile, len(summed.sums), core.registers) or tile
+    windows, size = tuple(map(shape_of, summed.windows)), analysis.usual_shape(update.grid)
+    tile = choose_tile(windows, len(summed.sums), update.channels, size, core)
+    return interleave(tile, windows, update.channels, size, core) if update.grid.columns.value else tile
