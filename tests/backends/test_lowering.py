@@ -123,3 +123,21 @@ def test_an_untaken_branch_adds_nothing_to_a_gradient(backend):
         parameters, inputs = pullback({f"f{n}": np.ones((1, 3))})
         assert inputs["image"].ravel().tolist() == pytest.approx(slope), n
         assert [gradient.item() for gradient in parameters.values()] == {5: [2, 0], 6: [0, 24]}.get(n, [0, 0])
+
+
+def test_a_sweep_computes_the_local_words():
+    dilated = {"from": ["state", "dice"], "window": 3, "dilation": [3, 2], "groups": 2, "border": "reflect"}
+    projections = {"p": dilated, "up": {"from": "top.code", "weights": "bilinear"}, "image": "image"}
+    state = {"name": "state", "count": 2, "where": "mask", "transfer": "tanh", "projections": projections}
+    dice, mask = (
+        {"name": "dice", "random": "normal", "count": 2},
+        reader("image") | {"name": "mask", "transfer": "x > 0.2"},
+    )
+    spec = one_layer(dice, mask, state, height=70, width=21, steps=4)
+    down = {"from": "base.state", "window": 3, "dilation": 2}
+    code = reader(down, 2) | {"name": "code", "normalize": {"over": "channels", "epsilon": 0.1}}
+    spec["layers"].append({"name": "top", "features": [code]})
+    network, inputs = load_network(spec), {"image": np.random.default_rng(0).random((1, 1, 70, 21), np.float32)}
+    net = compile_plan(network, "cpu", "sweep", threads=2)
+    expected = reference.run(network, inputs, net.parameters, 4, seed=1)["out"][:, -1]
+    np.testing.assert_allclose(net.run(inputs, seed=1)["out"], expected, atol=1e-5)

@@ -72,12 +72,15 @@ def test_constants_reach_the_kernel_exactly(backend):
     assert (outputs["long"] == np.float32(0.123456789)).all()
 
 
-def test_the_mean_of_a_large_image_keeps_its_precision(backend):
-    spec = one_layer(copy("unused"), outputs={"mean": "top.mean"})
-    mean = {"name": "mean", "projections": {"p": {"from": "base.image", "weights": "mean"}}}
+@pytest.mark.parametrize("shape", [(3, 65536), (65536, 3), (500, 600)])
+def test_sums_over_a_large_image_keep_their_precision(backend, shape):
+    spec = one_layer({"name": "level", "projections": {"p": "top.mean"}}, order=["top", "base"])
+    mean = {"name": "mean", "projections": {"p": {"from": "base.image", "weights": "mean", "gain": "learn"}}}
     spec["layers"].append({"name": "top", "scale": "global", "features": [mean]})
-    image = np.full((1100, 1300), 0.7, np.float32)
-    assert napc.compile(spec, backend).run({"image": image})["mean"].item() == pytest.approx(0.7, rel=3e-5)
+    image = np.full(shape, 230 / 255, np.float32)
+    outputs, pullback = napc.compile(spec, backend).vjp({"image": image})
+    np.testing.assert_allclose(outputs["out"][0, 0], image, rtol=3e-5)
+    np.testing.assert_allclose(pullback({"out": image})[1]["image"], image, rtol=3e-5)
 
 
 def test_names_never_become_code(backend):
