@@ -156,11 +156,8 @@ def _variadic(node: Node) -> Value:
     others = list(node.inputs)
     others.remove(first)
 
-    def step(a: Tensor, b: Value) -> Tensor:
-        # A tie's gradient goes to the first operand, and a flat piece has none.
-        return apply(formula, [b, a] if isinstance(b, Constant) and formula != "a + b" else [a, b], label)
-
-    result = reduce(step, others, first)
+    # A tie's gradient goes to the first operand, as it does in PyTorch's `clamp`, which is exported as Max and Min.
+    result = reduce(lambda a, b: apply(formula, [a, b], label), others, first)
     return apply("a / b", [result, fixed(len(node.inputs))], label) if node.kind == "Mean" else result
 
 

@@ -311,3 +311,14 @@ def test_the_manual_can_be_followed(tmp_path, monkeypatch):
                 succeed(*line.split()[1:])
     with Image.open("large.png") as picture:
         assert picture.size == (14, 10)
+
+
+def test_clamp_passes_the_gradient_at_its_ends():
+    """As in PyTorch. A state of zeros and a bias of zero lie exactly there."""
+    x = torch.tensor([-1.0, 0, 1, 2, 3]).reshape(1, 1, 1, 5)
+    imported = import_module(Block(lambda x: x.clamp(0, 2)), x)
+    net = napc.compile(imported.spec, "cpu", imported.weights)
+    (gradient,) = net.pullback(dict.fromkeys(net.inputs, x.numpy()), {"output": np.ones(x.shape, np.float32)})[
+        1
+    ].values()
+    assert gradient.ravel().tolist() == [0, 1, 1, 1, 0]
