@@ -122,3 +122,11 @@ def test_a_peer_rounds_where_the_spec_allows_it(peer):
     problem = small_problem(FOLDER / "gated.yaml", gradient=True)
     rounded = result(peer, replace(problem, network=replace(problem.network, precision="bfloat16")))
     assert check(peer, rounded, result("eager", problem), tolerance=5e-2) > 1e-4
+
+
+def test_onnx_runtime_is_given_the_random_numbers():
+    problem = small_problem("growing_nca")
+    expected = by_reference(problem, problem.parameters)["picture"][:, -1]
+    assert relative_error(result("onnx", problem)["picture"], expected) < 1e-4
+    with pytest.raises(napc.ArgumentError, match=r"cannot be given what fine\.noise draws before step 1"):
+        result("onnx", small_problem(WORDS))
