@@ -113,7 +113,7 @@ def _uniform(seed: int, stream: int, step: int, shape: tuple[int, ...]) -> Array
         bits = (bits ^ bits >> 16) * 0x21F0AAAD
         bits = (bits ^ bits >> 15 ^ key) * 0x735A2D97
         key = bits ^ bits >> 15
-    return (key >> 8) / 2**24
+    return np.asarray((key >> 8) / 2**24)
 
 
 def image_size(network: Network, inputs: Arrays) -> Pair:
