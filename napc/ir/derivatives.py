@@ -110,6 +110,8 @@ def recoverable(root: Expr, stored: Expr) -> dict[Expr, Expr]:
                 stored = stored * (ONE / c)
             case Call("div", (inner, Const(c))) if c:
                 stored = stored * c
+            case Call("max" | "min", (Const(), inner)) if not stored.operands:
+                pass  # it is known where it is not clamped, and the rule needs no more
             case Call("neg", (inner,)):
                 stored = -stored
             case Call("if_less", (Const(0.0), inner, same, Call("mul", (Const(c), also)))) if (

@@ -31,7 +31,7 @@ def inline(program: Program, allowed: Allowed) -> Program:
         if not update.is_start:
             if any(read in values for _, read in update.reads):
                 update = update.map(partial(substitute, replacements=values))
-            for tensor in update.tensors if allowed(update.grid) and not update.order else ():
+            for tensor in update.tensors if allowed(update.grid) and not (update.order or update.mask) else ():
                 local = all(r in in_forward and read == load(tensor) for r, read in program.readers[tensor])
                 if local and _is_cheap(update.stores[tensor]):
                     values[load(tensor)] = update.stores[tensor]
@@ -92,9 +92,17 @@ def _merge(updates: tuple[Update, ...], allowed: Allowed) -> tuple[Update, ...]:
     return tuple(each.update for each in merged)
 
 
+def _follows_expansion(earlier: Update, later: Update) -> bool:
+    """A region goes over a few rows at a time, so what joins its last stage may read only its own cell."""
+    is_pointwise = all(isinstance(read, Window) and read.is_aligned for _, read in later.reads)
+    return earlier.stage == "expand" and not later.mask and is_pointwise
+
+
 def _join(first: _Merged, second: _Merged) -> Update | None:
     earlier, later = first.update, second.update
     if earlier.order or later.order:
+        return None
+    if (earlier.stage, earlier.mask) != (later.stage, later.mask) and not _follows_expansion(earlier, later):
         return None
     common = not first.sources.isdisjoint(second.sources)
     # Two sets of accumulators halve the register tile: a loss, unless both are stencils over the same loads.

@@ -32,7 +32,7 @@ class _Hoisting:
     def add(self, update: Update) -> None:
         changing: set[Expr] = {read for tensor, read in update.reads if read.lag or tensor not in self.time_invariant}
         changing.update(node for node in update.nodes if isinstance(node, Random))
-        if update.is_start or not update.tensors:
+        if update.is_start or not update.tensors or update.mask:
             self.updates.append(update)
         elif not changing:
             self.add_once(update)

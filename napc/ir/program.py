@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from napc.ir.index import TRUE, Int, variable
-from napc.ir.window import Grid, Tensor, Weights, Window
+from napc.ir.window import Grid, Mask, Tensor, Weights, Window
 from napc.spec.algebra import ZERO, Call, Expr, walk
 from napc.spec.network import Border, Pair
 
@@ -18,6 +19,8 @@ FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
 HAS_SEQUENCE_INPUT = variable("has_sequence_input")
 RETURN_STATE = variable("return_state")  # the state after the last step is wanted, or has a gradient
 PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
+ACTIVE_CELLS = variable("active_cells")  # in the lists of a masked region
+Stage = Literal["compact", "list", "expand"]
 T = variable("t")  # the step; 0 holds the initial activities
 
 
@@ -181,7 +184,24 @@ class Update:
 
     @cached_property
     def reads(self) -> list[tuple[Tensor, Read]]:
-        return [(node.source, node) for node in self.nodes if isinstance(node, Window | Fold) and node.source]
+        nodes = [*self.nodes, self.mask.read] if self.mask else self.nodes
+        return [(node.source, node) for node in nodes if isinstance(node, Window | Fold) and node.source]
+
+    @cached_property
+    def _mask_of_sources(self) -> Mask | None:
+        sources = (node.source for node in self.nodes if isinstance(node, Window) and node.source)
+        return next((source.grid.mask for source in sources if source.grid.mask), None)
+
+    @property
+    def mask(self) -> Mask | None:
+        """That of its region, if it is in one; see compact.py."""
+        return self.grid.mask or self._mask_of_sources
+
+    @property
+    def stage(self) -> Stage | None:
+        if self._mask_of_sources:
+            return "list" if self.grid.mask else "expand"
+        return "compact" if self.grid.mask else None
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -204,7 +224,9 @@ class Update:
         return replace(self, stores={place: change(value) for place, value in self.stores.items()})
 
     def __str__(self) -> str:
-        lines = [f"update {self.channels} x {self.grid.rows} x {self.grid.columns} if {self.active.bare()}:"]
+        lines = [
+            f"{self.stage or 'update'} {self.channels} x {self.grid.rows} x {self.grid.columns} if {self.active.bare()}:"
+        ]
         lines += [f"    {p.name if isinstance(p, Tensor) else p} = {value}" for p, value in self.stores.items()]
         return "\n".join(lines)
 
@@ -228,6 +250,14 @@ class WeightGradient:
     def roots(self) -> tuple[Expr, ...]:
         return self.error, self.window
 
+    @property
+    def mask(self) -> Mask | None:
+        return self.grid.mask
+
+    @property
+    def stage(self) -> Stage | None:
+        return "list" if self.mask else None
+
     @cached_property
     def reads(self) -> list[tuple[Tensor, Read]]:
         return list(reads(*self.roots))
@@ -237,7 +267,7 @@ class WeightGradient:
         return ", ".join(weights.name for weights in (self.window.weights, *self.aliases))
 
     def __str__(self) -> str:
-        return f"correlate if {self.active.bare()}:\n    {self.error} with {self.window}" + "".join(
+        return f"weight gradient if {self.active.bare()}:\n    {self.error} with {self.window}" + "".join(
             f", and for {weights.name}" for weights in self.aliases
         )
 

@@ -16,6 +16,13 @@ from napc.spec.network import Border, Pair
 LONG_AXIS = 64  # cells that an axis of any length counts as, in costs
 
 
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """The cells where one channel is not 0."""
+
+    read: Window
+
+
 @dataclass(frozen=True)
 class Grid:
     """The cells of a layer."""
@@ -24,6 +31,7 @@ class Grid:
     scale: int | None  # None is global
     rows: Int
     columns: Int
+    mask: Mask | None = None  # of the cells that count; see compact.py
 
     @property
     def extents(self) -> tuple[Int, Int]:
