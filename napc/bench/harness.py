@@ -12,7 +12,8 @@ import napc
 from napc.bench.peers import choose, time_peer
 from napc.bench.timing import BenchmarkError, Contender, Row, measure
 from napc.bench.workload import LOSS, SEED, Problem, Workload, nominal_flops, pose
-from napc.spec import load_network
+from napc.driver import network_of
+from napc.spec import Network
 from napc_runtime import Net
 
 
@@ -34,7 +35,7 @@ class Comparison:
 
 
 def compare(
-    spec: str | PathLike[str] | Mapping[str, Any],
+    spec: str | PathLike[str] | Mapping[str, Any] | Network,
     workload: Workload,
     backend: str = "auto",
     threads: int | None = None,
@@ -50,7 +51,7 @@ def compare(
     """
     if backend == "reference":
         raise BenchmarkError("the reference states what a spec means and is not timed; use cpu or cuda")
-    network = load_network(spec, constants)
+    network = network_of(spec, constants, None)
     if workload.gradient and not network.parameters:
         raise BenchmarkError(f"{network.name} learns nothing, so it has no gradient; time a run instead")
     net = napc.compile(network, backend=backend, layout=layout, threads=threads)

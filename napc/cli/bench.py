@@ -29,6 +29,7 @@ def bench(
     threads: options.Threads = None,
     layout: options.LayoutFile = None,
     settings: options.Constants = None,
+    precision: options.Precision = None,
 ) -> None:
     """Times one kind of call on synthetic arrays, beside PyTorch and JAX programs built from the same spec.
 
@@ -37,10 +38,9 @@ def bench(
     options.check_budget(budget)
     workload = Workload(batch, options.parse_size(size), steps, gradient)
     chosen = [name for name in peers if name != "none"] if peers else None
+    network = options.read_network(spec, settings, precision)
     with Console(stderr=True).status("Building, checking and timing"):
-        comparison = compare(
-            spec, workload, backend, threads, chosen, layout, options.parse_constants(settings), budget
-        )
+        comparison = compare(network, workload, backend, threads, chosen, layout, budget=budget)
     Console().print(table(comparison))
     if chosen is None and not comparison.peers:
         print('No peer is installed; the extra "bench" brings PyTorch and JAX.')

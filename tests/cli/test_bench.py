@@ -5,6 +5,7 @@ import re
 import pytest
 
 from commands import LEARNER, refusal, succeed, write_spec
+from napc.bench import Row
 
 QUICK = ("--backend", "cpu", "--budget", "0.01")
 
@@ -19,6 +20,12 @@ def test_the_options_describe_the_call_that_is_timed(spec):
     out = succeed("bench", spec, *QUICK, *call, "--peer", "none")
     assert "learner, 7x5, 4 steps, gradient of 3 (cpu, 1 thread)" in " ".join(out.split())
     assert re.search(r"napc\W+[\d.]+\W+1\.00\W", out) and "PyTorch" not in out and "No peer" not in out
+
+
+def test_the_precision_reaches_the_peers(spec, monkeypatch):
+    pytest.importorskip("torch", reason="the PyTorch peers are not installed")
+    monkeypatch.setattr("napc.bench.harness.time_peer", lambda _, problem, *rest: Row(problem.network.precision, 1.0))
+    assert "bfloat16" in succeed("bench", spec, *QUICK, "--peer", "eager", "--precision", "bfloat16")
 
 
 def test_without_peers_it_says_how_to_get_them(spec, monkeypatch):
