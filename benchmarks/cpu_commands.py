@@ -65,6 +65,7 @@ def _times(features: int, size: tuple[int, int], threads: int) -> Iterator[str]:
         process = {"cwd": folder, "env": os.environ | {"NAPC_CACHE_DIR": str(folder / "cache")}, "capture_output": True}
         for line in _COMMANDS:
             words = [sys.executable, "-m", "napc.cli", *line.split()]
-            words += ["--backend=cpu", f"--threads={threads}"] * line.startswith(("train", "run"))
+            if line.startswith(("train", "run")):
+                words += ["--backend=cpu", f"--threads={threads}"]
             waits = [wall_clock(lambda words=words: subprocess.run(words, check=True, **process)) for _ in range(2)]
             yield " / ".join(map(figure, waits))
