@@ -76,7 +76,7 @@ def products_flops(case: Case, threads: int) -> int:
     """Two for each multiply-add that the kernels do."""
     network, device = load_network(case.spec), open_device("cpu", threads)
     run = plan_call(network, load_layout(network, None), case.workload, "cpu", device.facts(), device.memory())
-    return sum(cost.flops for cost in costs(run).values())
+    return sum(2 * cost.products for cost in costs(run).values())
 
 
 def problem_of(case: Case) -> Problem:

@@ -11,16 +11,18 @@ from math import lcm
 from napc.bundle.plan import Plan
 from napc.ir.index import TRUE, Int, ceil_div, round_up, select, variable
 from napc.ir.lower import Size
-from napc.ir.pipeline import ENTRIES, Entry, build_program
+from napc.ir.pipeline import ENTRIES, Entry, Pass, build_program
 from napc.ir.program import HEIGHT, WIDTH
 from napc.schedule import cpu_machine as cpu
 from napc.schedule import gpu_machine as gpu
+from napc.schedule import winograd
 from napc.schedule.analysis import Analysis
-from napc.schedule.cpu import THREADS, CpuSchedule, schedule_cpu
+from napc.schedule.cpu import CpuSchedule, schedule_cpu
 from napc.schedule.cuda import CudaSchedule, schedule_cuda
 from napc.schedule.layout import Layout
 from napc.schedule.schedule import BATCH, Kind
 from napc.schedule.storage import FLOAT_BYTES
+from napc.schedule.teams import THREADS
 from napc.spec.network import Network
 
 LANES, PROCESSORS = variable("lanes"), variable("processors")
@@ -51,6 +53,8 @@ class _Chooser:
     def __init__(self, network: Network, layout: Layout) -> None:
         self.network, self.layout = network, layout
         self.analysis = cache(self._analysis)
+        # Under a limit on memory, it is also the plan that needs least.
+        self.sweep_from = cpu.SWEEP_FROM if layout.memory is None else min(cpu.SWEEP_FROM, layout.memory // 2)
         height, width = network.size_seen(network.size)
         fits = TRUE if network.tied else HEIGHT.equals(height) & WIDTH.equals(width)
         self.usual = _Sizes("usual", (Int(height), Int(width)), fits)
@@ -61,9 +65,27 @@ class _Chooser:
             self.channels[feature.scale] += feature.count
             self.work[feature.scale] += feature.count * (each + cpu.FEATURE_OVERHEAD)
 
-    def _analysis(self, entry: Entry, size: Size, unfused: frozenset[str]) -> Analysis:
-        program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused)
-        return Analysis(program, self.network.size)
+    def _analysis(
+        self, entry: Entry, size: Size, unfused: frozenset[str], optional: tuple[Pass, ...], fast: bool
+    ) -> Analysis:
+        """With `fast`, Winograd's windows get updates of their own."""
+        if fast:
+            plain = self.analysis(entry, size, unfused, optional, False)
+            if (program := winograd.separate(plain.program, plain.likely_shape)) is plain.program:
+                return plain
+        else:
+            program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused, optional)
+        return Analysis(program, self.network.size, self.network.steps)
+
+    def optional(self, kind: Kind) -> tuple[Pass, ...]:
+        """Only those that may change something, so that plans share their program where they can."""
+        features, in_columns = self.network.features.values(), kind in ("columns", "sweep")
+        has_phases = any(p.direction == "backward" and min(p.window) > 1 for f in features for p in f.projections)
+        wanted: dict[Pass, bool] = {
+            "unshuffle": in_columns and has_phases,
+            "compact": in_columns and any(f.where for f in features),
+        }
+        return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
     def general(self, entry: Entry) -> Iterator[_Sizes]:
         """Classes that cover all sizes. Where every layer halves evenly, a wrapped border's adjoint is cheaper."""
@@ -90,13 +112,18 @@ class _Chooser:
         return not self.network.is_serial and not any(f.obstacle_to_locality for f in self.network.features.values())
 
     def plan(self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0) -> Plan:
+        unfused = self.layout.of(target).unfused(self.network)
+        optional = () if unfused else self.optional(kind)
+
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))
-            analysis = self.analysis(entry, sizes.size, layout.of(target).unfused(self.network))
+            analysis = self.analysis(entry, sizes.size, unfused, optional, kind in ("columns", "sweep") and not unfused)
             return schedule_cpu(analysis, layout, kind, lanes) if lanes else schedule_cuda(analysis, layout, kind)
 
         name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}"
-        return Plan(self.network.name, name, target, entry, kind, lanes, sizes.size, guard & sizes.guard, decide)
+        return Plan(
+            self.network.name, name, target, entry, kind, lanes, sizes.size, optional, guard & sizes.guard, decide
+        )
 
     def cpu(self, entry: Entry, lanes: int, fits: Int) -> Iterator[Plan]:
         wanted = self.layout.cpu.plan
@@ -116,7 +143,7 @@ class _Chooser:
                 better = (values <= cpu.EXAMPLES_UP_TO) & (across_examples <= across_columns)
                 yield self.plan("cpu", entry, "examples", sizes, fits & better, lanes)
             if entry == "run" and self.is_local and wanted != "columns":
-                large = TRUE if wanted == "sweep" else FLOAT_BYTES * values > cpu.SWEEP_FROM
+                large = TRUE if wanted == "sweep" else FLOAT_BYTES * values > self.sweep_from
                 yield self.plan("cpu", entry, "sweep", sizes, fits & large, lanes)
                 if wanted == "sweep":
                     continue

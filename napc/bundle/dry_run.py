@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from napc.bundle.choices import choices
@@ -42,7 +43,12 @@ class DryRun:
     @property
     def layout_warnings(self) -> list[str]:
         plan = {"name": self.plan.name, "target": self.plan.target, "kind": self.plan.kind}
-        return list(layout_warnings(self.manifest, plan, sum(self.buffers.values())))
+        return list(layout_warnings(self.manifest, plan))
+
+    @property
+    def is_refused(self) -> bool:
+        """For taking more memory than the layout allows."""
+        return sum(self.buffers.values()) > (self.manifest["asked"]["memory"] or inf)
 
     def launches(self) -> Iterator[Launch]:
         return expand(self.plan.manifest["steps"], dict(self.variables))

@@ -11,7 +11,7 @@ from napc.bundle.tables import Tables, tables_of
 from napc.emit.source import print_module
 from napc.ir.index import Int
 from napc.ir.lower import Size
-from napc.ir.pipeline import Entry
+from napc.ir.pipeline import Entry, Pass
 from napc.kernel.cpu import BARRIERS, build_cpu
 from napc.kernel.cuda import build_cuda
 from napc.kernel.module import Module
@@ -30,6 +30,7 @@ class Plan:
     kind: Kind
     lanes: int  # 0 in CUDA
     size: Size
+    optional: tuple[Pass, ...]  # the passes that its program has had beyond every program's
     guard: Int  # the runtime takes the first plan whose guard holds
     decide: Callable[[], CpuSchedule | CudaSchedule]
 
@@ -72,6 +73,7 @@ class Plan:
             "launch_integers": module.launch_integers,
             "derived": [[name, _python(value)] for name, value in module.derived.items()],
             "buffers": [[name, _python(size)] for name, size in module.buffers.items()],
+            "transformed": module.transformed,
             "zeroed": self.zeroed,
             "shared": self.shared,
             "steps": _steps(module.launches),

@@ -150,7 +150,9 @@ def _print_memory(run: DryRun, available: int) -> None:
     sizes = memory_of(run)
     total = sum(sizes.values())
     _print_table("Memory", "<>", [[name, bytes_text(size)] for name, size in {**sizes, "in all": total}.items()])
-    if total > available:
+    if run.is_refused:
+        print("  That is more working memory than the layout allows, so the call would be refused.")
+    elif total > available:
         print(f"  That is more than the device's {bytes_text(available)}, so the call would be refused.")
 
 

@@ -17,7 +17,14 @@ from napc_runtime.bundle import source_file
 
 _WIDTH = 120
 # Templates that few networks need, by the functions that they define.
-_OPTIONAL = {"random": {"random_uniform"}, "special": {"r_erf", "r_sin", "r_cos"}, "ranking": {"rank_cells"}}
+_OPTIONAL = {
+    "common/random": {"random_uniform"},
+    "common/special": {"r_erf", "r_sin", "r_cos"},
+    "common/ranking": {"rank_cells"},
+    "cpu/lane_sums": {"add_lane_sums", "add_to_partials"},
+    "cpu/masks": {"compacting_order"},
+    "cpu/winograd": {"every_other"},
+}
 
 
 class CPrinter(Printer):
@@ -76,6 +83,8 @@ def print_module(module: Module, network: str, plan: str) -> dict[str, str]:
         target, lanes, axis = "cpu", schedule.lanes, "example" if schedule.kind == "examples" else "column"
         files = {f"cpu/{axis}s_x{lanes}.h": _support("cpu/support", lanes=lanes, lane_axis=axis)}
         files["cpu/team.h"] = _support("cpu/barrier")
+        if schedule.kind == "sweep":
+            files["cpu/sweep.h"] = _support("cpu/sweep")
     else:
         target, axis, printer = "cuda", None, CudaPrinter()
         files = {"cuda/support.cuh": _support("cuda/support")}

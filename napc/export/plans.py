@@ -53,6 +53,7 @@ class PrintedPlan:
     admission: list[str]
     launches: list[str]
     buffers: int
+    transformed: int  # floats in front of the gathered weights
     zeroed: int  # a buffer's number, or -1
     constants: str  # these three name Tables
     gather: str
@@ -114,6 +115,7 @@ class PlanPrinter:
             admission=[INDENT + line for line in admission],
             launches=launches,
             buffers=len(module.buffers),
+            transformed=module.transformed,
             zeroed=next((list(module.buffers).index(name) for name in plan.zeroed), -1),
             constants=tables["constants"],
             gather=tables["gather"],

@@ -11,16 +11,16 @@ They form a region of three stages, which `Update.stage` tells apart:
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from napc.ir.index import Int
-from napc.ir.program import ACTIVE_CELLS, Array, Operation, Program, Random, Update, total
+from napc.ir.program import ACTIVE_CELLS, Array, Operation, Program, Random, Update, reading, total
 from napc.ir.prune import drop_unread
 from napc.ir.window import SAME, Grid, Mask, Tensor, Window, load, select_channels
-from napc.spec.algebra import Call, Const, Expr, rewrite, walk
+from napc.spec.algebra import Call, Const, Expr, walk
 
 _MOST_COPIED_TAPS = 25  # of a window that becomes a 1x1 one, over a compacted copy of its source for each tap
 _PRODUCTS_A_MOVE = 8  # for each value that is compacted or expanded, below which a half-empty mask gains nothing
@@ -79,19 +79,8 @@ def _region(members: Sequence[Update], grid: Grid) -> list[Update]:
     for update in members:
         (tensor,), (root,) = update.tensors, update.roots
         value = root.operands[-1] if update is last else root
-        stager.add(Update(grid, update.channels, {masked[tensor]: _reading(masked, value)}, last.active))
+        stager.add(Update(grid, update.channels, {masked[tensor]: reading(masked, value)}, last.active))
     return [*_in_stages(stager.updates), replace(last, stores={last.tensors[0]: load(masked[last.tensors[0]])})]
-
-
-def _reading(tensors: Mapping[Tensor, Tensor], value: Expr) -> Expr:
-    """With other tensors in place of some."""
-
-    def change(node: Expr) -> Expr:
-        return (
-            replace(node, source=tensors[node.source]) if isinstance(node, Window) and node.source in tensors else node
-        )
-
-    return rewrite(value, change)
 
 
 def _is_worthwhile(region: Sequence[Update]) -> bool:
@@ -178,10 +167,10 @@ def complete_regions(program: Program) -> Program:
     def going_back(grid: Grid) -> Iterator[Update]:
         stager = _Stager(grid, regions[grid][0].active)
         for update in regions[grid]:
-            stores: dict[Tensor | Array, Expr] = {again[t]: _reading(again, update.stores[t]) for t in update.tensors}
+            stores: dict[Tensor | Array, Expr] = {again[t]: reading(again, update.stores[t]) for t in update.tensors}
             stager.updates.append(replace(update, stores=stores))
         for update in (update for update in program.backward if update.grid == grid):
-            stager.add(update.map(lambda value: _reading(again, value)))
+            stager.add(update.map(partial(reading, again)))
         yield from _in_stages(stager.updates)
         for tensor, update in (pair for pair in errors if pair[0].grid == grid):
             yield Update(expanded[tensor].grid, tensor.channels, {expanded[tensor]: load(tensor)}, update.active)
@@ -189,11 +178,11 @@ def complete_regions(program: Program) -> Program:
     backward, pending = list[Update](), set(regions)
     for update in program.backward:
         if not update.grid.mask:
-            backward.append(update.map(lambda value: _reading(expanded, value)) if update.stage else update)
+            backward.append(update.map(partial(reading, expanded)) if update.stage else update)
         elif update.grid in pending:
             pending.remove(update.grid)
             backward += going_back(update.grid)
-    gradients = [replace(g, window=_reading(again, g.window)) if g.grid.mask else g for g in program.weight_gradients]  # type: ignore[arg-type]
+    gradients = [gradient.map(partial(reading, again)) for gradient in program.weight_gradients]
     return drop_unread(replace(program, backward=tuple(backward), weight_gradients=tuple(gradients)))
 
 

@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from napc.ir.program import Array, Fold, Program, Update, WeightGradient
+from napc.ir.program import Array, Fold, Program, Update, WeightGradient, reading
 from napc.ir.prune import drop_unread
-from napc.ir.window import Grid, Weights, Window, load
+from napc.ir.window import Grid, Tensor, Weights, Window, load
 from napc.spec.algebra import Call, Expr, substitute, walk
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "max", "min"}
@@ -50,8 +50,28 @@ def merge(program: Program, allowed: Allowed) -> Program:
     """Afterwards updates of one shape are one, where the later reads the earlier only at its own cell, or
     both read the same tensor. So are weight gradients that sum the same products, as a feature's biases do."""
     forward, backward = _merge(program.forward, allowed), _merge(program.backward, allowed)
-    return drop_unread(
-        replace(program, forward=forward, backward=backward, weight_gradients=_alias(program.weight_gradients))
+    program = _store_once(replace(program, forward=forward, backward=backward))
+    return drop_unread(replace(program, weight_gradients=_alias(program.weight_gradients)))
+
+
+def _store_once(program: Program) -> Program:
+    """Where an update stores one value in several tensors, as the error of a sum's terms is, all read the first."""
+    started = {tensor for update in program.forward if update.is_start for tensor in update.tensors}
+    instead: dict[Tensor, Tensor] = {}
+    for update in program.updates:
+        first: dict[object, Tensor] = {}
+        for tensor in (tensor for tensor in update.tensors if tensor not in started):
+            if (other := first.setdefault((update.stores[tensor], tensor.border), tensor)) is not tensor:
+                instead[tensor] = other
+    masks = {update.mask.read.source for update in program.updates if update.mask}
+    change = partial(reading, {tensor: other for tensor, other in instead.items() if tensor not in masks})
+
+    def changed(updates: tuple[Update, ...]) -> tuple[Update, ...]:
+        return tuple(u.map(change) if any(t in instead for t, _ in u.reads) else u for u in updates)
+
+    gradients = tuple(g.map(change) for g in program.weight_gradients) if instead else program.weight_gradients
+    return replace(
+        program, forward=changed(program.forward), backward=changed(program.backward), weight_gradients=gradients
     )
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
-from napc.ir.index import Int, select
-from napc.ir.program import HAS_SEQUENCE_INPUT, Program, Random, T, Update, shared_nodes, summands, total
+from napc.ir.index import TRUE, Int, select
+from napc.ir.program import HAS_SEQUENCE_INPUT, STEPS, Program, Random, T, Update, shared_nodes, summands, total, when
 from napc.ir.window import Grid, Tensor, Window, load
 from napc.spec.algebra import Call, Const, Expr, walk
 
 _WORTH_A_LOAD = 4  # products for each value, below which computing it again is quicker than storing it
+_WORTH_TWO_FORMS = 100  # and from which a part also has a form for calls that would not reuse it
+_IS_REUSED = ~HAS_SEQUENCE_INPUT & (STEPS >= 2)
 
 
 def hoist(program: Program) -> Program:
@@ -39,9 +41,9 @@ class _Hoisting:
         else:
             self.updates.append(self.split(update, changing))
 
-    def add_once(self, update: Update) -> None:
+    def add_once(self, update: Update, needed: Int = TRUE) -> None:
         self.time_invariant.update(update.tensors)
-        self.updates.append(replace(update, active=select(HAS_SEQUENCE_INPUT, update.active, T.equals(1))))
+        self.updates.append(replace(update, active=needed & select(HAS_SEQUENCE_INPUT, update.active, T.equals(1))))
 
     def split(self, update: Update, changing: set[Expr]) -> Update:
         for node in update.nodes:
@@ -56,21 +58,28 @@ class _Hoisting:
             terms = summands(node, shared)
             if len(terms) == 1:
                 return node.with_operands(*map(visit, node.operands))
-            invariant = total(term for term in terms if term not in changing)
-            return total(visit(term) for term in terms if term in changing) + self.extract(invariant, update)
+            invariant = [term for term in terms if term not in changing]
+            rest = total(visit(term) for term in terms if term in changing)
+            wide = [term for term in invariant if isinstance(term, Window) and term.products >= _WORTH_TWO_FORMS]
+            if not wide:
+                return rest + self.extract(total(invariant), update)
+            # Where nothing is used twice, one long sum is quicker than two with a tensor between them.
+            once = self.extract(total(wide), update, _IS_REUSED)
+            others = self.extract(total(term for term in invariant if term not in wide), update)
+            return rest + total(when(~_IS_REUSED, term) for term in wide) + when(_IS_REUSED, once) + others
 
         return update.map(visit)
 
-    def extract(self, value: Expr, user: Update) -> Expr:
+    def extract(self, value: Expr, user: Update, needed: Int = TRUE) -> Expr:
         if sum(n.products for n in walk(value) if isinstance(n, Window) and n.source) < _WORTH_A_LOAD:
             return value
         match value:
             case Call("neg", _) | Call("max" | "min", (Const(), _)):
                 # Left in the loop it costs one instruction, and relu(c) and relu(-c) share one stored c.
                 return value.with_operands(*(self.extract(operand, user) for operand in value.operands))
-        key = value, user.grid, user.active
+        key = value, user.grid, user.active & needed
         if key not in self.parts:
             name = f"{user.tensors[0].name} invariant part {len(self.parts) + 1}"
             self.parts[key] = Tensor(name, user.grid, user.channels)
-            self.add_once(Update(user.grid, user.channels, {self.parts[key]: value}, user.active))
+            self.add_once(Update(user.grid, user.channels, {self.parts[key]: value}, user.active), needed)
         return load(self.parts[key])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from napc.ir.backward import differentiate
@@ -14,23 +14,31 @@ from napc.ir.lower import Size, lower
 from napc.ir.program import FIRST_OUTPUT, Program
 from napc.ir.prune import drop_unread, prune
 from napc.ir.simplify import simplify
+from napc.ir.unshuffle import unshuffle
 from napc.spec.network import Network
 
 # `run` computes outputs; `gradient` the loss and its gradients. Both can take a state, and return one.
 Entry = Literal["run", "gradient"]
+Pass = Literal["unshuffle", "compact"]
 ENTRIES: tuple[Entry, ...] = ("run", "gradient")
 
 
 def passes(
-    network: Network, entry: Entry, size: Size, fuse: Allowed, compact: bool = False
+    network: Network, entry: Entry, size: Size, fuse: Allowed, optional: Collection[Pass] = ()
 ) -> Iterator[tuple[str, Program]]:
-    """The program after each pass. The last is the one to compile. With `compact`, masked cells are skipped."""
+    """The program after each pass. The last is the one to compile.
+
+    A target asks for the `optional` passes that it gains by.
+    """
     program = lower(network, size)
     yield "lower", program
     yield "simplify", (program := simplify(program))
     # Before differentiating, so that what is not computed gets no derivative either.
     yield "prune", (program := prune(program, FIRST_OUTPUT if entry == "run" else Int(1)))
-    if compact:  # before differentiating, which then gives the regions their backward pass
+    # Before differentiating, which then gives these forms their backward pass.
+    if "unshuffle" in optional:
+        yield "unshuffle", (program := unshuffle(program))
+    if "compact" in optional:
         yield "mask regions", (program := mask_regions(program))
     has_regions = any(update.mask for update in program.forward)
     if entry == "gradient":
@@ -45,6 +53,8 @@ def passes(
         yield "flatten lists", flatten_lists(program)
 
 
-def build_program(network: Network, entry: Entry, size: Size, fuse: Allowed, compact: bool = False) -> Program:
-    *_, (_, program) = passes(network, entry, size, fuse, compact)
+def build_program(
+    network: Network, entry: Entry, size: Size, fuse: Allowed, optional: Collection[Pass] = ()
+) -> Program:
+    *_, (_, program) = passes(network, entry, size, fuse, optional)
     return program

@@ -10,7 +10,7 @@ from typing import Literal
 
 from napc.ir.index import TRUE, Int, variable
 from napc.ir.window import Grid, Mask, Tensor, Weights, Window
-from napc.spec.algebra import ZERO, Call, Expr, walk
+from napc.spec.algebra import ZERO, Call, Expr, rewrite, walk
 from napc.spec.network import Border, Pair
 
 # What a call tells its kernels.
@@ -138,6 +138,16 @@ def reads(*roots: Expr) -> Iterator[tuple[Tensor, Read]]:
             yield node.source, node
 
 
+def reading(tensors: Mapping[Tensor, Tensor], value: Expr) -> Expr:
+    """With other tensors in place of some."""
+
+    def change(node: Expr) -> Expr:
+        is_changed = isinstance(node, Window | Fold) and node.source in tensors
+        return replace(node, source=tensors[node.source]) if is_changed else node  # type: ignore[type-var,attr-defined]
+
+    return rewrite(value, change)
+
+
 def shared_nodes(roots: Iterable[Expr]) -> set[Expr]:
     """The nodes whose value is used more than once."""
     uses = Counter(roots)
@@ -184,7 +194,7 @@ class Update:
 
     @cached_property
     def reads(self) -> list[tuple[Tensor, Read]]:
-        nodes = [*self.nodes, self.mask.read] if self.mask else self.nodes
+        nodes = [*self.nodes, self.mask.read] if self.mask and self.stage != "list" else self.nodes
         return [(node.source, node) for node in nodes if isinstance(node, Window | Fold) and node.source]
 
     @cached_property
@@ -224,9 +234,8 @@ class Update:
         return replace(self, stores={place: change(value) for place, value in self.stores.items()})
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.stage or 'update'} {self.channels} x {self.grid.rows} x {self.grid.columns} if {self.active.bare()}:"
-        ]
+        shape = f"{self.channels} x {self.grid.rows} x {self.grid.columns}"
+        lines = [f"{self.stage or 'update'} {shape} if {self.active.bare()}:"]
         lines += [f"    {p.name if isinstance(p, Tensor) else p} = {value}" for p, value in self.stores.items()]
         return "\n".join(lines)
 
@@ -249,6 +258,11 @@ class WeightGradient:
     @property
     def roots(self) -> tuple[Expr, ...]:
         return self.error, self.window
+
+    def map(self, change: Callable[[Expr], Expr]) -> WeightGradient:
+        window = change(self.window)
+        assert isinstance(window, Window)
+        return replace(self, window=window, error=change(self.error))
 
     @property
     def mask(self) -> Mask | None:

@@ -22,6 +22,12 @@ class Mask:
 
     read: Window
 
+    @property
+    def grid(self) -> Grid:
+        """Of all cells."""
+        assert self.read.source is not None
+        return self.read.source.grid
+
 
 @dataclass(frozen=True)
 class Grid:

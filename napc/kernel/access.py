@@ -39,6 +39,8 @@ class Own(Enum):
     WEIGHTS = "weights"
     PARTIALS = "partials"
     RANKING = "ranking"
+    TRANSFORMED = "transformed"  # weights
+    SCRATCH = "scratch"  # the thread's
 
 
 def border_name(border: Border) -> Value:
@@ -188,7 +190,8 @@ class Access(ABC):
     def random(self, stream: int, cell: Cell) -> Value:
         seed = Load(self.of_call("seed", Type.UNSIGNED), Type.UNSIGNED)
         step, example = self.at_step("t", T), self.b.given("first_example", self.first_example) + self.example
-        return apply("random_uniform", seed, Int(stream), step, example, cell.channel, cell.row, cell.column)
+        column = self.first_column(self.grid) + cell.column
+        return apply("random_uniform", seed, Int(stream), step, example, cell.channel, cell.row, column)
 
     def source(self, window: Window) -> View:
         assert window.source is not None
@@ -202,6 +205,14 @@ class Access(ABC):
         offset = self.packed.offset(window.weights, packing, *place)
         return self.b.pointer("weights", Own.WEIGHTS, Type.FLOAT, const=True).plus(offset)
 
+    def image_columns(self, grid: Grid) -> Int:
+        """Of the caller's arrays, of which a function may see only a strip."""
+        return grid.columns
+
+    def first_column(self, grid: Grid) -> Int:
+        """Of that strip."""
+        return FALSE
+
     def array_view(self, array: Array) -> View:
         b, name = self.b, name_of(array)
         is_written = isinstance(self.operation, Update) and array in self.operation.stores
@@ -212,9 +223,11 @@ class Access(ABC):
         else:
             frame = self.first_example * array.frames + maximum(array.frames - 1 - STEPS + T, 0)
             frame = b.given("frame", frame) + self.example * b.given("frames", array.frames)
-        plane = b.given("plane", array.grid.rows * array.grid.columns, 1, stride=True)
-        pointer = b.let_pointer(f"{name}_own", pointer.plus(wide(frame) * plane * array.channels))
-        return View(pointer, (plane, self.extents(array.grid)[1], Int(1)))
+        columns = self.image_columns(array.grid)
+        plane = b.given("plane", array.grid.rows * columns, 1, stride=True)
+        offset = wide(frame) * plane * array.channels + self.first_column(array.grid)
+        columns = b.given("columns" if columns == array.grid.columns else "image_columns", columns, 1)
+        return View(b.let_pointer(f"{name}_own", pointer.plus(offset)), (plane, columns, Int(1)))
 
     def open_views(self) -> None:
         """Names the operation's pointers here, outside its loops."""

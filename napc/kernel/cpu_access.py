@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from napc.ir.index import Index, Int
-from napc.ir.program import Array, T
-from napc.ir.window import Tensor, Window
+from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, variable
+from napc.ir.program import Array, T, Update
+from napc.ir.window import Grid, Tensor, Window
 from napc.kernel.access import Access, Cell, Tap, View, border_name
-from napc.kernel.tree import Apply, Literal, Load, Pointer, Store, Type, Value, real
+from napc.kernel.tree import ZERO, Apply, Literal, Load, Pointer, Store, Type, Value, apply, real
 from napc.schedule.analysis import NO_HALO
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.schedule import BATCH
+
+# In a sweep, `width` is a strip's. These are in pixels; the last two count from the strip's start.
+IMAGE_WIDTH, STRIP_START, OWN_BEGIN, OWN_END = map(variable, ("image_width", "strip_start", "own_begin", "own_end"))
 
 
 def _splat(pointer: Pointer) -> Value:
@@ -80,7 +83,14 @@ class ColumnLanes(CpuAccess):
         return self.schedule.lanes // self.channels_per_vector
 
     def interleaved(self, channels_per_vector: int) -> Access:
-        return InterleavedLanes(**vars(self) | {"channels_per_vector": channels_per_vector})
+        return InterleavedLanes(
+            self.b,
+            self.schedule,
+            self.operation,
+            self.packed,
+            self.first_example,
+            channels_per_vector=channels_per_vector,
+        )
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
         axis, first = column.axis, view.at(channel, row.source, column.source)
@@ -107,6 +117,12 @@ class ColumnLanes(CpuAccess):
             phases = range(lanes + (axis.shift if lanes % axis.ratio == 0 else axis.ratio - 1))
         return Load(self.weight_at(window, cell, *tap, phases=phases), Type.REAL, "load")
 
+    def image_columns(self, grid: Grid) -> Int:
+        return grid.columns.substitute({"width": IMAGE_WIDTH}) if self.schedule.kind == "sweep" else grid.columns
+
+    def first_column(self, grid: Grid) -> Int:
+        return self.b.given("strip", STRIP_START // (grid.scale or 1)) if self.schedule.kind == "sweep" else Int(0)
+
     def read_array(self, array: Array, cell: Cell) -> Value:
         pointer = self.array_view(array).at(cell.channel, cell.row, cell.column)
         return Load(pointer, Type.REAL, "load_some", (self.extents(array.grid)[1] - cell.column,))
@@ -114,7 +130,14 @@ class ColumnLanes(CpuAccess):
     def write_array(self, array: Array, cell: Cell, value: Value) -> None:
         pointer = self.array_view(array).at(cell.channel, cell.row, cell.column)
         value = value + self.read_array(array, cell) if array.accumulates else value
-        self.b.add(Store(pointer, value, "store_some", (self.extents(array.grid)[1] - cell.column,)))
+        begin, end, scale = Int(0), self.extents(array.grid)[1], array.grid.scale or 1
+        if self.schedule.kind == "sweep":
+            begin, end = (
+                self.b.given("own_begin", OWN_BEGIN // scale),
+                self.b.given("own_end", ceil_div(OWN_END, scale)),
+            )
+        with self.b.when(cell.column >= begin):
+            self.b.add(Store(pointer, value, "store_some", (end - cell.column,)))
 
 
 class InterleavedLanes(ColumnLanes):
@@ -131,6 +154,39 @@ class InterleavedLanes(ColumnLanes):
         if window.weights.array.shape[1] > 1:
             return super().weight(window, cell, *tap)
         return Load(self.weight_at(window, cell, *tap), Type.REAL, "load_cycled", (Int(self.channels_per_vector),))
+
+
+class ListLanes(ColumnLanes):
+    """The lanes hold neighbours in a list of active cells. There is room for whole chunks, whatever they hold."""
+
+    rolls_finish = False
+
+    @property
+    def grid(self) -> Grid:
+        grid = self.operation.grid
+        return replace(grid, columns=Int(self.schedule.chunk)) if isinstance(self.operation, Update) else grid
+
+
+@dataclass
+class MaskedLanes(ColumnLanes):
+    """Between a vector of a row and the lists, where its active cells lie side by side from `place` on."""
+
+    place: Int = FALSE
+    order: Value = ZERO  # for each lane, the one that it takes its value from
+
+    def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
+        if view.strides[1] != FALSE:
+            return super().read(view, channel, row, column)
+        return apply("expand", Load(view.at(channel, 0, self.place), Type.REAL, "load"), self.order)
+
+    def view(self, tensor: Tensor, lag: int) -> View:
+        view = super().view(tensor, lag)
+        return replace(view, strides=(view.strides[0], FALSE, TRUE)) if tensor.grid.mask else view
+
+    def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
+        if tensor.grid.mask:
+            cell, value = replace(cell, column=self.place), apply("compress", value, self.order)
+        super().write(tensor, cell, value)
 
 
 class OneLane(ColumnLanes):

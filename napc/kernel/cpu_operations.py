@@ -5,46 +5,87 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
+from typing import TypeVar
 
-from napc.ir.index import Int, ceil_div, minimum, variable
+from napc.ir.index import TRUE, Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.kernel.access import Own
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
-from napc.kernel.cpu_access import ColumnLanes, CpuAccess, ExampleLanes, OneLane
+from napc.kernel.cpu_access import ColumnLanes, CpuAccess, ExampleLanes, ListLanes, MaskedLanes, OneLane
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
-from napc.kernel.tree import Apply, Store, Type
+from napc.kernel.tree import AddressOf, Load, Type, apply
 from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
+from napc.kernel.winograd import FastUpdate
+from napc.kernel.winograd_gradient import FastGradient
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.schedule import phase_shape
 
 BEGIN, END, EXAMPLE = variable("begin"), variable("end"), variable("example")
+Lanes = TypeVar("Lanes", bound=CpuAccess)
 
 
 def tile_rows(schedule: CpuSchedule, operation: Operation) -> Int:
     """How many there are to share out."""
     if isinstance(operation, WeightGradient):
-        return phase_shape(operation)[0]
+        fast = schedule.gradients[operation].winograd
+        return ceil_div(operation.grid.rows, fast.cells) if fast else phase_shape(operation)[0]
     return Int(1) if operation.order else ceil_div(operation.grid.rows, schedule.updates[operation].tile.rows)
 
 
 def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, packed: PackedWeights) -> None:
-    lanes: type[CpuAccess] = ExampleLanes if schedule.kind == "examples" else ColumnLanes
-    if isinstance(operation, Update) and operation.order:
-        lanes = OneLane
-    access = lanes(b, schedule, operation, packed, EXAMPLE)
+    def access(lanes: type[Lanes]) -> Lanes:
+        return lanes(b, schedule, operation, packed, EXAMPLE)
+
+    plain = ExampleLanes if schedule.kind == "examples" else ColumnLanes
+    fast = schedule.of(operation).winograd
     if isinstance(operation, WeightGradient):
-        _weight_gradient(access, operation)
+        if fast:
+            FastGradient(access(ColumnLanes), operation, fast).build(*_share(b))
+        else:
+            _weight_gradient(access(plain), operation)
     elif operation.order:
-        _ordered(access, operation)
+        _ordered(access(OneLane), operation)
+    elif operation.stage == "list":
+        _on_list(access(ListLanes), operation)
+    elif operation.stage:
+        _through_mask(access(MaskedLanes), operation)
+    elif fast:
+        FastUpdate(access(ColumnLanes), operation, fast).build(*_share(b))
     else:
-        _update(access, operation)
+        _update(access(plain), operation)
 
 
-def _share(access: CpuAccess) -> tuple[Int, Int]:
-    return access.b.given("begin", BEGIN), access.b.given("end", END)
+def _share(b: Builder) -> tuple[Int, Int]:
+    return b.given("begin", BEGIN), b.given("end", END)
+
+
+def _on_list(access: ListLanes, update: Update) -> None:
+    """One chunk."""
+    with access.b.loop("tile_k", 0, ceil(update.channels / access.schedule.updates[update].tile.channels)) as k:
+        build_tile(access, update, Place(k, Int(0), Int(0)))
+
+
+def _through_mask(access: MaskedLanes, update: Update) -> None:
+    """The index has two integers for each vector: where its active cells start in the lists, and a bit for each."""
+    b, lanes, (begin, end) = access.b, access.vector_columns, _share(access.b)
+    access.open_views()
+    index = b.pointer("index", Own.SCRATCH, Type.INT, const=True)
+    across = b.given("tiles_across", ceil_div(update.grid.columns, lanes), 1)
+    with b.loop("row", begin, end) as row, b.loop("tile_x", 0, across) as x:
+        entry = index.plus(2 * (row * across + x))
+        access.place, active = (
+            b.let_index("place", Load(entry, Type.IDX)),
+            b.let_index("active", Load(entry.plus(1), Type.IDX)),
+        )
+        with b.when(active if update.stage == "compact" else TRUE):
+            access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
+            with b.loop("tile_k", 0, update.channels) as k:
+                build_tile(access, update, Place(k, row, x * lanes))
+    for tensor in update.tensors:
+        access.fill_halo(tensor, begin, end)
 
 
 def _update(access: CpuAccess, update: Update) -> None:
@@ -52,7 +93,7 @@ def _update(access: CpuAccess, update: Update) -> None:
     access.open_views()
     width = tile.columns * access.vector_columns
     across = b.given("tiles_across", ceil_div(update.grid.columns, width), 1)
-    (rows, _), (begin, end) = access.extents(update.grid), _share(access)
+    (rows, _), (begin, end) = access.extents(update.grid), _share(access.b)
     with (
         b.loop("tile_y", begin, end) as y,
         b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k,
@@ -65,7 +106,7 @@ def _update(access: CpuAccess, update: Update) -> None:
 
 def _ordered(access: CpuAccess, update: Update) -> None:
     access.open_views()
-    begin, end = _share(access)
+    begin, end = _share(access.b)
     with access.b.when(begin < end):
         build_ordered(access, update)
         access.fill_halo(update.tensors[0], Int(0), access.extents(update.grid)[0])
@@ -73,7 +114,7 @@ def _ordered(access: CpuAccess, update: Update) -> None:
 
 def _weight_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
     b, own, lanes = access.b, access.schedule.gradients[gradient], access.vector_columns
-    begin, end = _share(access)
+    begin, end = (Int(0), Int(1)) if gradient.mask else _share(b)
 
     def cells(now: CpuAccess, first_row: Int, columns: Int) -> Iterator[Position]:
         with b.loop("row", first_row, minimum(first_row + own.rows_at_once, end)) as row:
@@ -102,5 +143,4 @@ def _weight_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
 
         sums = build_weight_tile(access, gradient, item, positions)
         partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(item * own.tile.size)
-        with b.loop("i", 0, own.tile.size, unroll=True) as i:
-            b.add(Store(partials.plus(i), Apply("lane_sum", (sums(i),), Type.FLOAT), accumulate=True))
+        b.call("add_lane_sums", partials, AddressOf(sums(0)), Int(own.tile.size))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from string import digits
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -16,7 +18,7 @@ from napc.ir.window import Tensor, Weights
 from napc.kernel.access import Own, StepOf, name_of
 from napc.kernel.builder import Builder
 from napc.kernel.names import Names, identifier, without_layer
-from napc.kernel.packing import PackedWeights, Packing
+from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
 from napc.kernel.pipeline import optimise
 from napc.kernel.tree import Body, Function, Operand, Pointer, Type
 from napc.kernel.weight_gradient import owners
@@ -50,13 +52,13 @@ class Module:
     launch_integers: int
     derived: Mapping[str, Int]  # from the call's sizes, in order
     buffers: Mapping[str, Int]  # bytes
+    transformed: int  # floats at the start of the weights, which the kernel `napc_prepare` derives from the others
     weights: tuple[tuple[Weights, Packing], ...]  # one after another
     partial_sums: tuple[PartialSums, ...]
 
     @property
     def partials(self) -> int:
-        """How many partial sums there are; on the CPU, for each thread."""
-        return sum(each.owners.size * each.slices for each in self.partial_sums)
+        return _room_for(self.partial_sums)
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, (*self.functions, Function("launches", (), (), self.launches))))
@@ -74,8 +76,11 @@ class _Built(NamedTuple):
 class ModuleBuilder:
     """What building a module takes on any target."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, transformed: Mapping[Operation, int] = MappingProxyType({})) -> None:
+        """`transformed` has the floats that operations need for weights in another form."""
         self.schedule, self.program = schedule, schedule.program
+        *starts, self._transformed_size = accumulate(transformed.values(), initial=0)
+        self._transformed = dict(zip(transformed, starts, strict=True))
         self.derived = dict(schedule.derived)
         self.pointers: dict[str, Pointer] = {}
         self.integers: dict[str, None] = {}
@@ -88,7 +93,7 @@ class ModuleBuilder:
         self._served: dict[str, list[Operation]] = defaultdict(list)
         self._built: dict[Hashable, _Built] = {}
         self._weights: list[tuple[Weights, Packing]] = []
-        self._packed_size = 0
+        self._packed_size = self._transformed_size
         self._partial_sums: dict[WeightGradient, PartialSums] = {}
         self.partials = 0
         for gradient, own in schedule.gradients.items():
@@ -96,6 +101,7 @@ class ModuleBuilder:
             weights = gradient.window.weights, *gradient.aliases
             self._partial_sums[gradient] = PartialSums(weights, places, self.partials, own.slices)
             self.partials += places.size * own.slices
+        self.partials = _room_for(self._partial_sums.values())
 
     def size(self, hint: str, value: Int) -> Int:
         """A number that follows from the call's sizes, which the host works out once."""
@@ -130,11 +136,12 @@ class ModuleBuilder:
         build: Callable[[Builder, PackedWeights], None],
         bind: Callable[[str, Any], Operand],
         variant: Hashable = None,
+        name: str | None = None,
     ) -> tuple[str, list[Operand]]:
         """An operation's function and arguments. `bind` gets each parameter's name, and what it stands for: an
         `Int`, a `Pointer` of the call, a `StepOf`, or an `Own` with its offset.
 
-        `build` is called only for a new structure, or a new `variant` of one.
+        `build` is called only for a new structure, or a new `variant` of one. A function with a `name` is a helper.
         """
         forms, storage = self.schedule.analysis.forms, self.schedule.storage
         form = forms[operation]
@@ -143,12 +150,13 @@ class ModuleBuilder:
         loops_over_steps = isinstance(own, GradientSchedule) and own.deferred
         key = form.model, own, variant, *(storage[t] if loops_over_steps else storage[t].geometry for t in form.tensors)
         if key not in self._built:
-            self._built[key] = self._build(operation, build)
+            self._built[key] = self._build(operation, build, name)
         built = self._built[key]
-        self._served[built.name].append(operation)
+        if name is None:
+            self._served[built.name].append(operation)
         tensors = dict(zip(forms[built.operation].tensors, form.tensors, strict=True))
         weights = dict(zip(forms[built.operation].weights, form.weights, strict=True))
-        offsets = {Own.WEIGHTS: self._packed_size, Own.RANKING: 0}
+        offsets = {Own.WEIGHTS: self._packed_size, Own.TRANSFORMED: self._transformed.get(operation, 0)}
         if isinstance(operation, WeightGradient):
             offsets[Own.PARTIALS] = self._partial_sums[operation].offset
         self._weights += [(weights.get(first, first), packing) for first, packing in built.packed.offsets]
@@ -157,20 +165,20 @@ class ModuleBuilder:
         def instead(argument: Hashable) -> object:
             if isinstance(argument, StepOf):
                 return StepOf(tensors[argument.tensor], argument.lag, argument.shared)
-            return (argument, offsets[argument]) if isinstance(argument, Own) else argument
+            return (argument, offsets.get(argument, 0)) if isinstance(argument, Own) else argument
 
-        return built.name, [bind(name.rstrip(digits), instead(argument)) for name, argument in built.arguments]
+        return built.name, [bind(own.rstrip(digits), instead(argument)) for own, argument in built.arguments]
 
-    def _build(self, operation: Operation, build: Callable[[Builder, PackedWeights], None]) -> _Built:
+    def _build(self, operation: Operation, build: Callable[[Builder, PackedWeights], None], name: str | None) -> _Built:
         b, packed = Builder(), PackedWeights()
         build(b, packed)
-        if isinstance(operation, Update):
+        if name is None and isinstance(operation, Update):
             place = next(iter(operation.stores))
             name = f"{'start' if operation.is_start else 'update'}_{name_of(place)}"
-        else:
+        elif isinstance(operation, WeightGradient):
             name = f"gradient_of_{without_layer(operation.window.weights.name)}"
         layout = str(self.schedule.of(operation))
-        function = optimise(b.function(name, f"{layout[0].upper()}{layout[1:]}."))
+        function = optimise(b.function(str(name), f"{layout[0].upper()}{layout[1:]}."))
         arguments = [(parameter.name, b.arguments[parameter.name]) for parameter in function.parameters]
         return _Built(operation, self.add(function), arguments, packed)
 
@@ -201,9 +209,15 @@ class ModuleBuilder:
             launch_integers,
             self.derived,
             self.buffers,
+            self._transformed_size,
             tuple(self._weights),
             tuple(self._partial_sums.values()),
         )
+
+
+def _room_for(partial_sums: Iterable[PartialSums]) -> int:
+    """How many partial sums there are; on the CPU, for each thread. A vector more, as zeros are added past the last."""
+    return sum(each.owners.size * each.slices for each in partial_sums) + ALIGNMENT
 
 
 def _buffer_name(place: Tensor | Update) -> str:

@@ -23,6 +23,7 @@ class Packing(NamedTuple):
     registers: int
     channels_per_vector: int = 1
     phases: range | None = None
+    taps_first: bool = False  # rows and columns come before C
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,21 @@ class Arrangement:
 
 @lru_cache(256)
 def arrange(shape: tuple[int, ...], packing: Packing) -> Arrangement:
-    registers, per_vector, phases = packing
+    registers, per_vector, phases, taps_first = packing
     padding = [(0, 0), (0, 0), (0, -shape[2] % (registers * per_vector)), (0, 0), (0, 0), (0, 0)]
     array = np.pad(np.arange(prod(shape), dtype=np.int32).reshape(shape), padding, constant_values=-1)
     array = array.reshape(*shape[:2], -1, registers, per_vector, *shape[3:]).transpose(2, 5, 6, 7, 0, 1, 3, 4)
     if phases is not None:
         array = array.take(phases, axis=5, mode="wrap").swapaxes(5, 6)
+    if taps_first:
+        array = np.moveaxis(array, 1, 3)
     strides = [prod(array.shape[axis + 1 :]) if array.shape[axis] > 1 else 0 for axis in range(7)]
     tail = -array.size % ALIGNMENT
     if phases is not None:
         strides[5:] = strides[6], strides[5]
+    if taps_first:
+        strides.insert(1, strides.pop(3))
+    if phases is not None or taps_first:
         tail += ALIGNMENT  # which the last load reaches into
     return Arrangement(np.pad(array.ravel(), (0, tail), constant_values=-1), tuple(strides))
 

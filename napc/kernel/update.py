@@ -36,7 +36,7 @@ def build_tile(access: Access, update: Update, place: Place) -> None:
             accumulators[node] = done = _declare(access, "done", tile)
             b.set_each(done, sums)
 
-    (rows, columns), whole = access.extents(update.grid), whole_sides(access, tile, place)
+    (rows, columns), whole = access.extents(access.grid), whole_sides(access, tile, place)
     with (
         b.when(place.part.equals(0) & place.active),
         b.loop("y", 0, tile.rows, unroll=not rolled, unroll_by=1) as y,

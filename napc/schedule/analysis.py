@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from math import prod
 
 from napc.ir.index import Int
 from napc.ir.program import Fold, Operation, Program, Update, When
@@ -17,6 +18,7 @@ from napc.spec.network import Pair
 
 Halo = tuple[Pair, Pair]  # rows above and below, columns left and right
 NO_HALO = (0, 0), (0, 0)
+_LIKELY_CELLS = 24  # along a side of a layer of any size, at least
 _PRIMITIVE_COST = 2  # in products
 
 
@@ -30,9 +32,10 @@ class Form:
 
 
 class Analysis:
-    def __init__(self, program: Program, usual_size: Pair) -> None:
-        """Tiles are chosen for the spec's usual image size."""
-        self.program, self._usual_size = program, {"height": usual_size[0], "width": usual_size[1]}
+    def __init__(self, program: Program, usual_size: Pair, usual_steps: int) -> None:
+        """Choices that a call's own sizes cannot make are made for the spec's usual ones."""
+        self.program, self.usual_steps = program, usual_steps
+        self._usual_size = {"height": usual_size[0], "width": usual_size[1], "active_cells": prod(usual_size)}
         self.summed = cache(self._summed)
 
     def usual(self, size: Int) -> int:
@@ -41,6 +44,11 @@ class Analysis:
 
     def usual_shape(self, grid: Grid) -> Pair:
         return self.usual(grid.rows), self.usual(grid.columns)
+
+    def likely_shape(self, grid: Grid) -> Pair:
+        """For a choice that matters most on large layers. A spec's size is often just that of an example."""
+        rows, columns = (max(self.usual(side), 0 if side.value else _LIKELY_CELLS) for side in grid.extents)
+        return rows, columns
 
     def _summed(self, update: Update) -> Summed:
         return gather_sums(update)
@@ -61,7 +69,7 @@ class Analysis:
         for model, count in Counter(form.model for form in self.forms.values()).items():
             nodes = walk(*model.roots)
             each = sum(node.products if isinstance(node, Window) else _PRIMITIVE_COST for node in nodes)
-            found[model.grid] += count * model.channels * each
+            found[model.mask.grid if model.mask else model.grid] += count * model.channels * each
         return found
 
     @cached_property
@@ -75,7 +83,8 @@ class Analysis:
 
         halos = {}
         for tensor, readers in self.program.readers.items():
-            reaches = [reach(read.axes, op.grid, tensor.grid) for op, read in readers if isinstance(read, Window)]
+            windows = [] if tensor.grid.mask else [pair for pair in readers if isinstance(pair[1], Window)]
+            reaches = [reach(read.axes, op.grid, tensor.grid) for op, read in windows]  # type: ignore[union-attr]
             above, below, left, right = map(max, zip(*((*v, *u) for v, u in (NO_HALO, *reaches)), strict=True))
             halos[tensor] = (above, below), (left, right)
         return halos

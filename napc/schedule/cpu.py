@@ -4,32 +4,36 @@ their caches; the team's members share the rows of each operation."""
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, reduce
 from math import ceil
 
-from napc.ir.index import Int, ceil_div, maximum, minimum, select, variable
-from napc.ir.program import STEPS, Operation, Update, WeightGradient
+from napc.ir.index import Int, ceil_div, maximum, round_up, variable
+from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.window import Grid, Tensor, Window
 from napc.schedule import cpu_machine as machine
-from napc.schedule.analysis import Analysis
-from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
+from napc.schedule import winograd
+from napc.schedule.analysis import Analysis, Halo
+from napc.schedule.history import Slots, keep_history
 from napc.schedule.layout import Layout, TargetLayout
-from napc.schedule.order import Order, in_sweep
-from napc.schedule.schedule import BATCH, GradientSchedule, Kind, Schedule, UpdateSchedule, phase_shape, register_tile
-from napc.schedule.storage import FLOAT_BYTES, INT_BYTES, Storage
+from napc.schedule.order import in_sweep
+from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSchedule, phase_shape, register_tile
+from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES, INT_BYTES, Storage
+from napc.schedule.sweep import BAND, STRIP_WIDTH, WANTED_TEAMS, plan_sweep
+from napc.schedule.teams import MEMBERS, TEAMS, share_out
 from napc.schedule.tile_costs import choose_weight_tile, shape_of
-from napc.schedule.tiles import Tile, window_loops
+from napc.schedule.tiles import Tile, WeightTile, window_loops
+from napc.schedule.winograd import Winograd
 from napc.spec.network import Pair
 
-THREADS, TEAMS, MEMBERS = variable("threads"), variable("teams"), variable("members")
-SWEEP_STEPS, BAND = variable("sweep_steps"), variable("band")
+LIST_PITCH = variable("list_pitch")  # the room for one channel of a masked region's list
 
 
 @dataclass(frozen=True)
 class CpuSchedule(Schedule):
     lanes: int
+    scratch: Int  # floats that each thread has for itself: Winograd's squares, or the index of a mask
 
     @property
     def vector_columns(self) -> int:
@@ -40,24 +44,17 @@ class CpuSchedule(Schedule):
         """The examples that a team takes at once."""
         return self.lanes // self.vector_columns
 
+    @property
+    def chunk(self) -> int:
+        """The active cells that go through a region's list updates together."""
+        return machine.PRODUCT_VECTORS * self.lanes
+
 
 def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int) -> CpuSchedule:
     program, forms = analysis.program, analysis.forms
     vector_columns = 1 if kind == "examples" else lanes
-
-    @cache
-    def of_update(update: Update) -> UpdateSchedule:
-        tile = register_tile(analysis, update, layout.cpu, machine.core(kind, lanes, update.grid.scale or 1))
-        windows = analysis.summed(update).windows
-        return UpdateSchedule(tile, tuple(window_loops(w, tile, update.grid.columns.value, None) for w in windows))
-
-    @cache
-    def of_gradient(gradient: WeightGradient) -> GradientSchedule:
-        rows, columns = map(analysis.usual, phase_shape(gradient))
-        vectors = ceil(columns / vector_columns)
-        tile = choose_weight_tile(shape_of(gradient.window), machine.core(kind, lanes))
-        return GradientSchedule(tile, rows * vectors < machine.FEW_CELLS, max(machine.GRADIENT_BLOCK // vectors, 1))
-
+    of_update = cache(lambda update: _update(analysis, update, layout.cpu, kind, lanes))
+    of_gradient = cache(lambda gradient: _gradient(analysis, gradient, layout.cpu, kind, lanes))
     updates = {update: of_update(forms[update].model) for update in program.updates}
     gradients = {gradient: of_gradient(forms[gradient].model) for gradient in program.weight_gradients}
     forward, backward = analysis.in_order
@@ -65,93 +62,136 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int) -> 
         forward = in_sweep(program.forward, {update: own.tile.rows for update, own in updates.items()})
     deferred = [gradient for gradient, own in gradients.items() if own.deferred]
     slots = keep_history(program, {**forward.depth, **backward.depth}, deferred)
-    storage = _lay_out(analysis, slots, layout.cpu, vector_columns)
+    fast_windows = _fast_windows(analysis, updates, gradients)
+    storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns)
 
-    cell_bytes = FLOAT_BYTES * lanes // vector_columns
-    team_bytes = _total_cells(storage) * cell_bytes
-    derived = _share_out(analysis, layout, team_bytes, vector_columns, lanes // vector_columns)
-    if kind == "sweep":
-        derived |= _sweep_sizes(analysis, forward, team_bytes)
+    cell_bytes, is_sweep = FLOAT_BYTES * lanes // vector_columns, kind == "sweep"
+    masked = list(dict.fromkeys(update.mask.grid for update in program.forward if update.mask))
+    squares = max((fast.scratch(windows, lanes) for fast, windows in fast_windows), default=0)
+    sums = sum(own.tile.size * own.tile.count(gradient.window) for gradient, own in gradients.items())
+    lists = sum(tensor.channels for tensor in storage if tensor.grid.mask) * machine.LIST_CELLS * 2
+    thread_bytes = FLOAT_BYTES * (squares + lists) + DOUBLE_BYTES * sums + machine.THREAD_BYTES
+
+    team_bytes = Int(0) if is_sweep else _total_cells(storage) * cell_bytes
+    derived = share_out(analysis, layout, team_bytes, thread_bytes, vector_columns, lanes // vector_columns)
+    if is_sweep:
+        heights = {update: own.tile.rows * (update.grid.scale or 1) for update, own in updates.items()}
+        sweep = plan_sweep(analysis, forward, heights, storage, lanes)
+        derived[str(WANTED_TEAMS)] = derived.pop("teams")
+        storage, derived = sweep.storage, derived | sweep.derived
+
+    def in_strip(size: Int) -> Int:
+        return size.substitute({"width": STRIP_WIDTH}) if is_sweep else size
 
     @cache
     def bytes_of(own: Storage, overrun: Pair) -> Int:
+        if own.grid.mask:
+            return FLOAT_BYTES * TEAMS * MEMBERS * own.size
         past = overrun[0] * own.strides[1] + overrun[1] * vector_columns * own.strides[2] + 2 * lanes
-        return cell_bytes * (TEAMS * own.slots.count * own.size + past)
+        return in_strip(cell_bytes * (TEAMS * own.slots.count * own.size + past))
 
-    tiles = {update: own.tile for update, own in updates.items()}
-    buffers: dict[Tensor | Update, Int] = {t: bytes_of(own, _overrun(analysis, t, tiles)) for t, own in storage.items()}
+    buffers: dict[Tensor | Update, Int] = {
+        t: bytes_of(own, _overrun(analysis, t, updates)) for t, own in storage.items()
+    }
     for update in (update for update in program.forward if update.order == "activity"):
         buffers[update] = INT_BYTES * TEAMS * update.grid.rows * update.grid.columns
-    return CpuSchedule(analysis, kind, (forward, backward), updates, gradients, storage, derived, buffers, lanes)
+    lines = 2 * machine.LINE_FLOATS
+    if masked:  # a block's last row may be all active; and an odd number of cache lines keeps channels apart
+        cells = (
+            reduce(maximum, (grid.columns for grid in masked)) + machine.LIST_CELLS + machine.PRODUCT_VECTORS * lanes
+        )
+        derived["list_pitch"] = in_strip(round_up(cells, lines) + machine.LINE_FLOATS)
+    indices = (_mask_index_size(grid, lanes, BAND if is_sweep else grid.rows) for grid in masked)
+    scratch = round_up(in_strip(reduce(maximum, indices, Int(squares))), lines)
+    return CpuSchedule(
+        analysis, kind, (forward, backward), updates, gradients, storage, derived, buffers, lanes, scratch
+    )
+
+
+def _update(analysis: Analysis, update: Update, layout: TargetLayout, kind: Kind, lanes: int) -> UpdateSchedule:
+    summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
+    may_be_fast = kind != "examples" and layout.of(update.grid.layer).is_automatic
+    if may_be_fast and (fast := winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes)):
+        return UpdateSchedule(Tile(1, fast.cells, fast.outputs), (), winograd=fast)
+    if update.stage == "list":
+        channels = machine.product_channels(update.channels, lanes) // max(len(summed.sums), 1) if summed.sums else 1
+        tile = Tile(max(channels, 1), 1, machine.PRODUCT_VECTORS)
+    elif update.stage:  # a vector at a time, since any may be empty
+        tile = Tile()
+    else:
+        tile = register_tile(analysis, update, layout, core)
+    return UpdateSchedule(tile, tuple(window_loops(w, tile, update.grid.columns.value, None) for w in summed.windows))
+
+
+def _gradient(
+    analysis: Analysis, gradient: WeightGradient, layout: TargetLayout, kind: Kind, lanes: int
+) -> GradientSchedule:
+    may_be_fast = kind != "examples" and layout.of(gradient.grid.layer).is_automatic
+    if may_be_fast and (fast := winograd.choose_for_gradient(gradient, analysis.likely_shape(gradient.grid), lanes)):
+        return GradientSchedule(WeightTile(lanes, 1, (fast.axis.taps, fast.axis.taps)), deferred=False, winograd=fast)
+    tile = choose_weight_tile(shape_of(gradient.window), machine.core(kind, lanes))
+    if gradient.mask:
+        return GradientSchedule(tile, deferred=False, rows_at_once=1)
+    rows, columns = map(analysis.usual, phase_shape(gradient))
+    vectors = columns if kind == "examples" else ceil(columns / lanes)
+    return GradientSchedule(tile, rows * vectors < machine.FEW_CELLS, max(machine.GRADIENT_BLOCK // vectors, 1))
+
+
+def _mask_index_size(grid: Grid, lanes: int, rows: Int) -> Int:
+    """Integers for so many rows: two for each block of them, and two for each vector."""
+    return 2 * (rows + 1) + 2 * rows * ceil_div(grid.columns, lanes)
+
+
+def _fast_windows(
+    analysis: Analysis, updates: Mapping[Update, UpdateSchedule], gradients: Mapping[WeightGradient, GradientSchedule]
+) -> list[tuple[Winograd, list[Window]]]:
+    found = [(own.winograd, analysis.summed(update).windows) for update, own in updates.items() if own.winograd]
+    return found + [(own.winograd, [gradient.window]) for gradient, own in gradients.items() if own.winograd]
+
+
+def _halos(analysis: Analysis, fast_windows: Iterable[tuple[Winograd, list[Window]]]) -> dict[Tensor, Halo]:
+    """Winograd's last squares reach further, and whatever they read there takes part in their sums."""
+    halos = dict(analysis.halos)
+    for fast, windows in fast_windows:
+        for source in (window.source for window in windows if window.source):
+            rows, (left, right) = halos[source]
+            spare = fast.cells - 1 if source.grid.columns.value is None else -source.grid.columns.value % fast.cells
+            halos[source] = rows, (left, max(right, spare - fast.axis.offset))
+    return halos
 
 
 def _lay_out(
-    analysis: Analysis, slots: Mapping[Tensor, Slots], layout: TargetLayout, vector_columns: int
+    halos: Mapping[Tensor, Halo], slots: Mapping[Tensor, Slots], layout: TargetLayout, alignment: int
 ) -> dict[Tensor, Storage]:
     """Tensors are stored with their halos, so that no load needs a check. Rows start on a vector, so that stores
     and the loads of a cell's own column are aligned."""
     room: dict[Grid, Pair] = {}
-    for tensor, (_, (left, right)) in analysis.halos.items():
+    for tensor, (_, (left, right)) in halos.items():
         widest = room.get(tensor.grid, (0, 0))
         room[tensor.grid] = max(widest[0], left), max(widest[1], right)
     order, shared = cache(lambda layer: layout.of(layer).channel_order or "hcw"), cache(Storage)
     return {
-        t: shared(t.grid, t.channels, order(t.grid.layer), slots[t], halo, room[t.grid], vector_columns)
-        for t, halo in analysis.halos.items()
+        t: shared(replace(t.grid, rows=Int(1), columns=LIST_PITCH), t.channels, "chw", Slots(1))
+        if t.grid.mask
+        else shared(t.grid, t.channels, order(t.grid.layer), slots[t], halo, room[t.grid], alignment)
+        for t, halo in halos.items()
     }
 
 
 def _total_cells(storage: Mapping[Tensor, Storage]) -> Int:
-    return sum((own.slots.count * own.size * n for own, n in Counter(storage.values()).items()), Int(0))
+    return sum(
+        (own.slots.count * own.size * n for own, n in Counter(storage.values()).items() if not own.grid.mask), Int(0)
+    )
 
 
-def _overrun(analysis: Analysis, tensor: Tensor, tiles: Mapping[Update, Tile]) -> Pair:
+def _overrun(analysis: Analysis, tensor: Tensor, updates: Mapping[Update, UpdateSchedule]) -> Pair:
     """The rows and vectors by which the last tiles of its readers go past a tensor. Nothing comes of those."""
 
     def of(reader: Operation, read: object) -> Pair:
         down, across = (max(axis.stride, 1) for axis in read.axes) if isinstance(read, Window) else (1, 1)
         if isinstance(reader, Update):
-            return tiles[reader].rows * down, (tiles[reader].columns + 1) * across
-        return down, 2 * max(across, reader.window.axes[1].ratio)
+            return updates[reader].tile.rows * down, (updates[reader].tile.columns + 1) * across
+        return down, max(2 * across, 2 * reader.window.axes[1].ratio, winograd.SIDE)
 
     rows, columns = map(max, zip((0, 0), *(of(*pair) for pair in analysis.program.readers[tensor]), strict=True))
     return rows, columns
-
-
-def _share_out(analysis: Analysis, layout: Layout, team_bytes: Int, vector_columns: int, group: int) -> dict[str, Int]:
-    """How threads form teams, and how much history each keeps. Teams work apart and need memory of their own;
-    the members of one pay for their barriers."""
-    program, groups = analysis.program, ceil_div(BATCH, group)
-    work, useful, fitting = variable("work"), variable("useful_threads"), variable("fitting_teams")
-    vectors = (grid.rows * ceil_div(grid.columns, vector_columns) * n for grid, n in analysis.products.items())
-    derived = {
-        "work": sum(vectors, Int(0)),
-        "useful_threads": minimum(THREADS, groups * STEPS * work // machine.THREAD_COST + 1),
-    }
-    if program.backward:
-        derived["segment"] = segment_length(layout, team_bytes)
-    derived["fitting_teams"] = maximum(minimum(memory_limit(layout) // (team_bytes + 1), groups), 1)
-
-    barriers = machine.BARRIER_COST * len(program.operations)
-    members = minimum(useful, work // barriers + 1)
-    apart = ceil_div(groups, minimum(useful, fitting)) * work
-    together = groups * (work // members + barriers) // minimum(useful // members, fitting)
-    chosen = layout.cpu.threads
-    derived["members"] = select(together < apart, members, 1) if chosen is None else minimum(THREADS, chosen)
-    derived["teams"] = maximum(minimum(useful // MEMBERS, fitting), 1)
-    return derived
-
-
-def pixel_rows(analysis: Analysis) -> Int:
-    """The height of the image, in whole cells of the coarsest layer."""
-    coarsest = max((update.grid for update in analysis.program.forward), key=lambda grid: grid.scale or 0)
-    return coarsest.rows * (coarsest.scale or 1)
-
-
-def _sweep_sizes(analysis: Analysis, order: Order, team_bytes: Int) -> dict[str, Int]:
-    row_bytes = team_bytes // pixel_rows(analysis) + 1
-    most = maximum(Int(machine.SWEEP_CACHE) // (row_bytes * order.period), 2)
-    return {
-        "sweep_steps": ceil_div(STEPS + 1, ceil_div(STEPS + 1, most)),
-        "band": machine.SWEEP_BAND * minimum(MEMBERS, machine.SWEEP_MEMBERS),
-    }

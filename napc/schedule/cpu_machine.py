@@ -3,14 +3,17 @@ have 48 KiB and 1 MiB of cache each, and share 32 MiB; the others follow from th
 
 from __future__ import annotations
 
+from math import ceil
+
 from napc.schedule.tile_costs import Core
 
 # Vector registers, by the floats in one: AVX-512, AVX2 and NEON.
 REGISTERS = {16: 32, 8: 16, 4: 32}
 ALL_LANES, BUNDLED_LANES = (16, 4, 8), (16, 8)  # the plans for 8 lanes, which come last, run on any processor
+LINE_FLOATS = 16
 CACHE_LINE_PAIR = 128  # bytes that x86 fetches together, and so what two threads should not share
 
-_FMA_LATENCY = 8  # two units, of four cycles each
+FMA_LATENCY = 8  # two units, of four cycles each
 _TILE_CHANNELS = 16
 _SOURCE_LOAD = 2  # Zen 5: a shifted load straddles two cache lines, and a group of examples seldom fits the first cache
 _LOAD_BESIDE_WORK = 0.15  # Zen 5
@@ -22,6 +25,11 @@ BARRIER_COST = 1500  # a team's barrier, its waiting included
 THREAD_COST = 40_000  # waking the other threads
 FEATURE_OVERHEAD = 10  # a value's loads, transfer function and store
 
+# Under a limit on memory:
+THREAD_BYTES = 4 * CACHE_LINE_PAIR  # a thread's part of its team's barrier, and some padding
+THREADS_SHARE = 4  # what threads keep for themselves takes at most one part in so many
+SLACK_SHARE = 16  # and one in so many is left for the room after each tensor
+
 # Zen 5, for choosing a plan:
 SWEEP_FROM = 4 << 20  # bytes of activities, above which they leave the cores' own caches
 EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples does
@@ -31,8 +39,33 @@ COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with exampl
 SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
 SWEEP_BAND = 32  # rows of pixels by which it advances, for each member of a team
 SWEEP_MEMBERS = 4  # beyond which the band grows no more
+SWEEP_MEMORY = 224 << 20  # bytes that a sweep keeps to, where strips and sliding allow it
+SLIDE_PAUSE = 1  # rows that pass between two slides, for each that a slide copies
+WINDOW_UNITS = 4  # into which the rows of all steps are cut, to round the ends of a tensor's window
+SPARE_ROWS = 32  # of pixels, for halos and the last tiles' reads
+CHEAP_STRIP = 32  # overlaps in a strip, from which they cost less than leaving the cache does
 GRADIENT_BLOCK = 128  # vectors of cells that a weight gradient goes over again and again, from the cache
 FEW_CELLS = 32  # vectors, below which a weight gradient is summed over all steps at once
+
+# A matrix product's register tile: with three vectors, each weight's load is shared as well as each source's.
+PRODUCT_VECTORS = 3
+GRADIENT_SOURCES = 16  # the most channels in the tile of a fast weight gradient
+LIST_CELLS = 512  # Zen 5: active cells in a block of a masked region, whose lists then fit the second cache
+
+# Zen 5, in multiply-adds for one channel of a vector of Winograd's squares, with its trips through the second cache:
+SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 190, 150
+WINOGRAD_MARGIN = 1.15  # by which it has to win
+
+
+def odd_lines(floats: int) -> int:
+    """At least so many, as an odd number of cache lines: rows of that length fall into different sets."""
+    return ceil(floats / (2 * LINE_FLOATS)) * 2 * LINE_FLOATS + LINE_FLOATS
+
+
+def product_channels(channels: int, lanes: int) -> int:
+    """Of a matrix product's register tile: as many as fit beside the operands, in tiles of equal size."""
+    most = min((REGISTERS[lanes] - 1) // PRODUCT_VECTORS - 1, 8)
+    return ceil(channels / ceil(channels / most))
 
 
 def core(kind: str, lanes: int, scale: int = 1) -> Core:
@@ -49,7 +82,7 @@ def core(kind: str, lanes: int, scale: int = 1) -> Core:
         tuple(shapes),
         load=_SOURCE_LOAD,
         weight=1,
-        latency=_FMA_LATENCY,
+        latency=FMA_LATENCY,
         load_beside_work=_LOAD_BESIDE_WORK,
         vector_columns=1 if kind == "examples" else lanes,
     )

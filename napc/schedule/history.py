@@ -93,8 +93,9 @@ def memory_limit(layout: Layout) -> Int:
     return MEMORY if layout.memory is None else minimum(MEMORY, layout.memory)
 
 
-def segment_length(layout: Layout, needed: Int) -> Int:
+def segment_length(layout: Layout, needed: Int, limit: Int | None = None) -> Int:
     """All steps if the `needed` bytes allow it; else their square root, which takes the least memory."""
     if layout.history is not None:
         return minimum(STEPS, layout.history)
-    return select(needed.substitute({"segment": STEPS}) <= memory_limit(layout), STEPS, isqrt(STEPS))
+    limit = memory_limit(layout) if limit is None else limit
+    return select(needed.substitute({"segment": STEPS}) <= limit, STEPS, isqrt(STEPS))

@@ -19,6 +19,11 @@ class LayerLayout:
     channel_order: ChannelOrder | None = None
     fuse: bool | None = None  # whether updates are inlined and merged
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether its sums may take another form than a plain register tile."""
+        return self.registers is None and self.fuse is not False
+
 
 @dataclass(frozen=True)
 class TargetLayout:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from napc.ir.program import Read, Update
 from napc.ir.window import Tensor, Window
@@ -24,6 +25,7 @@ class Order:
     delay: Mapping[Update, int]
     period: int
     depth: Mapping[Tensor, int]
+    lives: Mapping[Tensor, Pair]  # the delay at which it is first written, and that until which it is read
 
     @property
     def lead(self) -> int:
@@ -39,7 +41,9 @@ class Order:
 
 
 def in_order(updates: Sequence[Update]) -> Order:
-    delay = {update: position for position, update in enumerate(updates)}
+    """The updates of a masked region take turns on a few rows at a time, and so count as simultaneous."""
+    first: dict[object, int] = {}
+    delay = {update: first.setdefault(update.mask or update, place) for place, update in enumerate(updates)}
     return _finish(updates, list(_edges(updates, lambda *_: (1, 0))), delay, max(len(updates), 1))
 
 
@@ -64,6 +68,8 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
 
     def distance(writer: Update, reader: Update, read: Read) -> Pair:
         assert isinstance(read, Window) and writer.grid.scale and reader.grid.scale
+        if writer.grid.mask:
+            return 0, 0
         axis, scale, own = read.axes[0], writer.grid.scale, reader.grid.scale
         before, after = read.reach(reader.grid)[0]
         coarser = max(scale - own, 0)
@@ -73,9 +79,31 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
         return ahead + scale * tile_rows[writer] - 1, behind + own * tile_rows[reader] - 1
 
     edges = list(_edges(updates, distance))
+    for pair in pairwise(updates):
+        if pair[0].mask and pair[0].mask == pair[1].mask:  # a region keeps together
+            edges += [(a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1])]
     swept, ordered = _finish(updates, edges, *_earliest(updates, edges)), in_order(updates)
     depth = {tensor: max(steps, ordered.depth[tensor]) for tensor, steps in swept.depth.items()}
-    return Order(swept.delay, swept.period, depth)
+    # A writer has yet to finish the tile that it is in, and may read its own last step there.
+    lives = dict(swept.lives)
+    for update in updates:
+        end = swept.delay[update] + tile_rows[update] * (update.grid.scale or 1)
+        lives |= {tensor: (lives[tensor][0], max(lives[tensor][1], end)) for tensor in update.tensors}
+    return replace(swept, depth=depth, lives=lives)
+
+
+def spread_across(updates: Sequence[Update]) -> Pair:
+    """By how many columns of pixels a cell can affect others, at most: this many, and this many more at each step."""
+
+    def distance(writer: Update, reader: Update, read: Read) -> Pair:
+        assert isinstance(read, Window) and writer.grid.scale and reader.grid.scale
+        axis, scale = read.axes[1], writer.grid.scale
+        return max(-axis.offset, axis.offset + axis.span - axis.stride, 0) * scale + max(
+            scale - reader.grid.scale, 0
+        ), 0
+
+    delay, period = _earliest(updates, list(_edges(updates, distance)))
+    return max(delay.values()), period
 
 
 def _edges(updates: Sequence[Update], distance: Distance) -> Iterator[Edge]:
@@ -125,8 +153,15 @@ def _earliest(updates: Sequence[Update], edges: list[Edge]) -> tuple[dict[Update
 
 def _finish(updates: Sequence[Update], edges: list[Edge], delay: dict[Update, int], period: int) -> Order:
     depth = {tensor: 1 for update in updates for tensor in update.tensors}
+    first, last = dict[Tensor, int](), dict[Tensor, int]()
+    for update in updates:
+        for stored in update.tensors:
+            first[stored] = min(first.get(stored, delay[update]), delay[update])
+            last[stored] = max(last.get(stored, 0), delay[update])
     for writer, reader, tensor, lag, (_, behind) in edges:
+        if tensor is not None:
+            last[tensor] = max(last[tensor], delay[reader] + behind)
         if tensor is not None and not writer.is_start:
             lifetime = delay[reader] + period * lag + behind - delay[writer]
             depth[tensor] = max(depth[tensor], lifetime // period + 1)
-    return Order(delay, period, depth)
+    return Order(delay, period, depth, {tensor: (first[tensor], last[tensor]) for tensor in depth})

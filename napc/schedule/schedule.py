@@ -15,6 +15,7 @@ from napc.schedule.order import Order
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, choose_tile, interleave, shape_of
 from napc.schedule.tiles import Tile, WeightTile, WindowLoops, fit
+from napc.schedule.winograd import Winograd
 
 BATCH = variable("batch")
 # What a vector's lanes, or a warp's threads, hold: examples or columns. The others say how steps are ordered too.
@@ -35,8 +36,11 @@ class UpdateSchedule:
     tile: Tile
     windows: tuple[WindowLoops, ...]  # for each window that has several products
     block: Block | None = None  # CUDA; without one, threads take the tiles one after another
+    winograd: Winograd | None = None  # CPU; `tile` is then one channel of a row of its squares
 
     def __str__(self) -> str:
+        if self.winograd:
+            return str(self.winograd)
         if block := self.block:
             return f"registers {self.tile}; staged for {block.channels} x {block.rows} x {block.columns} threads"
         return f"registers {self.tile}"
@@ -49,8 +53,11 @@ class GradientSchedule:
     rows_at_once: int = 0  # CPU: that stay in the cache while every tile goes over them
     lanes: int = 1  # CUDA: threads that share a tile
     slices: int = 1  # CUDA: of the cells, each with partial sums of its own
+    winograd: Winograd | None = None  # CPU; `tile` is then only the order of the partial sums
 
     def __str__(self) -> str:
+        if self.winograd:
+            return str(self.winograd)
         text = f"registers {self.tile}, over {'all steps of a segment' if self.deferred else 'one step'}"
         if self.slices > 1:
             text += f"; {self.slices} slices of the cells, each for {'a warp' if self.lanes > 1 else 'a thread'}"
@@ -86,7 +93,7 @@ class Schedule:
                 yield f"{direction}, a step every {order.period}:"
             for update, delay in order.delay.items():
                 yield f"  at {delay}: {update.title}: {self.updates[update]}"
-                windows = zip(self.analysis.summed(update).windows, self.updates[update].windows, strict=True)
+                windows = zip(self.analysis.summed(update).windows, self.updates[update].windows, strict=False)
                 yield from (f"    {window}: {loops}" for window, loops in windows)
         if self.gradients:
             yield "weight gradients:"

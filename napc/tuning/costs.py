@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import ceil, prod
 
 from napc.bundle.dry_run import DryRun
 from napc.ir.index import Int
 from napc.ir.program import Array, Fold, Operation, Update, WeightGradient, When
 from napc.ir.window import Tensor, Window
+from napc.schedule.storage import FLOAT_BYTES
+from napc.schedule.winograd import POSITIONS
 from napc.spec.algebra import Call, Expr, walk
 from napc_runtime.launch import evaluate
 
@@ -19,9 +21,10 @@ from napc_runtime.launch import evaluate
 class Cost:
     flops: int = 0  # a multiply-add is two; any other primitive, even exp, is one
     bytes: int = 0  # each activity that an operation reads or writes, once a step; not the weights
+    products: int = 0  # the multiply-adds alone, as few as the kernels do; with a mask, as if every cell were active
 
     def __add__(self, other: Cost) -> Cost:
-        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+        return Cost(self.flops + other.flops, self.bytes + other.bytes, self.products + other.products)
 
 
 def costs(run: DryRun) -> dict[Operation, Cost]:
@@ -29,7 +32,7 @@ def costs(run: DryRun) -> dict[Operation, Cost]:
     for operation in run.program.operations:
         steps = [(_step_cost(run, operation, held), count) for held, count in _steps(run, operation).items()]
         batch = run.variables["batch"]
-        found[operation] = sum((Cost(c.flops * n * batch, c.bytes * n * batch) for c, n in steps), Cost())
+        found[operation] = sum((Cost(*(count * n * batch for count in astuple(c))) for c, n in steps), Cost())
     return found
 
 
@@ -59,12 +62,16 @@ def _live(roots: Iterable[Expr], held: frozenset[Int]) -> Iterator[Expr]:
 
 def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
     """For one example."""
-    flops, channels = 0.0, dict[tuple[Tensor | Array, int], set[int]]()
+    fast = run.plan.schedule.of(operation).winograd
+    share = POSITIONS / (fast.outputs * fast.axis.taps) ** 2 if fast else 1
+    flops, products, channels = 0.0, 0.0, dict[tuple[Tensor | Array, int], set[int]]()
     for node in _live(operation.roots, held):
         if isinstance(node, Call):
             flops += operation.channels
         elif isinstance(node, Window):
-            flops += _window_flops(run, node) or operation.channels * isinstance(operation, WeightGradient)
+            own = _window_flops(run, node) * (1 if node.is_single else share)
+            products += own / 2
+            flops += own or (operation.channels if isinstance(operation, WeightGradient) else 0)
             if node.source is not None:
                 read = range(*node.span) if node.span else range(node.depth)
                 channels.setdefault((node.source, node.lag), set()).update(node.first + c for c in read)
@@ -76,8 +83,12 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
     for place in operation.stores if isinstance(operation, Update) else ():
         if isinstance(place, Array) or place in run.plan.schedule.buffers:
             moved.append((place, place.channels))
-    floats = sum(count * run.value(place.grid.rows * place.grid.columns) for place, count in moved)
-    return Cost(round(flops * run.value(operation.grid.rows * operation.grid.columns)), 4 * floats)
+    floats = sum(
+        count * run.value(place.grid.rows * place.grid.columns) for place, count in moved if not place.grid.mask
+    )
+    grid = operation.mask.grid if operation.mask else operation.grid
+    cells = run.value(grid.rows * grid.columns)
+    return Cost(round(flops * cells), FLOAT_BYTES * floats, round(products * cells))
 
 
 def _window_flops(run: DryRun, window: Window) -> float:

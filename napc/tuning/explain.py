@@ -90,4 +90,4 @@ def memory_of(run: DryRun) -> dict[str, int]:
 def programs(network: Network, layout: Layout, run: DryRun) -> Iterator[tuple[str, Program]]:
     """The program of this plan after each pass."""
     unfused = layout.of(run.plan.target).unfused(network)
-    return passes(network, run.plan.entry, run.plan.size, lambda grid: grid.layer not in unfused)
+    return passes(network, run.plan.entry, run.plan.size, lambda grid: grid.layer not in unfused, run.plan.optional)

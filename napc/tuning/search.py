@@ -108,7 +108,7 @@ class Search:
                 layout, run = self.plan(own)
             except SpecError:
                 continue
-            if not run.layout_warnings and (identity := _identity(run)) not in self._built:
+            if not (run.layout_warnings or run.is_refused) and (identity := _identity(run)) not in self._built:
                 self._built.add(identity)
                 return change, layout, run
         return None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from napc_runtime.arguments import Arrays
 from napc_runtime.bundle import Bundle, Code
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError
-from napc_runtime.launch import MOST_DIRECT, choose, evaluate, expand, layout_warnings
+from napc_runtime.launch import MOST_DIRECT, PREPARE, choose, evaluate, expand, layout_warnings
 
 _Packed = tuple[
     str, int, int, int, bytes
@@ -42,16 +43,19 @@ class _Kernels:
     def __init__(self, device: Device, code: Code) -> None:
         self.device, self.launch = device, device.load(code.source, code.plan["shared"])
         self.tables = {name: device.xp.asarray(table) for name, table in code.tables.items()}
-        self.weights = _aligned(device, 4 * len(code.tables["gather"])).view(np.float32)
+        self._transformed = code.plan.get("transformed", 0)
+        self.weights = _aligned(device, 4 * (self._transformed + len(code.tables["gather"]))).view(np.float32)
         self._packed: bytes | None = None
 
-    def pack(self, parameters: Any) -> None:
+    def pack(self, parameters: Any, prepare: Callable[[], None]) -> None:
         """From a snapshot, which is packed once, or from a vector, which may have changed."""
         if parameters is not self._packed:
             xp, is_snapshot = self.device.xp, isinstance(parameters, bytes)
             self._packed = None
             vector = xp.asarray(np.frombuffer(parameters, np.float32) if is_snapshot else parameters)
-            self.weights[...] = xp.concatenate([vector, self.tables["constants"]]).take(self.tables["gather"])
+            values = xp.concatenate([vector, self.tables["constants"]])
+            self.weights[self._transformed :] = values.take(self.tables["gather"])
+            prepare()
             self._packed = parameters if is_snapshot else None
 
 
@@ -67,13 +71,16 @@ class BoundPlan:
         self._places = {name: place for place, name in enumerate(plan["pointers"])}
         self._pack = struct.Struct(f"{len(self._places)}P").pack
         self._pointers = self._with_addresses([0] * len(self._places), self._fixed)
+        preparing = [launch for launch in self._launches if launch[0] == PREPARE]
+        self._prepare = partial(_launch, kernels, preparing, self._pack(*self._pointers))
+        self._launches = self._launches[len(preparing) :]
         self._is_quick = False
         self._records = len(self._launches) > MOST_DIRECT
         self._owned: dict[str, Any] = {}
         self._replay: Any = None
 
     def run(self, parameters: Any, read: Arrays, written: Arrays, held: Held | None) -> None:
-        self._kernels.pack(parameters)
+        self._kernels.pack(parameters, self._prepare)
         if self._records:
             if held:
                 read, written = {**read, **held.read}, {**written, **held.written}
@@ -169,10 +176,15 @@ class Executor:
         chosen, code, known = choose(self.bundle, device.target, entry, {**variables, **facts})
         name, plan = chosen["name"], code.plan
         sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
-        for warning in layout_warnings(self.bundle.manifest, chosen, sum(sizes.values())):
+        for warning in layout_warnings(self.bundle.manifest, chosen):
             warnings.warn(warning, stacklevel=6)
+        call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
+        if (allowed := self.bundle.manifest["asked"]["memory"]) and sum(sizes.values()) > allowed:
+            raise ArgumentError(
+                f"{call} need {sum(sizes.values()):,} bytes of working memory, and the layout allows {allowed:,}; "
+                "allow more, or pass smaller images"
+            )
         if (needed := sum(sizes.values()) + results) > memory:
-            call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
             raise ArgumentError(
                 f"{call} need {_amount(needed)}, and the device has {_amount(memory)}; pass fewer or smaller images"
             )

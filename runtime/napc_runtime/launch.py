@@ -12,6 +12,7 @@ from napc_runtime.bundle import Bundle, Code
 from napc_runtime.errors import ArgumentError
 
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
+PREPARE = "napc_prepare"  # a plan's first launch, if it has one of this name, depends on the weights alone
 MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
 
 
@@ -59,18 +60,13 @@ def choose(
     raise ArgumentError(f"an image of {size} is too large for this network's {target} kernels; cut it into parts")
 
 
-def layout_warnings(manifest: Mapping[str, Any], plan: Mapping[str, Any], memory: int) -> Iterator[str]:
-    """Where a call that takes this plan and these bytes of working memory goes without what its layout asks for."""
+def layout_warnings(manifest: Mapping[str, Any], plan: Mapping[str, Any]) -> Iterator[str]:
+    """Where a call that takes this plan goes without what its layout asks for."""
     asked, (height, width) = manifest["asked"], manifest["size"]
     if asked["resident"] and plan["target"] == "cuda" and plan["kind"] != "resident":
         yield (
             f"the layout asks for the resident plan, but this call runs {plan['name']}: resident takes images of "
             f"{height} by {width} pixels, on a card with enough shared memory"
-        )
-    if asked["memory"] and memory > asked["memory"]:
-        yield (
-            f"the layout allows {asked['memory']:,} bytes of memory, but this call takes {memory:,}; "
-            "allow more, or use fewer threads or smaller images"
         )
 
 

@@ -218,5 +218,11 @@ def test_a_call_that_cannot_have_its_layout_warns():
     spec, wide = yaml.safe_load(ADDER), {"image": np.ones((4, 600))}
     with pytest.warns(UserWarning, match="asks for the resident plan, but this call runs run_tiled.*4 by 6 pixels"):
         napc.compile(spec, "cuda-sim", layout={"cuda": {"plan": "resident"}}).run(wide)
-    with pytest.warns(UserWarning, match="the layout allows 5,000 bytes of memory, but this call takes"):
-        assert (napc.compile(spec, "cpu", layout={"memory": "5 kB"}).run(wide)["total"] == 0.5).all()
+
+
+def test_a_call_keeps_to_its_memory_or_is_refused():
+    net = napc.compile(yaml.safe_load(ADDER), "cpu", layout={"memory": "100 kB"}, threads=16)
+    image = {"image": np.ones((64, 1, 40, 3000))}
+    assert (net.run(image)["total"] == 0.5).all()
+    with pytest.raises(napc.ArgumentError, match="bytes of working memory, and the layout allows 100,000; allow more"):
+        net.loss_and_grad(image, {"total": image["image"]})

@@ -1,0 +1,257 @@
+"""The functions that do one step on the CPU: they work out the operations' arguments, and share out their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from typing import Any
+
+from napc.ir.index import FALSE, TRUE, Int, ceil_div, maximum, variable
+from napc.ir.program import ACTIVE_CELLS, STEPS, WIDTH, Operation, T, Update
+from napc.ir.window import Mask, Tensor
+from napc.kernel.access import Own, StepOf
+from napc.kernel.builder import Builder
+from napc.kernel.cpu_access import IMAGE_WIDTH
+from napc.kernel.cpu_operations import BEGIN, END, build_operation, tile_rows
+from napc.kernel.module import CALL, ModuleBuilder
+from napc.kernel.names import identifier
+from napc.kernel.ranges import Facts
+from napc.kernel.tree import Apply, Let, Load, Local, Operand, Pointer, Type
+from napc.schedule.cpu import CpuSchedule
+from napc.schedule.cpu_machine import LIST_CELLS
+from napc.schedule.storage import Storage
+from napc.schedule.sweep import BAND, SLIDE_ROWS, STRIP_WIDTH
+from napc.schedule.teams import MEMBERS
+
+TEAM, CREW = variable("team"), Pointer("crew", Type.TEAM, const=True)
+SWEEP_PLACE = (
+    "strip_start",
+    "own_begin",
+    "own_end",
+    "slid",
+    "front",
+)  # `slid` is where the front was at the last slide
+_OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what a step knows beyond the call's sizes
+# What is known only where an operation is called.
+_MEMBER, _CHUNK, _INDEX = variable("member"), variable("chunk"), variable("index_offset")
+_SLID, _FRONT = variable("slid"), variable("front")
+_OPEN = (BEGIN, END, ACTIVE_CELLS)
+
+Work = Callable[[Int, Int], None]  # calls operations on the rows of tiles from one to before another
+
+
+def partials_of(module: ModuleBuilder, member: Int) -> Pointer:
+    return module.field(
+        Pointer("partials", Type.PARTIAL, (TEAM * module.from_call(MEMBERS) + member) * module.partials)
+    )
+
+
+class Step:
+    """Builds one such function."""
+
+    def __init__(self, module: ModuleBuilder, schedule: CpuSchedule) -> None:
+        self.module, self.schedule = module, schedule
+        self.b = Builder("call", "crew", *_OWN)
+        self.facts = Facts({}, ()).assuming(T >= 0, T <= STEPS)
+        self.known, self.offset = cache(self._known), cache(self._offset)
+
+    def forward(self) -> str:
+        for unit in _units(self.schedule.program.forward):
+            self.in_one_phase([unit])
+        return self.finish("step_forward", "One step of the forward pass.", "t")
+
+    def backward(self) -> str:
+        for unit in _units(self.schedule.program.backward):
+            self.in_one_phase([unit])
+        self.in_one_phase([g] for g, own in self.schedule.gradients.items() if not (own.deferred or g.mask))
+        return self.finish("step_back", "One step of the backward pass.", "t")
+
+    def deferred(self) -> str:
+        self.in_one_phase(([g] for g, own in self.schedule.gradients.items() if own.deferred))
+        comment = "The weight gradients that go over all steps of a segment."
+        return self.finish("sum_segment", comment, "first_step", "last_step")
+
+    def band(self) -> str:
+        b, band = self.b, self.known("band", BAND)
+        for unit in _units(self.schedule.program.forward):
+            first = unit[0]
+            height = self.schedule.updates[first].tile.rows * (first.grid.scale or 1)
+            runs, tiles, work = self.prepare(unit)
+            top = _FRONT - self.schedule.orders[0].delay[first]
+            with (
+                b.when(runs & (top + band >= height) & (top < tiles * height)),
+                b.phase(CREW) as member,
+                b.loop("half", 0, 2) as half,
+            ):
+                edges = (
+                    Apply("band_share", (CREW, top, band, half, m, Int(height), tiles), Type.IDX)
+                    for m in (member, member + 1)
+                )
+                begin, end = map(b.let_index, ("begin", "end"), edges)
+                with b.when(begin < end):
+                    work(begin, end)
+        comment = "One step of the forward pass, on the rows just behind the front."
+        return self.finish("step_band", comment, "t", *SWEEP_PLACE)
+
+    def slide(self) -> str:
+        calls: list[tuple[Operand, ...]] = []
+        for tensor, storage in self.schedule.storage.items():
+            if storage.sliding:
+                layer, slots = identifier(storage.grid.layer), self.known("slots", storage.slots.count)
+                sizes = {"size": storage.size, "channels": Int(tensor.channels), "stride": storage.strides[0]}
+                sizes |= {"row_stride": storage.strides[1], "pitch": storage.pitch, "kept": storage.sliding.kept}
+                known = [self.known(f"{layer}_{hint}", size) for hint, size in sizes.items()]
+                shift = self.known("shift", _first_row(storage, _SLID) - _first_row(storage, _SLID - SLIDE_ROWS))
+                cells = self.module.field(Pointer(self.module.symbols[tensor], Type.CELL, TEAM * slots * known[0]))
+                calls.append((cells, slots, *known, shift))
+        with self.b.phase(CREW) as member:
+            for arguments in calls:
+                self.b.call("slide", CREW, member, *arguments)
+        return self.finish(
+            "slide_all", "Makes room for the next rows, and keeps those that are still to be read.", "slid"
+        )
+
+    def finish(self, name: str, comment: str, *own: str) -> str:
+        numbers = (Local(each, Type.IDX) for each in ("team", "example", *own))
+        parameters: tuple[Local | Pointer, ...] = CALL, CREW, *numbers
+        return self.module.add(replace(self.b.function(name, comment), parameters=parameters, role="driver"))
+
+    def _known(self, hint: str, value: Int) -> Int:
+        if self.schedule.kind == "sweep":
+            value = value.substitute({"width": STRIP_WIDTH, str(IMAGE_WIDTH): WIDTH})
+        if value.variables.isdisjoint(_OWN):
+            return self.module.from_call(self.module.size(hint, value))
+        return self.b.let(hint, self.module.from_call(self.facts.simplify(value), *_OWN))
+
+    def _offset(self, storage: Storage, lag: int | None) -> Int:
+        layer = identifier(storage.grid.layer)
+        slot = TEAM * self.known("slots", storage.slots.count)
+        if lag is not None:
+            slot += self.known("slot", storage.slots.of(T - lag))
+        offset = slot * self.known(f"{layer}_size", storage.size) + self.known(f"{layer}_origin", storage.origin)
+        if storage.sliding:
+            first = self.known("first_row", _first_row(storage, _SLID))
+            offset -= first * self.known(f"{layer}_row_stride", storage.strides[1])
+        return self.b.let(f"{layer}_at", offset)
+
+    def tensor(self, tensor: Tensor, lag: int | None) -> Pointer:
+        storage = self.schedule.storage[tensor]
+        offset = (
+            self.thread() * self.known("list_size", storage.size) if tensor.grid.mask else self.offset(storage, lag)
+        )
+        return self.module.field(Pointer(self.module.symbols[tensor], Type.CELL, offset))
+
+    def thread(self) -> Int:
+        return TEAM * self.known("members", MEMBERS) + _MEMBER
+
+    def scratch(self, type: Type) -> Pointer:
+        name = "indices" if type == Type.INT else "squares"
+        return self.module.field(Pointer(name, type, self.thread() * self.known("scratch", self.schedule.scratch)))
+
+    def invoke(self, operation: Operation) -> Callable[[Mapping[Int, Int]], None]:
+        """Works out the arguments here, and returns what makes the call, given the values that were still open."""
+        module, layer = self.module, identifier(operation.grid.layer)
+        is_chunked = isinstance(operation, Update) and operation.stage == "list"
+
+        def bind(name: str, argument: Any) -> Operand:
+            match argument:
+                case StepOf(tensor, lag):
+                    return self.tensor(tensor, lag).plus(_CHUNK if is_chunked and self.outlives_chunk(tensor) else 0)
+                case Own.WEIGHTS | Own.TRANSFORMED, offset:
+                    return module.field(Pointer("weights", Type.FLOAT, Int(offset), const=True))
+                case Own.PARTIALS, offset:
+                    return partials_of(module, _MEMBER).plus(offset)
+                case Own.SCRATCH, _:
+                    return self.scratch(Type.INT).plus(_INDEX) if operation.mask else self.scratch(Type.FLOAT)
+                case Own.RANKING, _:
+                    assert isinstance(operation, Update)
+                    cells = self.known(f"{layer}_cells", operation.grid.rows * operation.grid.columns)
+                    return module.field(Pointer(module.symbols[operation], Type.INT, TEAM * cells))
+                case Pointer():
+                    return module.field(argument)
+            return argument if argument in _OPEN else self.known(f"{layer}_{name}", argument)
+
+        function, arguments = module.invoke(operation, partial(build_operation, self.schedule, operation), bind)
+        return lambda values: self.b.call(function, *(values.get(a, a) if isinstance(a, Int) else a for a in arguments))
+
+    def outlives_chunk(self, tensor: Tensor) -> bool:
+        """If not, every chunk of this list takes the same place, which stays in the first cache."""
+        program = self.schedule.program
+        users = [
+            *(reader for reader, _ in program.readers[tensor]),
+            *(u for u in program.updates if tensor in u.stores),
+        ]
+        return any(not isinstance(user, Update) or user.stage != "list" for user in users)
+
+    def prepare(self, unit: Sequence[Operation]) -> tuple[Int, Int, Work]:
+        """Of an operation or a region: whether it runs, its rows of tiles, and what calls it."""
+        first = unit[0]
+        tiles = self.known(f"{identifier(first.grid.layer)}_tiles", tile_rows(self.schedule, first))
+        is_deferred = not isinstance(first, Update) and self.schedule.gradients[first].deferred
+        runs = TRUE if is_deferred else self.known("runs", first.active)
+        if first.mask:
+            return runs, tiles, self.region(unit, first.mask)
+        call = self.invoke(first)
+        return runs, tiles, lambda begin, end: call({BEGIN: begin, END: end})
+
+    def region(self, updates: Sequence[Operation], mask: Mask) -> Work:
+        """A block of rows at a time: its active cells are compacted, go through the lists' updates a chunk at a time,
+        add to the weights' gradients, and are expanded."""
+        b, schedule, source = self.b, self.schedule, mask.read.source
+        assert source is not None
+        is_backward = updates[0] in schedule.orders[1].delay
+        gradients = [gradient for gradient in schedule.gradients if gradient.mask is mask and is_backward]
+        calls = [(op, self.known("runs", op.active), self.invoke(op)) for op in (*updates, *gradients)]
+        strides, layer = schedule.storage[source].strides, identifier(mask.grid.layer)
+        cells = self.tensor(source, mask.read.lag).plus(mask.read.first * self.known(f"{layer}_stride", strides[0]))
+        shape = self.known(f"{layer}_row_stride", strides[1]), self.known(f"{layer}_columns", mask.grid.columns)
+        across = self.known(f"{layer}_tiles_across", ceil_div(mask.grid.columns, schedule.lanes))
+
+        def run(operations: Callable[[Operation], bool], values: Mapping[Int, Int]) -> None:
+            for operation, runs, call in calls:
+                if operations(operation):
+                    with b.when(TRUE if runs == calls[0][1] else runs):
+                        call(values)
+
+        def work(begin: Int, end: Int) -> None:
+            blocks, header = self.scratch(Type.INT), 2 * (end - begin + 1)
+            arguments = blocks, blocks.plus(header), cells, *shape, Int(LIST_CELLS), begin, end
+            count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
+            b.add(Let(str(_INDEX), header - 2 * begin * across))
+            with b.loop("block", 0, count) as block:
+                entries = (Load(blocks.plus(2 * block + n), Type.IDX) for n in range(3))
+                first, active, last = map(b.let_index, ("first", "active", "last"), entries)
+                values = {BEGIN: first, END: last, ACTIVE_CELLS: active}
+                with b.when(active >= 1):
+                    run(lambda operation: operation.stage == "compact", values)
+                    with b.loop(str(_CHUNK), 0, active, schedule.chunk):
+                        run(lambda operation: operation.stage == "list" and operation not in gradients, values)
+                    run(gradients.__contains__, values)
+                run(lambda operation: operation.stage == "expand", values)
+
+        return work
+
+    def in_one_phase(self, units: Iterable[Sequence[Operation]]) -> None:
+        """Each member does its share of each one's rows."""
+        b, prepared = self.b, [self.prepare(unit) for unit in units]
+        if not prepared:
+            return
+        alone = prepared[0][0] if len(prepared) == 1 else TRUE
+        with b.when(alone), b.phase(CREW) as member:
+            for runs, tiles, work in prepared:
+                with b.when(TRUE if runs == alone else runs):
+                    edges = (Apply("share_start", (CREW, tiles, m), Type.IDX) for m in (member, member + 1))
+                    work(*map(b.let_index, ("begin", "end"), edges))
+
+
+def _units(updates: Iterable[Update]) -> Iterator[list[Update]]:
+    """Each update alone, but those of a region together."""
+    return (list(unit) for _, unit in groupby(updates, lambda update: update.mask or update))
+
+
+def _first_row(storage: Storage, slid: Int) -> Int:
+    """That a sliding tensor holds."""
+    assert storage.sliding
+    return maximum(slid - storage.sliding.behind, FALSE) // (storage.grid.scale or 1)

@@ -1,0 +1,149 @@
+"""The CPU's ways of doing less: fast convolution, lists of active cells, and sweeps in strips. Each is checked
+against the plain plan, which has none of them, and against the reference."""
+
+import numpy as np
+import pytest
+
+import napc
+from cases import relative_error
+from napc.bundle.dry_run import dry_run
+from napc.bundle.layout_file import load_layout
+from napc.spec import load_network
+from napc_runtime.arguments import Sizes
+from napc_runtime.cpu import Cpu
+from plans import compile_plan, one_layer
+
+
+def planned(spec, height, width, entry="gradient", layout=None, steps=2, threads=2):
+    network, facts = load_network(spec), {"threads": threads, "lanes": 16, "shared_limit": 0, "memory": 1 << 40}
+    return dry_run(network, load_layout(network, layout), "cpu", entry, Sizes(1, height, width, steps), facts)
+
+
+def check(spec, plan, sizes, monkeypatch, lanes=16, gradients=True):
+    monkeypatch.setattr(Cpu, "facts", lambda _: {"threads": 3, "lanes": lanes, "shared_limit": 0})
+    net = napc.compile(spec, "cpu", layout={"cpu": {"plan": plan, "threads": 3}})
+    plain, reference = compile_plan(spec, "cpu", "examples"), napc.compile(spec, "reference")
+    for size in sizes:
+        random = np.random.default_rng(0)
+        inputs = {name: random.random((2, e["channels"], *size), np.float32) for name, e in net.inputs.items()}
+        expected = reference.run(inputs, every_step=True)
+        for name, output in net.run(inputs, every_step=True).items():
+            assert relative_error(output, expected[name]) < 1e-5
+        if gradients:
+            found, wanted = (each.pullback(inputs, expected) for each in (net, plain))
+            for name in (*wanted[0], *wanted[1]):
+                assert relative_error({**found[0], **found[1]}[name], {**wanted[0], **wanted[1]}[name]) < 2e-5, name
+
+
+def convolutions(border):
+    def feature(name, count, **projections):
+        return {"name": name, "count": count, "transfer": "tanh", "bias": "learn", "projections": projections}
+
+    first = feature("first", 16, p={"from": "image", "window": 3})
+    state = feature("state", 24, p={"from": ["first", "state"], "window": 3}, old="state")
+    wide = feature("wide", 13, p={"from": "state", "window": 3, "dilation": 2}, q={"from": "first", "window": 5})
+    return one_layer(first, state, wide, height=32, width=64, steps=2, border=border)
+
+
+def test_wide_windows_take_the_fast_form_forward_and_back():
+    schedule = planned(convolutions("zero"), 32, 64).plan.schedule
+    for operations in (schedule.program.forward, schedule.program.backward, schedule.program.weight_gradients):
+        forms = {(fast.axis.taps, fast.axis.dilation) for op in operations if (fast := schedule.of(op).winograd)}
+        assert forms == {(3, 1), (3, 2), (5, 1)}
+
+
+@pytest.mark.parametrize(("lanes", "border"), [(16, "zero"), (8, "reflect")])
+def test_fast_convolution(lanes, border, monkeypatch):
+    check(convolutions(border), "columns", [(1, 1), (9, 21), (14, 67), (31, 150)], monkeypatch, lanes)
+
+
+def test_fast_convolution_follows_the_weights():
+    net, image = compile_plan(convolutions("zero"), "cpu", "columns"), {"image": np.ones((9, 9), np.float32)}
+    before = net.run(image)["out"]
+    net.parameters["base.state.p.weights"] *= -1
+    expected = napc.compile(convolutions("zero"), "reference", net.parameters).run(image)["out"]
+    assert relative_error(net.run(image)["out"], expected) < 1e-5 < relative_error(before, expected)
+
+
+def test_a_nan_stays_in_its_example():
+    image = np.ones((2, 1, 12, 12), np.float32)
+    image[0, 0, 5, 5] = np.nan
+    out = compile_plan(convolutions("zero"), "cpu", "columns", threads=1).run({"image": image})["out"]
+    assert np.isnan(out[0]).any() and not np.isnan(out[1]).any()
+
+
+def automaton(border):
+    see = {"own": {"from": ["state", "slope"]}, "learned": {"from": "image", "window": 3}}
+    features = [
+        {"name": "dice", "input": True},
+        {"name": "firing", "transfer": "x > 0.6", "projections": {"dice": "dice"}},
+        {
+            "name": "slope",
+            "count": 5,
+            "transfer": "clip(x, -0.2, 0.2)",
+            "projections": {"p": {"from": "state", "channelwise": True, "weights": "sobel(0)"}},
+        },
+        {"name": "hidden", "count": 37, "transfer": "silu", "bias": "learn", "projections": see},
+        {"name": "change", "count": 5, "where": "firing", "transfer": "tanh", "projections": {"p": {"from": "hidden"}}},
+        {"name": "state", "count": 5, "projections": {"old": "state", "change": "change"}},
+    ]
+    return one_layer(*features, height=32, width=32, steps=3, border=border)
+
+
+def test_a_masked_chain_is_computed_on_lists_and_never_kept():
+    schedule = planned(automaton("zero"), 32, 32).plan.schedule
+    hidden = [tensor for tensor in schedule.storage if "hidden" in tensor.name]
+    assert hidden and all(tensor.grid.mask and not schedule.storage[tensor].slots.kept for tensor in hidden)
+    assert [gradient.title for gradient in schedule.gradients if not gradient.mask] == ["loss"]
+
+
+@pytest.mark.parametrize(("lanes", "border"), [(16, "wrap"), (4, "zero")])
+def test_lists_of_active_cells(lanes, border, monkeypatch):
+    check(automaton(border), "columns", [(1, 1), (5, 17), (90, 83), (2, 1500)], monkeypatch, lanes)
+
+
+@pytest.mark.parametrize("dice", [0, 1])
+def test_a_mask_of_no_cells_and_of_all(dice):
+    inputs = {"image": np.ones((40, 40), np.float32), "dice": np.full((40, 40), dice, np.float32)}
+    found = compile_plan(automaton("wrap"), "cpu", "columns").run(inputs)["out"]
+    expected = napc.compile(automaton("wrap"), "reference").run(inputs)["out"]
+    assert relative_error(found, expected) < 1e-5 and found.any() == dice
+
+
+@pytest.mark.parametrize("spec", [convolutions("symmetric"), automaton("edge")], ids=["convolutions", "automaton"])
+def test_fast_paths_in_a_sweep(spec, monkeypatch):
+    check(spec, "sweep", [(3, 5), (230, 70)], monkeypatch, gradients=False)
+
+
+def two_scales():
+    def state(**projections):
+        return {"name": "state", "count": 2, "transfer": "tanh", "projections": projections}
+
+    fine = state(p={"from": ["image", "noise", "state"], "window": 3}, back={"from": "above.state", "window": 3})
+    spec = one_layer({"name": "noise", "random": "uniform"}, fine, height=32, width=32, steps=3, border="reflect")
+    spec["layers"].append({"name": "top", "scale": 3, "features": [state(p={"from": "below.state", "window": 5})]})
+    return spec | {"outputs": {"fine": "base.state", "coarse": "top.state"}}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_strips_and_sliding_give_the_same_bits_in_less_memory(threads):
+    layout, size = {"memory": "4 MB", "cpu": {"plan": "sweep"}}, (701, 1003)
+    run = planned(two_scales(), *size, "run", layout, 3, threads)
+    assert run.variables["strips"] > 1 and run.variables["slides"] and sum(run.buffers.values()) < 4e6
+    image = {"image": np.random.default_rng(0).random(size, np.float32)}
+    nets = (
+        napc.compile(two_scales(), "cpu", layout=own, threads=threads) for own in (layout, {"cpu": {"plan": "sweep"}})
+    )
+    (found, state), (expected, whole_state) = (
+        net.run(image, every_step=True, return_state=True, seed=1) for net in nets
+    )
+    np.testing.assert_equal((found, dict(state)), (expected, dict(whole_state)))
+    plain = compile_plan(two_scales(), "cpu", "columns").run(image, every_step=True, seed=1)
+    assert all(relative_error(found[name], plain[name]) < 1e-6 for name in plain)
+
+
+@pytest.mark.parametrize("spec", ["document_binarization", "contrast_norm"])
+@pytest.mark.parametrize("size", [(4000, 6000), (14030, 9920), (300, 200_000)])
+def test_a_local_network_takes_at_most_256_mb_at_any_size(spec, size):
+    run = planned(spec, *size, "run", steps=load_network(spec).steps, threads=16)
+    assert sum(run.buffers.values()) <= 256e6
