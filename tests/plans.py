@@ -6,6 +6,7 @@ import pytest
 
 import napc
 from napc.schedule.layout import Layout, TargetLayout
+from napc_runtime import simulator
 from napc_runtime.devices import open_device
 
 # Set to cuda-sim, this rehearses the GPU tests on a machine without one.
@@ -32,6 +33,17 @@ BACKENDS = ["cpu", "cuda-sim", pytest.param(GPU, marks=needs_gpu, id="gpu")]
 def compile_plan(spec, backend, plan=None, history=None, **options):
     own = {"cpu" if backend == "cpu" else "cuda": TargetLayout(plan)}
     return napc.compile(spec, backend, layout=Layout(**own, history=history), **options)
+
+
+def plant(monkeypatch, old, new):
+    """Changes the source that the simulator builds."""
+    build = simulator.Module.__init__
+
+    def changed(module, source):
+        assert old in source
+        build(module, source.replace(old, new))
+
+    monkeypatch.setattr(simulator.Module, "__init__", changed)
 
 
 def one_layer(*features, height=4, width=4, steps=1, outputs=None, **top):

@@ -26,6 +26,7 @@ from napc.schedule.teams import THREADS
 from napc.spec.network import Network
 
 LANES, PROCESSORS = variable("lanes"), variable("processors")
+HAS_TENSOR_CORES = variable("shared_limit") >= gpu.LEAST_SHARED_WITH_MMA
 
 
 @dataclass(frozen=True)
@@ -111,16 +112,18 @@ class _Chooser:
         """Whether every cell depends on nearby rows alone."""
         return not self.network.is_serial and not any(f.obstacle_to_locality for f in self.network.features.values())
 
-    def plan(self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0) -> Plan:
+    def plan(
+        self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0, mma: bool = False
+    ) -> Plan:
         unfused = self.layout.of(target).unfused(self.network)
         optional = () if unfused else self.optional(kind)
 
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))
             analysis = self.analysis(entry, sizes.size, unfused, optional, kind in ("columns", "sweep") and not unfused)
-            return schedule_cpu(analysis, layout, kind, lanes) if lanes else schedule_cuda(analysis, layout, kind)
+            return schedule_cpu(analysis, layout, kind, lanes) if lanes else schedule_cuda(analysis, layout, kind, mma)
 
-        name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}"
+        name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}{'_mma' if mma else ''}"
         return Plan(
             self.network.name, name, target, entry, kind, lanes, sizes.size, optional, guard & sizes.guard, decide
         )
@@ -159,12 +162,20 @@ class _Chooser:
             idle = ceil_div(BATCH, PROCESSORS) * PROCESSORS - BATCH
             better = idle * self.products(usual.size) <= gpu.LAUNCHES_A_STEP * gpu.LAUNCH_PRODUCTS * PROCESSORS
             yield self.plan("cuda", entry, "resident", usual, better)
+        # Fixed stencils on large images wait for memory, and gain nothing by knowing their size.
+        is_stencils = not self.network.parameters and values.constant >= gpu.LARGE_IMAGE_VALUES
+        tiled = [] if self.network.tied or is_stencils else [(usual, TRUE)]
+        tiled += [(each, _over_cells(self.channels, each.size, gpu.CHUNK) < 2**31) for each in self.general(entry)]
+        if self.has_bfloat16_matrices:
+            yield from (self.plan("cuda", entry, "tiled", s, fits & HAS_TENSOR_CORES, mma=True) for s, fits in tiled)
         if entry == "run":
             yield self.plan("cuda", entry, "latency", usual, BATCH * values <= gpu.LATENCY_UP_TO)
-        if not self.network.tied:
-            yield self.plan("cuda", entry, "tiled", usual, TRUE)
-        for sizes in self.general(entry):
-            yield self.plan("cuda", entry, "tiled", sizes, self.values(sizes.size) < 2**31)
+        yield from (self.plan("cuda", entry, "tiled", sizes, fits) for sizes, fits in tiled)
+
+    @property
+    def has_bfloat16_matrices(self) -> bool:
+        sides = (min(f.count, p.weights.shape[3]) for f in self.network.features.values() for p in f.projections)
+        return self.network.precision == "bfloat16" and max(sides, default=0) >= gpu.MMA_COLUMNS
 
 
 def _over_cells(each: Counter[int | None], size: Size, lanes: int) -> Int:

@@ -12,7 +12,6 @@ from napc.ir.index import Int
 from napc.ir.pipeline import Entry, build_program
 from napc.ir.program import Update
 from napc.schedule.cpu_machine import REGISTERS
-from napc.schedule.cuda import can_stage
 from napc.schedule.gpu_machine import (
     ADDRESS_REGISTERS,
     BLOCK_REGISTERS,
@@ -22,6 +21,7 @@ from napc.schedule.gpu_machine import (
     WARP,
 )
 from napc.schedule.layout import LayerLayout, Layout, TargetLayout
+from napc.schedule.staging import can_stage
 from napc.schedule.sums import gather_sums
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes

@@ -85,12 +85,16 @@ class _Hoisting:
         shared = tuple(term for term in terms if not term[0].variables <= self.constant_after_unroll)
         if not shared:
             return leaf
-        offset, base = leaf.offset - Int(0, shared), replace(leaf, offset=Int(0, shared))
+        offset, base = (
+            leaf.offset - Int(0, shared),
+            Pointer(leaf.name, leaf.type, Int(0, shared), leaf.row_stride, leaf.const),
+        )
         stride = leaf.row_stride.atom
-        rows = dict(offset.terms).get(stride, 0) if stride else 0
         name = self.find(base) or self.define(base, f"{leaf.name}_tile", base, {leaf.name, *base.offset.variables})
-        tile = replace(leaf, name=name, offset=FALSE)
-        if stride and len(self.scopes) > 1 and (cursor := self.cursor(tile, offset)):
+        if not stride:
+            return Pointer(name, leaf.type, offset, leaf.row_stride, leaf.const)
+        tile, rows = replace(leaf, name=name, offset=FALSE), dict(offset.terms).get(stride, 0)
+        if len(self.scopes) > 1 and (cursor := self.cursor(tile, offset)):
             return cursor
         return replace(leaf, name=self.row(tile, rows), offset=offset - leaf.row_stride * rows)
 

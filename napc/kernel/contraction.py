@@ -14,6 +14,7 @@ from napc.ir.index import FALSE, TRUE, Index, Int, index, minimum
 from napc.ir.window import Axis, Window
 from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
+from napc.kernel.cuda_mma import multiply_matrices
 from napc.kernel.tree import ZERO, Literal, Value, apply
 from napc.schedule.tiles import Tile, WindowLoops
 from napc.spec.network import Pair
@@ -29,6 +30,8 @@ class Place:
     part: Int = FALSE  # which of the threads that share its sums
     active: Int = TRUE  # an inactive thread only takes part in barriers and shuffles
     may_be_out_of_bounds: bool = False  # wholly
+    is_chunk: bool = False  # its four columns share 16-byte loads
+    lane: Int = FALSE  # in its warp, where that multiplies matrices
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Contraction:
                 self.split(view)
             elif self.loops.method == "literal":
                 self.literal(view)
+            elif self.loops.method == "mma":
+                multiply_matrices(self, view, first, depth)
             else:
                 self.looped(view, first, depth)
 
@@ -94,14 +99,22 @@ class Contraction:
 
         def sum_up(sums: Sequence[Registers], down: tuple[Int, Int], across: tuple[Int, Int]) -> None:
             step = self.tile.split * len(sums)
+            written_out = loops.unroll_by if loops.stage or self.place.is_chunk else 1  # so that they share pointers
             with (
                 b.loop("v", *down, unroll_by=1) as v,
                 b.loop("u", *across, unroll_by=1) as u,
-                b.loop("c", first + self.place.part, first + depth, step, unroll_by=loops.unroll_by) as c,
+                b.loop(
+                    "c",
+                    first + self.place.part,
+                    first + depth,
+                    step * written_out,
+                    unroll_by=loops.unroll_by // written_out,
+                ) as c,
+                b.loop("next_c", 0, written_out, unroll=True) as next_c,
             ):
                 taps = [(v + rows * i, u + columns * j) for i, j in product(*map(range, loops.unrolled))]
                 for chain, own in enumerate(sums):
-                    self.multiply(own, view, c + chain, taps)
+                    self.multiply(own, view, c + next_c + chain, taps)
 
         if loops.block == (0, 0):
             sum_up(self.sums[: loops.chains], (FALSE, rows), (FALSE, columns))
@@ -187,7 +200,10 @@ class Contraction:
         every_row, hint = replace(down, taps=down.span, dilation=1), f"{self.access.name(self.window.source)}_line"
         for c, plane in enumerate(stencil):
             factors = _separate(plane) if tile.rows > 1 else None
-            with b.unrolled(x=tile.columns, row=(tile.rows - 1) * down.stride + down.span) as (x, row):
+            sides = {"x": tile.columns, "row": (tile.rows - 1) * down.stride + down.span}
+            order = ("row", "x") if self.place.is_chunk else ("x", "row")
+            with b.unrolled(**{name: sides[name] for name in order}) as at:
+                x, row = at[order.index("x")], at[order.index("row")]
                 for v in np.flatnonzero(plane.any(axis=1)).tolist():
                     weights = factors[1] if factors else plane[v]
                     taps = (self.read(view, self.cell(k, 0, x), c, row, u, every_row) for u in range(across.taps))

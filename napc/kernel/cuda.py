@@ -169,8 +169,7 @@ class _Host:
                 if work is not wave[-1]:
                     b.add(Return())
             start = end
-            if isinstance(work.operation, Update):
-                shared = max(shared, staged_bytes(self.schedule.updates[work.operation]))
+            shared = max(shared, staged_bytes(self.schedule.of(work.operation)))
         comment = ("Operations that run side by side, each on a range of blocks.",)
         name = module.add(Function(name, comment, (CALL,), b.body, role="kernel", launch_bounds=bounds))
         module.kernels[name].update(dict.fromkeys(work.operation for work in wave))

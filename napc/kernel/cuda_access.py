@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from math import gcd
-from operator import mul
 
-from napc.ir.index import TRUE, Index, Int, maximum, minimum, variable, wide
+from napc.ir.index import TRUE, Index, Int, minimum, variable, wide
 from napc.ir.program import Array, T, Update
-from napc.ir.window import Tensor, Window
-from napc.kernel.access import Access, Cell, Tap, View, border_name
-from napc.kernel.tree import Apply, Barrier, Literal, Load, Pointer, Store, Type, Value, apply
+from napc.ir.window import SAME, Tensor, Window
+from napc.kernel.access import Access, Cell, Tap, View
+from napc.kernel.builder import Registers
+from napc.kernel.cuda_staging import Mapped, PatchCopy, bordered, finish_copies, from_chunk, map_border
+from napc.kernel.tree import Barrier, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.cuda import CudaSchedule
-from napc.schedule.storage import strides_of
+from napc.schedule.gpu_machine import CHUNK
 from napc.schedule.tiles import WindowLoops
+from napc.spec.network import Border
 
 FIRST_EXAMPLE, EXAMPLES = variable("first_example"), variable("examples")  # of this portion of the batch
 SHARED = Pointer("shared", Type.CELL)
-_WIDEST_LOAD = 4  # floats
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Patch:
     row: Int
     column: Int
     thread: Int
+    is_busy: Int  # whether the thread has sums to make
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Threads(Access):
     schedule: CudaSchedule
     resident: Mapping[Tensor, int] = field(default_factory=dict)  # the tensors that are in shared memory
     patch: Patch | None = None
+    chunk: Int | None = None  # where a tile is four columns that are loaded and stored at once: the first
+    unstored: Mapping[Tensor, Registers] = field(default_factory=dict)  # their new values
     _stage_in_use = False
 
     def view(self, tensor: Tensor, lag: int) -> View:
@@ -70,32 +73,35 @@ class Threads(Access):
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
         if (tensor := view.bordered) is None:
-            return Load(view.at(channel, row.source, column.source), Type.REAL)
-        places, inside, fades = [row.source, column.source], TRUE, []
-        for dimension, (tap, hint) in enumerate(((row, "row"), (column, "column"))):
-            cells, reach = (
-                self.extents(tensor.grid)[dimension],
-                tap.axis.reach(tap.cells, tensor.grid.extents[dimension]),
+            pointer = view.at(channel, row.source, column.source)
+            return Load(pointer, Type.REAL) if self.chunk is None else from_chunk(pointer)
+        border, is_read_only = tensor.border if view.outside is None else 0.0, self._is_read_only(tensor)
+        down = self._mapped("row", tensor, 0, row, border)
+        if self.chunk is not None and column.axis == SAME and tensor.grid.columns == self.grid.columns:
+            last = (self.extents(self.grid)[1] - 1) // CHUNK * CHUNK
+            across = Mapped(self.b.let("chunk", minimum(self.chunk, last)) if self.patch else self.chunk)
+            how, details = "one_of_4" if is_read_only else "element_of_4", (column.position - self.chunk,)
+            return bordered(
+                Load(view.at(channel, down.place, across.place), Type.REAL, how, details), border, down, across
             )
-            if tap.inside and not any(reach):
-                continue
-            inside &= (tap.source >= 0) & (tap.source < cells)
-            if isinstance(tensor.border, str) and view.outside is None:
-                function = "copied_nearby" if max(reach) < (cells.value or 1) else "copied"
-                copied = Apply(function, (border_name(tensor.border), tap.source, cells), Type.IDX)
-                places[dimension] = self.b.let_index(hint, copied)
-                if tensor.border == "fade":
-                    fades.append(Apply("fade", (tap.source, cells), Type.FLOAT))
-            else:  # the load is made anyway, from the edge: one that a condition guards cannot be shared
-                places[dimension] = self.b.let(hint, maximum(minimum(tap.source, cells - 1), 0))
-        value: Value = Load(view.at(channel, *places), Type.REAL, "__ldg" if self._is_read_only(tensor) else "")
+        if self.chunk is not None and (self.grid.columns % CHUNK).value != 0:  # the padding is computed too
+            column = replace(column, inside=False)
+        across = self._mapped("column", tensor, 1, column, border)
+        value = Load(view.at(channel, down.place, across.place), Type.REAL, "__ldg" if is_read_only else "")
         if view.outside is not None:
-            return apply("select", inside, value, self.read(view.outside, channel, row, column))
-        if not isinstance(tensor.border, str) and inside != TRUE:
-            return apply("select", inside, value, Literal(tensor.border))
-        return reduce(mul, fades, value)
+            return apply("select", down.inside & across.inside, value, self.read(view.outside, channel, row, column))
+        return bordered(value, border, down, across)
+
+    def _mapped(self, hint: str, tensor: Tensor, dimension: int, tap: Tap, border: Border) -> Mapped:
+        reach = max(tap.axis.reach(tap.cells, tensor.grid.extents[dimension]))
+        if tap.inside and not reach:
+            return Mapped(tap.source)
+        return map_border(self.b, hint, border, tap.source, self.extents(tensor.grid)[dimension], reach)
 
     def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
+        if self.chunk is not None:
+            self.b.assign(self.unstored[tensor](cell.column - self.chunk), value)
+            return
         targets = list(self.store_targets(tensor))
         if len(targets) > 1:
             value = self.b.let_value(f"{self.name(tensor)}_new", value)
@@ -111,7 +117,7 @@ class Threads(Access):
 
     def weight(self, window: Window, cell: Cell, *tap: Index) -> Value:
         """A tile's channels lie side by side, so one wide load brings up to four of their weights."""
-        pointer, width = self.weight_at(window, cell, *tap), gcd(cell.tile_channels, _WIDEST_LOAD)
+        pointer, width = self.weight_at(window, cell, *tap), gcd(cell.tile_channels, CHUNK)
         if width == 1:
             return Load(pointer, Type.REAL, "__ldg")
         return Load(pointer.plus(cell.channel_in_tile * -1), Type.REAL, f"one_of_{width}", (cell.channel_in_tile,))
@@ -119,22 +125,20 @@ class Threads(Access):
     @contextmanager
     def staged(self, window: Window, loops: WindowLoops) -> Iterator[tuple[View, Int, int]]:
         b, patch, whole = self.b, self.patch, self.source(window)
-        if patch is None or loops.stage is None:
-            yield whole, Int(0), window.depth
+        if patch is None or (stage := loops.stage) is None:
+            with b.when(patch.is_busy if patch else TRUE):
+                yield whole, Int(0), window.depth
             return
-        depth, rows, columns = loops.stage
-        down, across = (replace(axis, taps=axis.span, dilation=1) for axis in window.axes)
-        with b.loop("round", 0, window.depth // depth) as turn:
-            if self._stage_in_use or depth < window.depth:
+        assert window.source is not None
+        corner = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
+        with b.loop("round", 0, window.depth // stage.channels, unroll_by=1) as turn:
+            if self._stage_in_use or stage.channels < window.depth:
                 b.add(Barrier())
             self._stage_in_use = True
-            first = turn * depth + window.first
-            with b.loop("i", patch.thread, depth * rows * columns, self.schedule.threads) as i:
-                x, y, c = b.unflatten(i, x=columns, y=rows, c=depth)
-                row = Tap(down, patch.row, y, self.grid.rows, inside=False)
-                column = Tap(across, patch.column, x, self.grid.columns, inside=False)
-                b.add(Store(SHARED.plus(i), self.read(whole, first + c, row, column)))
-            b.add(Barrier())
-            b.forget()
-            origin = first, down.source(patch.row), across.source(patch.column)
-            yield View(SHARED, strides_of("chw", *loops.stage), origin), turn * depth, depth
+            first, extents = turn * stage.channels + window.first, self.extents(window.source.grid)
+            view = PatchCopy(
+                b, stage, whole, extents, first, *corner, SHARED, patch.thread, self.schedule.threads
+            ).build()
+            finish_copies(b)
+            with b.when(patch.is_busy):
+                yield view, turn * stage.channels, stage.channels

@@ -6,19 +6,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, variable
-from napc.ir.program import STEPS, Operation, Update, WeightGradient
+from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.window import Tensor
-from napc.kernel.access import Own
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, Patch, Threads
+from napc.kernel.cuda_chunks import build_chunk_tile
+from napc.kernel.cuda_gradient import add_partial_sums, build_staged_gradient
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
-from napc.kernel.tree import Load, Local, Return, Store, Type, apply
+from napc.kernel.tree import Return
 from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
-from napc.schedule.cuda import CudaSchedule, tile_counts
-from napc.schedule.gpu_machine import GRADIENT_BAND, GRADIENT_THREADS, WARP
+from napc.schedule.cuda import CudaSchedule
+from napc.schedule.cuda_gradients import StagedGradient
+from napc.schedule.cuda_updates import tile_counts
+from napc.schedule.gpu_machine import GRADIENT_BAND, GRADIENT_THREADS, MMA_COLUMNS, MMA_TILES, WARP
 from napc.schedule.schedule import Block, phase_shape
 
 # What a kernel tells an operation: its block and thread, or in a resident kernel its example and item.
@@ -29,11 +32,13 @@ def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
     """How many have work: in a resident kernel for one example, and else for all."""
     if isinstance(operation, WeightGradient):
         own = schedule.gradients[operation]
+        if isinstance(own, StagedGradient):
+            return Int(own.blocks * GRADIENT_THREADS)
         return Int(own.lanes * own.tile.count(operation.window) * own.slices)
     tile, block = schedule.updates[operation].tile, schedule.updates[operation].block
     across, down, deep = tile_counts(operation, tile)
     if block:
-        blocks = ceil_div(across, block.columns) * ceil_div(down, block.rows) * (deep // block.channels)
+        blocks = ceil_div(across, block.columns) * ceil_div(down, block.rows) * ceil_div(deep, block.channels)
         return blocks * schedule.threads * EXAMPLES
     return tile.split * across * down * deep * (1 if schedule.kind == "resident" else EXAMPLES)
 
@@ -43,13 +48,20 @@ def build_operation(
 ) -> None:
     access = Threads(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
     if isinstance(operation, WeightGradient):
-        _weight_gradient(access, operation)
+        if isinstance(own := schedule.gradients[operation], StagedGradient):
+            build_staged_gradient(
+                access, operation, own, b.given("block", BLOCK), b.given("thread", THREAD, below=GRADIENT_THREADS)
+            )
+        else:
+            _weight_gradient(access, operation)
         return
     block = schedule.updates[operation].block
     place = _in_patches(access, operation, block) if block else _in_line(access, operation)
     access.open_views()
     if operation.order:
         build_ordered(access, operation)
+    elif schedule.updates[operation].float4:
+        build_chunk_tile(access, operation, place)
     else:
         build_tile(access, operation, place)
 
@@ -62,16 +74,31 @@ def _in_patches(access: Threads, update: Update, block: Block) -> Place:
         b.given("block", BLOCK),
         block_x=b.given("blocks_across", ceil_div(across, block.columns), 1),
         block_y=b.given("blocks_down", ceil_div(down, block.rows), 1),
-        block_k=deep // block.channels,
+        block_k=ceil_div(deep, block.channels),
         example=EXAMPLES,
     )
     thread, used = b.given("thread", THREAD, below=threads), block.rows * block.columns * block.channels
-    x, y, k = b.unflatten(
-        minimum(thread, used - 1), thread_x=block.columns, thread_y=block.rows, thread_k=block.channels
+    has_mma = access.schedule.updates[update].has_mma
+    if has_mma:
+        warps = {"warp_x": block.columns // MMA_COLUMNS, "warp_y": block.rows, "warp_k": block.channels // MMA_TILES}
+        lane_k, lane_x, x, y, k = b.unflatten(thread, lane_k=MMA_TILES, lane_x=MMA_COLUMNS, **warps)
+        x, k = x * MMA_COLUMNS + lane_x, k * MMA_TILES + lane_k
+    else:
+        sides = {"thread_x": block.columns, "thread_y": block.rows, "thread_k": block.channels}
+        x, y, k = b.unflatten(minimum(thread, used - 1), **sides)
+    top, left, k = (
+        block_y * block.rows * tile.rows,
+        block_x * block.columns * tile.columns,
+        block_k * block.channels + k,
     )
-    access.patch = patch = Patch(block_y * block.rows * tile.rows, block_x * block.columns * tile.columns, thread)
-    row, column = patch.row + y * tile.rows, patch.column + x * tile.columns
-    return Place(block_k * block.channels + k, row, column, active=thread < used, may_be_out_of_bounds=True)
+    row, column, active = top + y * tile.rows, left + x * tile.columns, thread < used
+    is_busy = active  # the same in a whole warp, if that multiplies matrices
+    if (update.grid.rows % (block.rows * tile.rows)).value != 0:
+        is_busy &= row < access.extents(update.grid)[0]
+    access.patch = Patch(top, left, thread, is_busy)
+    if deep % block.channels:
+        k, active = b.let("tile_k", minimum(k, deep - 1)), active & (k < deep)
+    return Place(k, row, column, active=active, may_be_out_of_bounds=True, lane=thread % WARP if has_mma else FALSE)
 
 
 def _in_line(access: Threads, update: Update) -> Place:
@@ -130,10 +157,4 @@ def _weight_gradient(access: Threads, gradient: WeightGradient) -> None:
                     yield Position(now, row * own.tile.rows, column)
 
     sums = build_weight_tile(access, gradient, item, positions)
-    is_first = b.given("is_first", FIRST_EXAMPLE.equals(FALSE) & LAST_STEP.equals(STEPS))
-    partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus((piece * items + item) * own.tile.size)
-    if own.lanes > 1:
-        b.call("add_warp_sums", partials, Local(sums.name, Type.REAL), lane, is_first)
-        return
-    with b.loop("i", 0, own.tile.size, unroll=True) as i:
-        b.add(Store(partials.plus(i), apply("select", is_first, sums(i), Load(partials.plus(i), Type.REAL) + sums(i))))
+    add_partial_sums(b, sums, piece * items + item, own.lanes, lane)

@@ -31,7 +31,7 @@ def build_tile(access: Access, update: Update, place: Place) -> None:
         if tile.interleaved:
             accumulators[node] = _sum_interleaved(access, node, loops, tile, tile.interleaved, place)
             continue
-        accumulators[node] = sums = _sum(access, node, loops, tile, place)
+        accumulators[node] = sums = build_sum(access, node, loops, tile, place)
         if rolled:  # only an array whose every index is known lives in registers, so a loop needs a copy
             accumulators[node] = done = _declare(access, "done", tile)
             b.set_each(done, sums)
@@ -93,7 +93,7 @@ def _describe(access: Access, window: Window) -> str:
     return f"{rows} x {columns} taps of {access.name(window.source)}"
 
 
-def _sum(access: Access, node: Sum, loops: Iterator[WindowLoops], tile: Tile, place: Place) -> Registers:
+def build_sum(access: Access, node: Sum, loops: Iterator[WindowLoops], tile: Tile, place: Place) -> Registers:
     b, chains = access.b, tuple(_declare(access, "sum", tile) for _ in range(tile.chains))
     for chain in chains:
         b.set_each(chain, lambda *_: ZERO)
@@ -113,7 +113,10 @@ def _sum_interleaved(
 ) -> Registers:
     """Returns the sums with one channel in each register again."""
     per_vector = tile.channels_per_vector
-    sums, done = _sum(access.interleaved(per_vector), node, loops, registers, place), _declare(access, "done", tile)
+    sums, done = (
+        build_sum(access.interleaved(per_vector), node, loops, registers, place),
+        _declare(access, "done", tile),
+    )
 
     def one_channel(k: Int, y: Int, x: Int) -> Value:
         first, left = AddressOf(sums(k // per_vector, y, x * per_vector)), registers.columns - x * per_vector

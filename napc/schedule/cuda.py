@@ -4,41 +4,34 @@ one layer. Resident: a block keeps one example in shared memory for all steps, a
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
-from itertools import product
-from math import ceil, prod
+from math import ceil
+from typing import TypeVar
 
-from napc.ir.index import Int, ceil_div, maximum, minimum, variable
-from napc.ir.program import STEPS, Update, WeightGradient
-from napc.ir.window import Tensor, Window
+from napc.ir.index import Int, maximum, minimum, variable
+from napc.ir.program import STEPS, Operation, Program, Update
+from napc.ir.window import Grid, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
-from napc.schedule.gpu_machine import WARP
-from napc.schedule.history import keep_history, memory_limit, segment_length
-from napc.schedule.layout import Layout, TargetLayout
+from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
+from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler
+from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
+from napc.schedule.layout import ChannelOrder, Layout
 from napc.schedule.order import Order
-from napc.schedule.schedule import (
-    BATCH,
-    Block,
-    GradientSchedule,
-    Kind,
-    Schedule,
-    UpdateSchedule,
-    phase_shape,
-    register_tile,
-)
+from napc.schedule.schedule import BATCH, GradientSchedule, Kind, Schedule, UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, INT_BYTES, Storage
-from napc.schedule.tile_costs import choose_weight_tile, shape_of
-from napc.schedule.tiles import Tile, window_loops
-from napc.spec.network import Pair
+
+_Operation = TypeVar("_Operation", bound=Operation)
+_Own = TypeVar("_Own")
 
 PORTION = variable("portion")  # the most examples that are in memory at once
 
 
 @dataclass(frozen=True)
 class CudaSchedule(Schedule):
+    updates: Mapping[Update, CudaUpdate]
     threads: int  # in a block
     blocks_at_once: int  # that a multiprocessor has to have registers for
     resident: tuple[Mapping[Tensor, int], Mapping[Tensor, int]]  # in each pass, where tensors lie in shared memory
@@ -51,12 +44,17 @@ class CudaSchedule(Schedule):
         return f"{super().place(tensor)}, in {' and '.join(places)}"
 
 
-def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind) -> CudaSchedule:
+def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: bool = False) -> CudaSchedule:
     """`latency` is tiled, for so few cells that small register tiles finish sooner."""
     program, forms, orders = analysis.program, analysis.forms, analysis.in_waves
     slots = keep_history(program, {**orders[0].depth, **orders[1].depth}, program.weight_gradients)
-    order, shared = cache(lambda layer: layout.cuda.of(layer).channel_order or "chw"), cache(Storage)
-    storage = {t: shared(t.grid, t.channels, order(t.grid.layer), slots[t]) for t in program.tensors}
+
+    @cache
+    def store(grid: Grid, layer: str, channels: int, own: Slots) -> Storage:
+        order = layout.cuda.of(layer).channel_order or "chw"
+        return Storage(grid, channels, order, own, alignment=_alignment(grid, order, kind))
+
+    storage = {t: store(t.grid, t.grid.layer, t.channels, slots[t]) for t in program.tensors}
 
     resident: tuple[dict[Tensor, int], dict[Tensor, int]] = {}, {}
     floats, threads = 0, machine.TILED_THREADS
@@ -65,11 +63,19 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind) -> CudaSchedul
         threads = machine.RESIDENT_THREADS * (1 if FLOAT_BYTES * floats <= machine.SMALL_SHARED else 2)
     threads = layout.cuda.threads or threads
 
-    of_update = cache(lambda update: _update(analysis, update, layout.cuda, kind, threads))
-    of_gradient = cache(lambda gradient: _gradient(analysis, gradient))
-    updates = {update: of_update(forms[update].model) for update in program.updates}
-    gradients = {gradient: of_gradient(forms[gradient].model) for gradient in program.weight_gradients}
-    shared_bytes = max([FLOAT_BYTES * floats, *map(staged_bytes, updates.values())])
+    is_static = all(tensor.grid.columns.value for tensor in program.tensors)
+    batch = _usual_batch(program) if is_static else None
+    scheduler = UpdateScheduler(analysis, layout.cuda, kind, threads, storage, batch, tensor_cores)
+
+    def each_once(operations: Iterable[_Operation], decide: Callable[[_Operation], _Own]) -> dict[_Operation, _Own]:
+        """Operations of one structure share a schedule, if their tensors lie alike."""
+        keys = {op: (forms[op].model, *(storage[t].order for t in forms[op].tensors)) for op in operations}
+        decided = {key: decide(operation) for key, operation in {key: op for op, key in keys.items()}.items()}
+        return {operation: decided[key] for operation, key in keys.items()}
+
+    updates = each_once(program.updates, scheduler.schedule)
+    gradients = each_once(program.weight_gradients, lambda gradient: schedule_gradient(analysis, gradient, storage))
+    shared_bytes = max([FLOAT_BYTES * floats, *map(staged_bytes, [*updates.values(), *gradients.values()])])
 
     # It keeps within the memory by taking the batch in portions, and only then by keeping less history.
     in_shared = resident[0].keys() | resident[1].keys()
@@ -87,8 +93,12 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind) -> CudaSchedul
     for update in (update for update in program.forward if update.order == "activity"):
         buffers[update] = INT_BYTES * PORTION * update.grid.rows * update.grid.columns
 
-    is_static = all(tensor.grid.columns.value for tensor in program.tensors)
-    at_once = max((machine.THREADS_AT_ONCE if is_static else machine.THREADS_AT_ONCE_ANY_SIZE) // threads, 1)
+    has_matrices = any(
+        own.has_mma or own.tile.channels * own.tile.cells > machine.CORE.registers for own in updates.values()
+    )
+    at_once = max(
+        (machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE) // threads, 1
+    )
     common = analysis, kind, orders, updates, gradients, storage, derived, buffers
     return CudaSchedule(*common, threads, at_once, resident, shared_bytes)
 
@@ -110,93 +120,19 @@ def _place(analysis: Analysis, order: Order, offsets: dict[Tensor, int], storage
     return end
 
 
-def stage_shape(window: Window, cells: Pair) -> tuple[int, int, int] | None:
-    """The channels, rows and columns that are staged at once for a patch; None if it reads them directly."""
-    overlaps = any(axis.taps > axis.stride > 0 for axis in window.axes)
-    scatters = window.axes[1].taps >= window.axes[1].stride > 1  # read directly, a warp would skip columns
-    if not (overlaps or scatters) or (window.span and window.channels > 1):
-        return None
-    rows, columns = (
-        (axis.stride * (side - 1) + axis.ratio - 1) // axis.ratio + axis.span
-        for axis, side in zip(window.axes, cells, strict=True)
-    )
-    most = min(machine.STAGE_FLOATS // (rows * columns), window.depth)
-    fitting = [channels for channels in range(1, most + 1) if window.depth % channels == 0]
-    return (fitting[-1], rows, columns) if fitting else None
+def _alignment(grid: Grid, order: ChannelOrder, kind: Kind) -> int:
+    """Rows in global memory are padded to 16 bytes, unless they are very short."""
+    is_short = (grid.columns.value or machine.CHUNK) < machine.CHUNK
+    return 1 if kind == "resident" or is_short or order[-1] != "w" else machine.CHUNK
 
 
-def can_stage(windows: list[Window]) -> bool:
-    """Whether a tiled block would bring some of their sources into shared memory."""
-    return any(stage_shape(window, (1, 1)) for window in windows)
+def _usual_batch(program: Program) -> int:
+    """The smallest that a plan for one size has to fill a card with."""
+    tensors = (tensor for update in program.forward if not update.is_start for tensor in update.tensors)
+    values = sum(tensor.channels * (tensor.grid.rows * tensor.grid.columns).constant for tensor in tensors)
+    wanted = machine.TRAINING_VALUES if program.backward else machine.LATENCY_UP_TO
+    return min(ceil(wanted / max(values, 1)), machine.USUAL_BATCH)
 
 
-def staged_bytes(own: UpdateSchedule) -> int:
-    return FLOAT_BYTES * max((prod(loops.stage) for loops in own.windows if loops.stage), default=0)
-
-
-def tile_counts(update: Update, tile: Tile) -> tuple[Int, Int, int]:
-    """How many register tiles an example has: across, down and along the channels."""
-    if update.order:
-        return Int(1), Int(1), 1
-    grid = update.grid
-    return ceil_div(grid.columns, tile.columns), ceil_div(grid.rows, tile.rows), ceil(update.channels / tile.channels)
-
-
-def _update(analysis: Analysis, update: Update, layout: TargetLayout, kind: Kind, threads: int) -> UpdateSchedule:
-    core, windows = machine.CORE, analysis.summed(update).windows
-    if kind != "tiled":
-        core = replace(core, workers=(threads if kind == "resident" else machine.DEVICE_THREADS) // 2)
-    if kind == "latency":
-        chosen = layout.of(update.grid.layer).tile  # whose threads share no sum
-        core = replace(core, intensity=0, splits=(1,) if chosen else machine.SPLITS)
-    if update.grid.columns.value == 1:
-        core = replace(core, intensity=0, splits=machine.SPLITS, workers=max(core.workers, machine.NARROW_WORKERS))
-
-    def block_for(tile: Tile) -> Block | None:
-        if kind == "resident" or update.order or tile.split > 1 or not can_stage(windows):
-            return None
-        return _block(analysis, update, tile, layout.of(update.grid.layer).tile, threads)
-
-    tile = register_tile(analysis, update, layout, core)
-    if kind != "resident" and not block_for(tile):
-        # A load from global memory also holds its address and its border test.
-        tile = register_tile(analysis, update, layout, replace(core, in_flight=core.in_flight / 2))
-    block = block_for(tile)
-    stages = [
-        stage_shape(w, (block.rows * tile.rows, block.columns * tile.columns)) if block else None for w in windows
-    ]
-    loops = (window_loops(w, tile, update.grid.columns.value, stage) for w, stage in zip(windows, stages, strict=True))
-    return UpdateSchedule(tile, tuple(loops), block)
-
-
-def _block(analysis: Analysis, update: Update, tile: Tile, chosen: Pair | None, threads: int) -> Block | None:
-    """The shape of block that wastes the fewest threads, or None if staging does not pay."""
-    across, down, deep = tile_counts(update, tile)
-    columns, rows = analysis.usual(across), analysis.usual(down)
-    if chosen:
-        room = max(threads // prod(chosen), 1)
-        return Block(*chosen, max(k for k in range(1, room + 1) if deep % k == 0))
-
-    def use(block: Block) -> float:
-        blocks = ceil(rows / block.rows) * ceil(columns / block.columns) * (deep // block.channels)
-        gain = (1 + machine.WIDE_BLOCK_GAIN * block.columns) * (1 + machine.DEEP_BLOCK_GAIN * block.channels / deep)
-        return rows * columns * deep / (blocks * threads) * gain
-
-    is_static = update.grid.columns.value is not None
-    widths = {WARP // 2, WARP, min(columns, WARP)} if is_static else {WARP}
-    shapes = product(sorted(widths), (k for k in range(1, machine.BLOCK_CHANNEL_TILES + 1) if deep % k == 0))
-    best = max((Block(threads // (x * k), x, k) for x, k in shapes if x * k <= threads), key=use)
-    # A layer that is small at the usual size may be large in a plan for any size.
-    return best if use(best) >= machine.LEAST_BLOCK_USE or not is_static else None
-
-
-def _gradient(analysis: Analysis, gradient: WeightGradient) -> GradientSchedule:
-    """A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does."""
-    cells, window = prod(map(analysis.usual, phase_shape(gradient))), shape_of(gradient.window)
-    if cells >= WARP // 2:
-        rows = next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1)
-        lanes, tile = WARP, choose_weight_tile(window, machine.GRADIENT_CORE, rows)
-    else:
-        lanes, tile = 1, choose_weight_tile(window, machine.CORE, taps=False)
-    slices = machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
-    return GradientSchedule(tile, True, lanes=lanes, slices=min(max(slices, 1), machine.GRADIENT_SLICES[lanes]))
+def staged_bytes(own: UpdateSchedule | GradientSchedule) -> int:
+    return FLOAT_BYTES * own.staged_floats if isinstance(own, CudaUpdate | StagedGradient) else 0

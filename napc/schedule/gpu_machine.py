@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from napc.schedule.tile_costs import Core
+from napc.schedule.tiles import Tile
 from napc_runtime.errors import ArgumentError
 
 WARP = 32
+CHUNK = 4  # floats in the widest load, store or copy
 MOST_THREADS = 1024  # in a block
 BLOCK_REGISTERS, THREAD_REGISTERS = 65536, 255
 MOST_SHARED = 227 << 10  # bytes for one block, on the largest cards
@@ -21,6 +23,10 @@ DEVICE_THREADS = 32768  # about what keeps a large card's multipliers busy
 LAUNCH_PRODUCTS = 250_000  # what one multiprocessor multiplies in the time that a launch takes
 LAUNCHES_A_STEP = 4  # of a typical pyramid
 LATENCY_UP_TO = 32 * DEVICE_THREADS  # values in a step, up to which small register tiles finish sooner
+LARGE_IMAGE_VALUES = LATENCY_UP_TO // 4  # in a step of one example
+BUSY_BLOCKS = 176  # of a tiled update, below which it takes no less time: one for each multiprocessor, and a few more
+# Tiles for a spec's own size have to fill a card with a batch of so many values in a step, or so many examples.
+TRAINING_VALUES, USUAL_BATCH = 3 * LATENCY_UP_TO, 64
 
 TILED_THREADS, RESIDENT_THREADS = 128, 256  # in a block; twice the latter if no second block fits beside it
 STAGE_FLOATS = 8192  # of shared memory in a tiled block; several such blocks fit a multiprocessor
@@ -28,15 +34,20 @@ BLOCK_CHANNEL_TILES = 4  # the most that one block covers
 WIDE_BLOCK_GAIN = 1 / 200  # for each column of threads, as wide blocks load whole cache lines
 DEEP_BLOCK_GAIN = 0.1  # for a block with all channels, which stages its sources once
 LEAST_BLOCK_USE = 0.6  # of a block's threads, below which staging does not pay
+THREAD_SETUP, STAGE_SETUP = 60, 60  # instructions: finding a thread's tile, and staging a window beside its copies
+LOOP_PRODUCTS, LOOP_LOADS = 320, 80  # the most in one pass of an inner loop; ptxas: more loads spill
+UNSTAGED_COST = 1.5  # of windows that map every load by the border, against staged ones
+WIDE_CHANNELS = 16  # in and out, from which a window is worth a matrix tile of 8 by 8
 NARROW_WORKERS = 256  # threads that a layer of one column should keep busy
 SPLITS = (1, 4, 8, WARP)  # threads that may share a sum
 
-# ptxas: with this many threads at once, each has 128 registers; or 168, to hold run-time strides beside its sums.
-THREADS_AT_ONCE, THREADS_AT_ONCE_ANY_SIZE = 512, 384
+# ptxas: with this many threads at once, each has 128 registers; or 168, for run-time strides or a matrix tile.
+THREADS_AT_ONCE, FEWER_THREADS_AT_ONCE = 512, 384
 ADDRESS_REGISTERS = 24  # ptxas: a thread's pointers and indices
 
 GRADIENT_THREADS, GRADIENT_BLOCKS_AT_ONCE = 128, 3
 GRADIENT_WORKERS = 4 * DEVICE_THREADS  # threads that one weight gradient is spread over
+GRADIENT_STAGE_FLOATS = SMALL_SHARED // 4
 GRADIENT_BAND = 2048  # tiles of cells that a warp sums in one go
 GRADIENT_SLICES = {1: 16, WARP: 264}  # the most partial sums of a weight, where a thread or a warp makes one
 
@@ -54,6 +65,15 @@ CORE = Core(
     in_flight=64,  # ptxas: more spill
 )
 GRADIENT_CORE = replace(CORE, registers=72, address=6)  # ptxas; a source's address has its border in it
+WIDE_CORE = replace(CORE, registers=80)  # ptxas: beside run-time strides, so many spill
+FLOAT4_CORE = replace(CORE, shapes=((1, CHUNK), (2, CHUNK), (4, CHUNK)), load=2, intensity=0)
+
+# mma.sync.m16n8k16: a warp has 8 columns by 4 tiles of channels, and sums over 16 source channels.
+MMA_COLUMNS, MMA_TILES, MMA_DEPTH = 8, 4, 16
+MMA_REGISTER_TILES = tuple(Tile(channels, rows) for channels in (2, 4, 8) for rows in (2, 4, 8))
+MMA_SUMS = 64  # in a thread
+MMA_STAGE_FLOATS = SMALL_SHARED // 4
+LEAST_SHARED_WITH_MMA = 99 << 10  # bytes for a block: every card from sm_80 on has them, and no earlier one
 
 _REGISTER_UNIT, _SHARED_UNIT = 256, 128  # a warp's registers and a block's bytes are handed out in these
 _SCHEDULERS = 4  # each owns a quarter of the registers

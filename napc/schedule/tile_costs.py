@@ -69,13 +69,21 @@ def choose_tile(windows: tuple[WindowShape, ...], sums: int, channels: int, size
         return Tile()
 
     def rank(tile: Tile) -> tuple[float, float]:
-        excess = max(0, *(_stencil_loads(window, tile) - core.in_flight for window in windows))
-        return excess, tile_cost(tile, windows, sums, channels, size, core)
+        return excess_loads(tile, windows, core), tile_cost(tile, windows, sums, channels, size, core)
 
+    return min(candidate_tiles(sums, channels, core), key=rank, default=Tile(unroll=False))
+
+
+def candidate_tiles(sums: int, channels: int, core: Core) -> list[Tile]:
     widths = {ceil(channels / parts) for parts in range(1, channels + 1)}
     options = product(sorted(k for k in widths if k <= core.channels), core.shapes, core.splits)
     tiles = (fit(Tile(k, y, x, split=split), sums, core.registers) for k, (y, x), split in options)
-    return min((tile for tile in tiles if tile), key=rank, default=Tile(unroll=False))
+    return [tile for tile in tiles if tile]
+
+
+def excess_loads(tile: Tile, windows: Sequence[WindowShape], core: Core) -> float:
+    """By how many the loads of its unrolled code exceed those that may be in flight."""
+    return max(0, *(_stencil_loads(window, tile) - core.in_flight for window in windows))
 
 
 def interleave(plain: Tile, windows: tuple[WindowShape, ...], channels: int, size: Pair, core: Core) -> Tile:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import ceil, prod
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from napc.ir.window import Window
 from napc.spec.network import Pair
+
+if TYPE_CHECKING:
+    from napc.schedule.staging import Stage
 
 MOST_UNROLLED_TAPS = 9  # along one axis
 MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish
@@ -89,26 +92,27 @@ class WindowLoops:
 
     # loops: over taps and source channels. literal: written out, with the weights in the code.
     # split: neighbouring threads take neighbouring taps of one long sum.
-    method: Literal["loops", "literal", "split"]
+    # mma: as loops, but a warp multiplies matrices of bfloat16 on a tensor core.
+    method: Literal["loops", "literal", "split", "mma"]
     unrolled: Pair = (1, 1)  # taps that are written out, along rows and columns
     chains: int = 1
     unroll_by: int = 1  # source channels in one pass of the innermost loop
     block: Pair = (0, 0)  # passes of the loops over rows and columns that get a sum of their own; 0 is all
-    stage: tuple[int, int, int] | None = None  # channels, rows and columns that a block has in shared memory at once
+    stage: Stage | None = None  # what a block has in shared memory at once
 
     def __str__(self) -> str:
         parts: list[str] = [self.method]
         if self.method == "loops":
             parts.append("{}x{} taps and {} channels unrolled".format(*self.unrolled, self.chains * self.unroll_by))
         if self.stage:
-            parts.append("{} x {} x {} staged".format(*self.stage))
+            parts.append(str(self.stage))
         return ", ".join(parts)
 
 
-def window_loops(window: Window, tile: Tile, columns: int | None, stage: tuple[int, int, int] | None) -> WindowLoops:
+def window_loops(window: Window, tile: Tile, columns: int | None, stage: Stage | None) -> WindowLoops:
     """For an update with so many columns, if that is known. Only the taps that share loads with their
     neighbours are unrolled: along a stride, every stride-th."""
-    depth = stage[0] if stage else window.depth
+    depth = stage.channels if stage else window.depth
     if tile.split > 1 and columns == 1:
         return WindowLoops("split")
     if tile.split == 1 and not tile.interleaved and depth == window.depth and _is_literal(window, tile):

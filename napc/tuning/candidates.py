@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Update
-from napc.schedule.cuda import CudaSchedule, can_stage
+from napc.schedule.cuda import CudaSchedule
 from napc.schedule.layout import LayerLayout, TargetLayout
+from napc.schedule.staging import can_stage
 from napc.schedule.tiles import Tile
 from napc.tuning.costs import costs
 

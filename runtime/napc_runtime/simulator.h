@@ -2,7 +2,8 @@
 //
 // Each CUDA thread is a fiber that runs until it meets a barrier or a shuffle. A warp gets as far ahead of
 // the other warps as the barriers allow, so a missing barrier shows in one of the two orders. Blocks run
-// one at a time. Not modelled: races between blocks, partial warps, flush-to-zero and a GPU's rounding.
+// one at a time. An asynchronous copy leaves NaNs until its thread waits for it, and mma.sync exchanges its
+// fragments as the PTX manual lays them out. Not modelled: races between blocks, partial warps, flush-to-zero and a GPU's rounding.
 //
 // This file is built once with NAPC_SIM_SCHEDULER, and without it in front of each module. That half
 // includes no header, so that it compiles quickly and offers no more than NVRTC does.
@@ -14,10 +15,14 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern float shared[];
 void napc_sim_barrier(int line);
 unsigned napc_sim_shuffle(unsigned members, unsigned bits, int lane_mask, int line);
+void napc_sim_copy(void *to, const void *from, int bytes, int read);
+void napc_sim_wait_for_copies();
+void napc_sim_mma(float sums[4], const unsigned a[4], const unsigned b[2]);
 }
 
 #ifndef NAPC_SIM_SCHEDULER
 
+#define NAPC_SIMULATED
 #define __global__
 #define __device__
 #define __grid_constant__
@@ -85,7 +90,9 @@ template <class T> inline T napc_sim_shuffle_as(unsigned members, T value, int l
 #define _DARWIN_C_SOURCE
 #include <ucontext.h>
 #endif
+#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -146,7 +153,14 @@ static void make_context(Context *context, char *stack, long bytes, void (*entry
 }
 #endif
 
-enum Stop { BARRIER, SHUFFLE, FINISHED };
+enum Stop { BARRIER, SHUFFLE, MMA, FINISHED };
+static const char *const STOP_NAMES[] = {"barrier", "shuffle", "mma.sync"};
+
+struct Copy {
+    void *to;
+    int bytes;
+    char values[16];
+};
 
 struct Fiber {
     Context context;
@@ -155,6 +169,10 @@ struct Fiber {
     int line;
     unsigned members, offered, received;
     int lane_mask;
+    float *sums;
+    const unsigned *a, *b;
+    Copy *copies;  // that it has not waited for
+    long copy_count, copy_room;
 };
 
 static Fiber fibers[MAX_THREADS];
@@ -186,7 +204,16 @@ unsigned napc_sim_shuffle(unsigned members, unsigned bits, int lane_mask, int li
     return fiber.received;
 }
 
+void napc_sim_mma(float sums[4], const unsigned a[4], const unsigned b[2]) {
+    Fiber &fiber = fibers[threadIdx.x];
+    fiber.sums = sums;
+    fiber.a = a;
+    fiber.b = b;
+    suspend(MMA, 0);
+}
+
 static void run_thread() {
+    fibers[threadIdx.x].copy_count = 0;
     launch.enter(launch.kernel, launch.call);
     suspend(FINISHED, 0);
 }
@@ -198,6 +225,47 @@ template <class... Values> static bool fail(const char *format, Values... values
     return false;
 }
 
+// `read` bytes come from the source, and the rest are zeros.
+void napc_sim_copy(void *to, const void *from, int bytes, int read) {
+    if (((uintptr_t)to | (uintptr_t)from) % bytes) {
+        fail("thread %u copies %d bytes at an address that is no multiple of that", threadIdx.x, bytes);
+        return;
+    }
+    Fiber &fiber = fibers[threadIdx.x];
+    if (fiber.copy_count == fiber.copy_room) {
+        fiber.copy_room = 2 * fiber.copy_room + 64;
+        fiber.copies = (Copy *)realloc(fiber.copies, fiber.copy_room * sizeof(Copy));
+    }
+    Copy &copy = fiber.copies[fiber.copy_count++] = {to, bytes, {}};
+    memcpy(copy.values, from, bytes);  // all of them, so that the sanitizers check the address
+    memset(copy.values + read, 0, bytes - read);
+    memset(to, POISON, bytes);
+}
+
+void napc_sim_wait_for_copies() {
+    Fiber &fiber = fibers[threadIdx.x];
+    for (Copy *copy = fiber.copies; copy < fiber.copies + fiber.copy_count; copy++)
+        memcpy(copy->to, copy->values, copy->bytes);
+    fiber.copy_count = 0;
+}
+
+static float bfloat16_at(const unsigned *pairs, int i) {
+    return __builtin_bit_cast(float, pairs[i / 2] >> 16 * (i % 2) << 16);
+}
+
+// mma.sync.m16n8k16, with A by rows and B by columns.
+static void multiply_fragments(Fiber *warp) {
+    float a[16][16], b[16][8];
+    for (int lane = 0; lane < WARP; lane++) {
+        int group = lane / 4, pair = 2 * (lane % 4);
+        for (int i = 0; i < 8; i++) a[group + 8 * (i / 2 % 2)][pair + i % 2 + 8 * (i / 4)] = bfloat16_at(warp[lane].a, i);
+        for (int i = 0; i < 4; i++) b[pair + i % 2 + 8 * (i / 2)][group] = bfloat16_at(warp[lane].b, i);
+    }
+    for (int lane = 0; lane < WARP; lane++)
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < 16; k++) warp[lane].sums[i] += a[lane / 4 + 8 * (i / 2)][k] * b[k][2 * (lane % 4) + i % 2];
+}
+
 static long in_order(long index, long count) { return launch.reversed ? count - 1 - index : index; }
 
 static bool stopped_together(int first, int count) {
@@ -205,12 +273,12 @@ static bool stopped_together(int first, int count) {
         if (fibers[other].stop == fibers[first].stop && fibers[other].line == fibers[first].line) continue;
         int waiting = fibers[first].stop == FINISHED ? other : first, absent = first + other - waiting;
         return fail("thread %d waits at the %s on line %d, which thread %d skips", waiting,
-                    fibers[waiting].stop == BARRIER ? "barrier" : "shuffle", fibers[waiting].line, absent);
+                    STOP_NAMES[fibers[waiting].stop], fibers[waiting].line, absent);
     }
     return true;
 }
 
-// Runs a warp through its shuffles, up to the next barrier or the end.
+// Runs a warp through its shuffles and matrix products, up to the next barrier or the end.
 static bool run_warp(int first) {
     int lanes = launch.threads - first < WARP ? launch.threads - first : WARP;
     Fiber *warp = fibers + first;
@@ -219,7 +287,12 @@ static bool run_warp(int first) {
             threadIdx.x = first + in_order(i, lanes);
             switch_context(&scheduler, &fibers[threadIdx.x].context);
         }
-        if (!stopped_together(first, lanes)) return false;
+        if (*fault || !stopped_together(first, lanes)) return false;
+        if (warp->stop == MMA) {
+            if (lanes < WARP) return fail("mma.sync needs a full warp, and has %d threads", lanes);
+            multiply_fragments(warp);
+            continue;
+        }
         if (warp->stop != SHUFFLE) return true;
         for (int lane = 0; lane < lanes; lane++) {
             if (lanes < WARP || warp[lane].members != ~0u)
@@ -240,6 +313,8 @@ static bool run_threads() {
             if (!run_warp(in_order(i, warps) * WARP)) return false;
         if (!stopped_together(0, launch.threads)) return false;
     } while (fibers[0].stop != FINISHED);
+    for (int i = 0; i < launch.threads; i++)
+        if (fibers[i].copy_count) return fail("thread %d ends without waiting for its copies", i);
     return true;
 }
 
@@ -276,6 +351,7 @@ extern "C" int napc_sim_shared_limit() { return MAX_SHARED; }
 extern "C" const char *napc_sim_launch(void (*enter)(void *, const void *), void *kernel, const void *call,
                                        long blocks, long threads, long shared_bytes, long reversed) {
     launch = {enter, kernel, call, int(threads), reversed != 0};
+    *fault = 0;
     gridDim = {unsigned(blocks), 1, 1};
     blockDim = {unsigned(threads), 1, 1};
     if (!allocate_stacks()) return "there is no memory for the stacks of the simulated threads";

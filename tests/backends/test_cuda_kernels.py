@@ -15,7 +15,7 @@ from cases import load_case, relative_error
 from napc.spec import load_network
 from napc.tuning import nvrtc
 from napc_runtime import simulator
-from plans import compile_plan
+from plans import compile_plan, plant
 
 SHIPPED = sorted(path.stem for path in (Path(__file__).parents[2] / "specs").glob("*.yaml"))
 SHARED_LIMITS = {"sm_75": 64 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10}
@@ -59,10 +59,14 @@ def test_the_plans_for_a_card_fit_it_and_build_without_spills_or_doubles(name, a
         assert {kernel: r for kernel, r in compiled.kernels.items() if r.spill_bytes or r.stack_bytes} == {}
 
 
-def test_a_batchs_inner_loops_multiply_four_times_for_each_shared_load():
+def test_the_trace_finds_the_products_of_a_batch_and_little_else():
     pytest.importorskip("cupy", reason="NVRTC is reached through CuPy")
-    case = next(case for case in TEN if case.title == "reconstruction, run 256")
-    assert float(kernels.inspect(case)[-1]) >= 4
+    case = next(case for case in TEN if case.title == "data_matrix, gradient of 16")
+    found = kernels.Inspection(load_network(case.spec), case.workload)
+    products = sum(kernel.cost.flops for kernel in found.kernels) / 2
+    assert 0.95 < 32 * sum(launch.trace.executed["FFMA"] for launch in found.launches) / products < 1.25
+    assert min(found.share("FFMA"), found.share("FFMA", of_weights=True)) > 0.55
+    assert found.fewest_blocks >= 132
 
 
 def test_contrast_norm_takes_35_launches_at_most(monkeypatch):
@@ -76,16 +80,6 @@ def test_a_resident_pass_is_one_launch_and_its_gradient_three(monkeypatch):
     net.run(zeros(net, net.inputs, 256))
     net.loss_and_grad(zeros(net, net.inputs, 256), zeros(net, net.outputs, 256))
     assert [kernel for kernel, _ in recorder.launches] == ["resident", "resident", "weight_gradients", "napc_reduce"]
-
-
-def plant(monkeypatch, old, new):
-    build = simulator.Module.__init__
-
-    def changed(module, source):
-        assert old in source
-        build(module, source.replace(old, new))
-
-    monkeypatch.setattr(simulator.Module, "__init__", changed)
 
 
 @pytest.mark.parametrize(("name", "plan"), [("reconstruction", "resident"), ("contrast_norm", "tiled")])

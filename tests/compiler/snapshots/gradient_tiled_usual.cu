@@ -1,17 +1,18 @@
 /* Updates next_state(base.state).
-   Registers 1 x 1 x 1 sums. */
+   Registers 1 x 4 x 1 sums. */
 INLINE void update_state_next_state(const cell *state_now, float *state_next_state, idx block, idx thread,
         idx first_example) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = (item / 4096) % 4;
-    const idx example = item / 16384;
+    const idx tile_y = (item / 64) % 16;
+    const idx tile_k = (item / 1024) % 4;
+    const idx example = item / 4096;
     const cell *state_now_own = &state_now[16384 * (wide)example];
     float *state_next_state_own = &state_next_state[16384 * (wide)(example + first_example)];
-    float *state_next_state_own_tile = &state_next_state_own[4096 * tile_k + 64 * tile_y + tile_x];
-    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    state_next_state_own_tile[0] = __ldg(state_now_own_tile);
+    float *state_next_state_own_tile = &state_next_state_own[4096 * tile_k + 256 * tile_y + tile_x];
+    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 256 * tile_y + tile_x];
+    UNROLL for (idx y = 0; y < 4; ++y)
+        state_next_state_own_tile[64 * y] = __ldg(&state_now_own_tile[64 * y]);
 }
 
 /* Updates base.state.
@@ -32,63 +33,68 @@ INLINE void update_state(const cell *state_before, const cell *image_now, cell *
             state_sum[k][y] = 0.0f;
     }
     /* 3 x 3 taps of state */
-    for (idx i = thread; i < 4624; i += 128) {
-        const idx x = i % 34;
-        const idx y = (i / 34) % 34;
-        const idx c = i / 1156;
-        const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-        const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-        cell *shared_tile = &shared[i];
-        const cell *state_before_own_tile = &state_before_own[4096 * c + 64 * row + column];
-        shared_tile[0] = state_before_own_tile[0];
+    if (thread <= 119) {
+        const idx copy_x = thread % 10;
+        const idx copy_y = thread / 10;
+        const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+        UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+            cell *shared_tile = &shared[40 * y + 4 * copy_x];
+            const cell *state_before_own_tile = &state_before_own[64 * row + 4 * column];
+            UNROLL for (idx c = 0; c < 4; ++c)
+                copy_16_bytes(&shared_tile[1360 * c], &state_before_own_tile[4096 * c], 1);
+        }
     }
+    wait_for_copies();
     __syncthreads();
     UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-        UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-            cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
-            const real state_in = shared_tile[0];
-            const real state_in2 = shared_tile[34];
-            const real state_in3 = shared_tile[68];
-            const real state_in4 = shared_tile[102];
-            const real state_in5 = shared_tile[136];
-            const real state_in6 = shared_tile[170];
-            const real state_in7 = shared_tile[204];
-            const real state_in8 = shared_tile[238];
+        UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+            cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
             const float *weights_tile = &weights[36 * c + 4 * u];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                const real weight = one_of_4(weights_tile, k);
-                state_sum[k][0] += weight * state_in;
-                state_sum[k][1] += weight * state_in2;
-                state_sum[k][2] += weight * state_in3;
-                state_sum[k][3] += weight * state_in4;
-                state_sum[k][4] += weight * state_in5;
-                state_sum[k][5] += weight * state_in6;
-                state_sum[k][6] += weight * state_in7;
-                state_sum[k][7] += weight * state_in8;
-            }
-            const real state_in9 = shared_tile[272];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                const real weight = one_of_4(&weights_tile[12], k);
-                state_sum[k][0] += weight * state_in2;
-                state_sum[k][1] += weight * state_in3;
-                state_sum[k][2] += weight * state_in4;
-                state_sum[k][3] += weight * state_in5;
-                state_sum[k][4] += weight * state_in6;
-                state_sum[k][5] += weight * state_in7;
-                state_sum[k][6] += weight * state_in8;
-                state_sum[k][7] += weight * state_in9;
-            }
-            const real state_in10 = shared_tile[306];
-            UNROLL for (idx k = 0; k < 4; ++k) {
-                const real weight = one_of_4(&weights_tile[24], k);
-                state_sum[k][0] += weight * state_in3;
-                state_sum[k][1] += weight * state_in4;
-                state_sum[k][2] += weight * state_in5;
-                state_sum[k][3] += weight * state_in6;
-                state_sum[k][4] += weight * state_in7;
-                state_sum[k][5] += weight * state_in8;
-                state_sum[k][6] += weight * state_in9;
-                state_sum[k][7] += weight * state_in10;
+            UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                const real state_in = shared_tile[1360 * next_c + 3];
+                const real state_in2 = shared_tile[1360 * next_c + 43];
+                const real state_in3 = shared_tile[1360 * next_c + 83];
+                const real state_in4 = shared_tile[1360 * next_c + 123];
+                const real state_in5 = shared_tile[1360 * next_c + 163];
+                const real state_in6 = shared_tile[1360 * next_c + 203];
+                const real state_in7 = shared_tile[1360 * next_c + 243];
+                const real state_in8 = shared_tile[1360 * next_c + 283];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                    state_sum[k][0] += weight * state_in;
+                    state_sum[k][1] += weight * state_in2;
+                    state_sum[k][2] += weight * state_in3;
+                    state_sum[k][3] += weight * state_in4;
+                    state_sum[k][4] += weight * state_in5;
+                    state_sum[k][5] += weight * state_in6;
+                    state_sum[k][6] += weight * state_in7;
+                    state_sum[k][7] += weight * state_in8;
+                }
+                const real state_in9 = shared_tile[1360 * next_c + 323];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                    state_sum[k][0] += weight * state_in2;
+                    state_sum[k][1] += weight * state_in3;
+                    state_sum[k][2] += weight * state_in4;
+                    state_sum[k][3] += weight * state_in5;
+                    state_sum[k][4] += weight * state_in6;
+                    state_sum[k][5] += weight * state_in7;
+                    state_sum[k][6] += weight * state_in8;
+                    state_sum[k][7] += weight * state_in9;
+                }
+                const real state_in10 = shared_tile[1360 * next_c + 363];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                    state_sum[k][0] += weight * state_in3;
+                    state_sum[k][1] += weight * state_in4;
+                    state_sum[k][2] += weight * state_in5;
+                    state_sum[k][3] += weight * state_in6;
+                    state_sum[k][4] += weight * state_in7;
+                    state_sum[k][5] += weight * state_in8;
+                    state_sum[k][6] += weight * state_in9;
+                    state_sum[k][7] += weight * state_in10;
+                }
             }
         }
     }
@@ -101,37 +107,40 @@ INLINE void update_state(const cell *state_before, const cell *image_now, cell *
 }
 
 /* Updates initial base.state.
-   Registers 1 x 1 x 1 sums. */
+   Registers 1 x 4 x 1 sums. */
 INLINE void start_state(const float *state_state, cell *state_now, idx block, idx thread, idx first_example,
         idx is_read) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = (item / 4096) % 4;
-    const idx example = item / 16384;
+    const idx tile_y = (item / 64) % 16;
+    const idx tile_k = (item / 1024) % 4;
+    const idx example = item / 4096;
     const float *state_state_own = &state_state[16384 * (wide)(example + first_example)];
     cell *state_now_own = &state_now[16384 * (wide)example];
-    real state_term;
-    state_term = 0.0f;
-    const float *state_state_own_tile = &state_state_own[4096 * tile_k + 64 * tile_y + tile_x];
-    if (is_read)
-        state_term = state_state_own_tile[0];
-    cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    state_now_own_tile[0] = state_term;
+    const float *state_state_own_tile = &state_state_own[4096 * tile_k + 256 * tile_y + tile_x];
+    cell *state_now_own_tile = &state_now_own[4096 * tile_k + 256 * tile_y + tile_x];
+    UNROLL for (idx y = 0; y < 4; ++y) {
+        real state_term;
+        state_term = 0.0f;
+        if (is_read)
+            state_term = state_state_own_tile[64 * y];
+        state_now_own_tile[64 * y] = state_term;
+    }
 }
 
 /* Updates base.image.
-   Registers 1 x 1 x 1 sums. */
+   Registers 1 x 4 x 1 sums. */
 INLINE void update_image(const float *image_input, cell *image_now, idx block, idx thread, idx frame, idx frames) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx example = item / 4096;
+    const idx tile_y = (item / 64) % 16;
+    const idx example = item / 1024;
     const float *image_input_own = &image_input[4096 * (wide)(example * frames + frame)];
     cell *image_now_own = &image_now[4096 * (wide)example];
-    cell *image_now_own_tile = &image_now_own[64 * tile_y + tile_x];
-    const float *image_input_own_tile = &image_input_own[64 * tile_y + tile_x];
-    image_now_own_tile[0] = image_input_own_tile[0];
+    cell *image_now_own_tile = &image_now_own[256 * tile_y + tile_x];
+    const float *image_input_own_tile = &image_input_own[256 * tile_y + tile_x];
+    UNROLL for (idx y = 0; y < 4; ++y)
+        image_now_own_tile[64 * y] = image_input_own_tile[64 * y];
 }
 
 /* Operations that run side by side, each on a range of blocks. */
@@ -210,63 +219,68 @@ INLINE void start_state_state_gradient(const cell *state_error_after, float *sta
     }
     /* 3 x 3 taps of state_error */
     if (is_read) {
-        for (idx i = thread; i < 4624; i += 128) {
-            const idx x = i % 34;
-            const idx y = (i / 34) % 34;
-            const idx c = i / 1156;
-            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            cell *shared_tile = &shared[i];
-            const cell *state_error_after_own_tile = &state_error_after_own[4096 * c + 64 * row + column];
-            shared_tile[0] = __ldg(state_error_after_own_tile);
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                cell *shared_tile = &shared[40 * y + 4 * copy_x];
+                const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
+            }
         }
+        wait_for_copies();
         __syncthreads();
         UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                const real state_error_in = shared_tile[0];
-                const real state_error_in2 = shared_tile[34];
-                const real state_error_in3 = shared_tile[68];
-                const real state_error_in4 = shared_tile[102];
-                const real state_error_in5 = shared_tile[136];
-                const real state_error_in6 = shared_tile[170];
-                const real state_error_in7 = shared_tile[204];
-                const real state_error_in8 = shared_tile[238];
+            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
                 const float *weights_tile = &weights[36 * c + 4 * u];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(weights_tile, k);
-                    state_state_gradient_sum[k][0] += weight * state_error_in;
-                    state_state_gradient_sum[k][1] += weight * state_error_in2;
-                    state_state_gradient_sum[k][2] += weight * state_error_in3;
-                    state_state_gradient_sum[k][3] += weight * state_error_in4;
-                    state_state_gradient_sum[k][4] += weight * state_error_in5;
-                    state_state_gradient_sum[k][5] += weight * state_error_in6;
-                    state_state_gradient_sum[k][6] += weight * state_error_in7;
-                    state_state_gradient_sum[k][7] += weight * state_error_in8;
-                }
-                const real state_error_in9 = shared_tile[272];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[12], k);
-                    state_state_gradient_sum[k][0] += weight * state_error_in2;
-                    state_state_gradient_sum[k][1] += weight * state_error_in3;
-                    state_state_gradient_sum[k][2] += weight * state_error_in4;
-                    state_state_gradient_sum[k][3] += weight * state_error_in5;
-                    state_state_gradient_sum[k][4] += weight * state_error_in6;
-                    state_state_gradient_sum[k][5] += weight * state_error_in7;
-                    state_state_gradient_sum[k][6] += weight * state_error_in8;
-                    state_state_gradient_sum[k][7] += weight * state_error_in9;
-                }
-                const real state_error_in10 = shared_tile[306];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[24], k);
-                    state_state_gradient_sum[k][0] += weight * state_error_in3;
-                    state_state_gradient_sum[k][1] += weight * state_error_in4;
-                    state_state_gradient_sum[k][2] += weight * state_error_in5;
-                    state_state_gradient_sum[k][3] += weight * state_error_in6;
-                    state_state_gradient_sum[k][4] += weight * state_error_in7;
-                    state_state_gradient_sum[k][5] += weight * state_error_in8;
-                    state_state_gradient_sum[k][6] += weight * state_error_in9;
-                    state_state_gradient_sum[k][7] += weight * state_error_in10;
+                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                    const real state_error_in = shared_tile[1360 * next_c + 3];
+                    const real state_error_in2 = shared_tile[1360 * next_c + 43];
+                    const real state_error_in3 = shared_tile[1360 * next_c + 83];
+                    const real state_error_in4 = shared_tile[1360 * next_c + 123];
+                    const real state_error_in5 = shared_tile[1360 * next_c + 163];
+                    const real state_error_in6 = shared_tile[1360 * next_c + 203];
+                    const real state_error_in7 = shared_tile[1360 * next_c + 243];
+                    const real state_error_in8 = shared_tile[1360 * next_c + 283];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                        state_state_gradient_sum[k][0] += weight * state_error_in;
+                        state_state_gradient_sum[k][1] += weight * state_error_in2;
+                        state_state_gradient_sum[k][2] += weight * state_error_in3;
+                        state_state_gradient_sum[k][3] += weight * state_error_in4;
+                        state_state_gradient_sum[k][4] += weight * state_error_in5;
+                        state_state_gradient_sum[k][5] += weight * state_error_in6;
+                        state_state_gradient_sum[k][6] += weight * state_error_in7;
+                        state_state_gradient_sum[k][7] += weight * state_error_in8;
+                    }
+                    const real state_error_in9 = shared_tile[1360 * next_c + 323];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                        state_state_gradient_sum[k][0] += weight * state_error_in2;
+                        state_state_gradient_sum[k][1] += weight * state_error_in3;
+                        state_state_gradient_sum[k][2] += weight * state_error_in4;
+                        state_state_gradient_sum[k][3] += weight * state_error_in5;
+                        state_state_gradient_sum[k][4] += weight * state_error_in6;
+                        state_state_gradient_sum[k][5] += weight * state_error_in7;
+                        state_state_gradient_sum[k][6] += weight * state_error_in8;
+                        state_state_gradient_sum[k][7] += weight * state_error_in9;
+                    }
+                    const real state_error_in10 = shared_tile[1360 * next_c + 363];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                        state_state_gradient_sum[k][0] += weight * state_error_in3;
+                        state_state_gradient_sum[k][1] += weight * state_error_in4;
+                        state_state_gradient_sum[k][2] += weight * state_error_in5;
+                        state_state_gradient_sum[k][3] += weight * state_error_in6;
+                        state_state_gradient_sum[k][4] += weight * state_error_in7;
+                        state_state_gradient_sum[k][5] += weight * state_error_in8;
+                        state_state_gradient_sum[k][6] += weight * state_error_in9;
+                        state_state_gradient_sum[k][7] += weight * state_error_in10;
+                    }
                 }
             }
         }
@@ -305,63 +319,68 @@ INLINE void update_state_error(const cell *error_of_out_now, const cell *state_e
     }
     /* 3 x 3 taps of state_error */
     if (is_read) {
-        for (idx i = thread; i < 4624; i += 128) {
-            const idx x = i % 34;
-            const idx y = (i / 34) % 34;
-            const idx c = i / 1156;
-            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-            const idx column = copied_nearby(WRAP, 32 * block_x + x - 1, 64);
-            cell *shared_tile = &shared[i];
-            const cell *state_error_after_own_tile = &state_error_after_own[4096 * c + 64 * row + column];
-            shared_tile[0] = state_error_after_own_tile[0];
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                cell *shared_tile = &shared[40 * y + 4 * copy_x];
+                const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
+            }
         }
+        wait_for_copies();
         __syncthreads();
         UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                cell *shared_tile = &shared[1156 * c + 272 * thread_y + thread_x + u];
-                const real state_error_in = shared_tile[0];
-                const real state_error_in2 = shared_tile[34];
-                const real state_error_in3 = shared_tile[68];
-                const real state_error_in4 = shared_tile[102];
-                const real state_error_in5 = shared_tile[136];
-                const real state_error_in6 = shared_tile[170];
-                const real state_error_in7 = shared_tile[204];
-                const real state_error_in8 = shared_tile[238];
+            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
                 const float *weights_tile = &weights[36 * c + 4 * u];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(weights_tile, k);
-                    state_error_sum[k][0] += weight * state_error_in;
-                    state_error_sum[k][1] += weight * state_error_in2;
-                    state_error_sum[k][2] += weight * state_error_in3;
-                    state_error_sum[k][3] += weight * state_error_in4;
-                    state_error_sum[k][4] += weight * state_error_in5;
-                    state_error_sum[k][5] += weight * state_error_in6;
-                    state_error_sum[k][6] += weight * state_error_in7;
-                    state_error_sum[k][7] += weight * state_error_in8;
-                }
-                const real state_error_in9 = shared_tile[272];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[12], k);
-                    state_error_sum[k][0] += weight * state_error_in2;
-                    state_error_sum[k][1] += weight * state_error_in3;
-                    state_error_sum[k][2] += weight * state_error_in4;
-                    state_error_sum[k][3] += weight * state_error_in5;
-                    state_error_sum[k][4] += weight * state_error_in6;
-                    state_error_sum[k][5] += weight * state_error_in7;
-                    state_error_sum[k][6] += weight * state_error_in8;
-                    state_error_sum[k][7] += weight * state_error_in9;
-                }
-                const real state_error_in10 = shared_tile[306];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[24], k);
-                    state_error_sum[k][0] += weight * state_error_in3;
-                    state_error_sum[k][1] += weight * state_error_in4;
-                    state_error_sum[k][2] += weight * state_error_in5;
-                    state_error_sum[k][3] += weight * state_error_in6;
-                    state_error_sum[k][4] += weight * state_error_in7;
-                    state_error_sum[k][5] += weight * state_error_in8;
-                    state_error_sum[k][6] += weight * state_error_in9;
-                    state_error_sum[k][7] += weight * state_error_in10;
+                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                    const real state_error_in = shared_tile[1360 * next_c + 3];
+                    const real state_error_in2 = shared_tile[1360 * next_c + 43];
+                    const real state_error_in3 = shared_tile[1360 * next_c + 83];
+                    const real state_error_in4 = shared_tile[1360 * next_c + 123];
+                    const real state_error_in5 = shared_tile[1360 * next_c + 163];
+                    const real state_error_in6 = shared_tile[1360 * next_c + 203];
+                    const real state_error_in7 = shared_tile[1360 * next_c + 243];
+                    const real state_error_in8 = shared_tile[1360 * next_c + 283];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                        state_error_sum[k][0] += weight * state_error_in;
+                        state_error_sum[k][1] += weight * state_error_in2;
+                        state_error_sum[k][2] += weight * state_error_in3;
+                        state_error_sum[k][3] += weight * state_error_in4;
+                        state_error_sum[k][4] += weight * state_error_in5;
+                        state_error_sum[k][5] += weight * state_error_in6;
+                        state_error_sum[k][6] += weight * state_error_in7;
+                        state_error_sum[k][7] += weight * state_error_in8;
+                    }
+                    const real state_error_in9 = shared_tile[1360 * next_c + 323];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                        state_error_sum[k][0] += weight * state_error_in2;
+                        state_error_sum[k][1] += weight * state_error_in3;
+                        state_error_sum[k][2] += weight * state_error_in4;
+                        state_error_sum[k][3] += weight * state_error_in5;
+                        state_error_sum[k][4] += weight * state_error_in6;
+                        state_error_sum[k][5] += weight * state_error_in7;
+                        state_error_sum[k][6] += weight * state_error_in8;
+                        state_error_sum[k][7] += weight * state_error_in9;
+                    }
+                    const real state_error_in10 = shared_tile[1360 * next_c + 363];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                        state_error_sum[k][0] += weight * state_error_in3;
+                        state_error_sum[k][1] += weight * state_error_in4;
+                        state_error_sum[k][2] += weight * state_error_in5;
+                        state_error_sum[k][3] += weight * state_error_in6;
+                        state_error_sum[k][4] += weight * state_error_in7;
+                        state_error_sum[k][5] += weight * state_error_in8;
+                        state_error_sum[k][6] += weight * state_error_in9;
+                        state_error_sum[k][7] += weight * state_error_in10;
+                    }
                 }
             }
         }
@@ -388,52 +407,57 @@ INLINE void update_state_error(const cell *error_of_out_now, const cell *state_e
 }
 
 /* Updates error of out.
-   Registers 1 x 1 x 1 sums. */
+   Registers 1 x 1 x 4 sums; 16-byte loads and stores. */
 INLINE void update_error_of_out(const cell *target_of_out_now, const cell *state_now, cell *error_of_out_now,
         const float *step_weights, idx block, idx thread, idx t, idx is_read, idx is_read2) {
     const idx item = 128 * block + thread;
-    const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = (item / 4096) % 4;
-    const idx example = item / 16384;
+    const idx tile_x = item % 16;
+    const idx tile_y = (item / 16) % 64;
+    const idx tile_k = (item / 1024) % 4;
+    const idx example = item / 4096;
     const cell *target_of_out_now_own = &target_of_out_now[16384 * (wide)example];
     const cell *state_now_own = &state_now[16384 * (wide)example];
     cell *error_of_out_now_own = &error_of_out_now[16384 * (wide)example];
+    real error_of_out_chunk[4];
     const float *step_weights_tile = &step_weights[t];
-    const float error_of_out_term = step_weights_tile[0];
-    real error_of_out_term2;
-    error_of_out_term2 = 0.0f;
-    const cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    if (is_read) {
-        const real target_of_out_in = __ldg(target_of_out_now_own_tile);
-        error_of_out_term2 = target_of_out_in;
+    const cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 64 * tile_y + 4 * tile_x];
+    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + 4 * tile_x];
+    UNROLL for (idx x = 0; x < 4; ++x) {
+        const float error_of_out_term = step_weights_tile[0];
+        real error_of_out_term2;
+        error_of_out_term2 = 0.0f;
+        if (is_read) {
+            const real target_of_out_in = one_of_4(target_of_out_now_own_tile, x);
+            error_of_out_term2 = target_of_out_in;
+        }
+        real error_of_out_term3;
+        error_of_out_term3 = 0.0f;
+        if (is_read2) {
+            const real target_of_out_in = one_of_4(target_of_out_now_own_tile, x);
+            error_of_out_term3 = error_of_out_term * (one_of_4(state_now_own_tile, x) - target_of_out_in);
+        }
+        const real error_of_out_if_equal = if_equal(error_of_out_term, 0.0f, 0.0f, error_of_out_term2 + error_of_out_term3);
+        error_of_out_chunk[x] = error_of_out_if_equal;
     }
-    real error_of_out_term3;
-    error_of_out_term3 = 0.0f;
-    const cell *state_now_own_tile = &state_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    if (is_read2) {
-        const real target_of_out_in = __ldg(target_of_out_now_own_tile);
-        error_of_out_term3 = error_of_out_term * (__ldg(state_now_own_tile) - target_of_out_in);
-    }
-    const real error_of_out_if_equal = if_equal(error_of_out_term, 0.0f, 0.0f, error_of_out_term2 + error_of_out_term3);
-    cell *error_of_out_now_own_tile = &error_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    error_of_out_now_own_tile[0] = error_of_out_if_equal;
+    cell *error_of_out_now_own_tile = &error_of_out_now_own[4096 * tile_k + 64 * tile_y + 4 * tile_x];
+    store_4(error_of_out_now_own_tile, error_of_out_chunk);
 }
 
 /* Updates target of out.
-   Registers 1 x 1 x 1 sums. */
+   Registers 1 x 4 x 1 sums. */
 INLINE void update_target_of_out(const float *out_target, cell *target_of_out_now, idx block, idx thread, idx frame,
         idx frames) {
     const idx item = 128 * block + thread;
     const idx tile_x = item % 64;
-    const idx tile_y = (item / 64) % 64;
-    const idx tile_k = (item / 4096) % 4;
-    const idx example = item / 16384;
+    const idx tile_y = (item / 64) % 16;
+    const idx tile_k = (item / 1024) % 4;
+    const idx example = item / 4096;
     const float *out_target_own = &out_target[16384 * (wide)(example * frames + frame)];
     cell *target_of_out_now_own = &target_of_out_now[16384 * (wide)example];
-    cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 64 * tile_y + tile_x];
-    const float *out_target_own_tile = &out_target_own[4096 * tile_k + 64 * tile_y + tile_x];
-    target_of_out_now_own_tile[0] = out_target_own_tile[0];
+    cell *target_of_out_now_own_tile = &target_of_out_now_own[4096 * tile_k + 256 * tile_y + tile_x];
+    const float *out_target_own_tile = &out_target_own[4096 * tile_k + 256 * tile_y + tile_x];
+    UNROLL for (idx y = 0; y < 4; ++y)
+        target_of_out_now_own_tile[64 * y] = out_target_own_tile[64 * y];
 }
 
 /* Operations that run side by side, each on a range of blocks. */
@@ -502,94 +526,142 @@ INLINE void gradient_of_loss(const cell *error_of_out_steps, const float *step_w
 }
 
 /* Sums the gradient of base.state.input.weights.
-   Registers 4 x 1 x 1 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
+   Registers 2 x 1 x 1 x 1 weights, each for 64 threads; 132 blocks in 1 groups; errors 4 x 32 x 64 staged in 16-byte
+   copies, sources 1 x 32 x 64 staged in 16-byte copies. */
 INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const cell *image_steps, partial *partials,
         idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps, idx segment,
         idx has_sequence_input, idx is_first) {
-    const idx worker = 128 * block + thread;
-    const idx lane = worker % 32;
-    const idx slice = worker / 32;
-    real weight_sum[4];
-    UNROLL for (idx i = 0; i < 4; ++i)
+    const idx lane = thread % 64;
+    const idx tile_k = thread / 64;
+    real weight_sum[2];
+    UNROLL for (idx i = 0; i < 2; ++i)
         weight_sum[i] = 0.0f;
-    for (idx unit = slice; unit < examples * segment_steps; unit += 264) {
-        const idx step = unit % segment_steps;
-        const idx example = unit / segment_steps;
+    for (idx unit = block; unit < 2 * examples * segment_steps; unit += 132) {
+        const idx patch_y = unit % 2;
+        const idx step = (unit / 2) % segment_steps;
+        const idx example = (unit / 2) / segment_steps;
         const idx t = first_step + step;
         if (1 <= t && t <= steps) {
+            __syncthreads();
             const idx slot = t % (segment + 2);
             const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
+            const idx copy_x = thread % 16;
+            const idx copy_y = thread / 16;
+            const idx column = copy_x;
+            UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
+                const idx row = 32 * patch_y + y;
+                cell *shared_tile = &shared[64 * y + 4 * copy_x];
+                const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[2048 * c], &state_error_steps_own_tile[4096 * c], 1);
+            }
             const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
             const cell *image_steps_own = &image_steps[4096 * (wide)(example + examples * slot2)];
-            for (idx place = lane; place < 1024; place += 32) {
-                const idx tile_x = place % 64;
-                const idx tile_y = place / 64;
-                real error[4][4];
-                const cell *state_error_steps_own_tile = &state_error_steps_own[256 * tile_y + tile_x];
-                UNROLL for (idx y = 0; y < 4; ++y) {
-                    UNROLL for (idx k = 0; k < 4; ++k)
-                        error[y][k] = state_error_steps_own_tile[4096 * k + 64 * y];
+            const idx column2 = copied_nearby(WRAP, copy_x, 16);
+            UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
+                const idx row = copied_nearby(WRAP, 32 * patch_y + y, 64);
+                cell *shared_tile = &shared[64 * y + 4 * copy_x];
+                const cell *image_steps_own_tile = &image_steps_own[64 * row + 4 * column2];
+                copy_16_bytes(&shared_tile[8192], image_steps_own_tile, 1);
+            }
+            wait_for_copies();
+            __syncthreads();
+            const idx end = 512;
+            UNROLL_BY(1) for (idx place = lane; place < end; place += 64) {
+                const idx chunk = place % 16;
+                const idx patch_row = place / 16;
+                real error[2][4];
+                cell *shared_tile = &shared[4096 * tile_k + 64 * patch_row + 4 * chunk];
+                UNROLL for (idx k = 0; k < 2; ++k) {
+                    UNROLL for (idx x = 0; x < 4; ++x)
+                        error[k][x] = element_of_4(&shared_tile[2048 * k], x);
                 }
-                const cell *image_steps_own_tile = &image_steps_own[256 * tile_y + tile_x];
-                UNROLL for (idx y = 0; y < 4; ++y) {
-                    const real image_in = __ldg(&image_steps_own_tile[64 * y]);
-                    UNROLL for (idx k = 0; k < 4; ++k)
-                        weight_sum[k] += error[y][k] * image_in;
+                cell *shared_tile2 = &shared[64 * patch_row + 4 * chunk];
+                UNROLL for (idx x = 0; x < 4; ++x) {
+                    const real source = element_of_4(&shared_tile2[8192], x);
+                    UNROLL for (idx k = 0; k < 2; ++k)
+                        weight_sum[k] += error[k][x] * source;
                 }
             }
         }
     }
-    partial *partials_tile = &partials[4 * slice];
-    add_warp_sums(partials_tile, weight_sum, lane, is_first);
+    partial *partials_tile = &partials[8 * block + 4 * (lane / 32) + 2 * tile_k];
+    add_warp_sums(partials_tile, weight_sum, lane % 32, is_first);
 }
 
 /* Sums the gradient of base.state.lateral.weights.
-   Registers 4 x 4 x 3 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
+   Registers 4 x 2 x 3 x 3 weights, each for 64 threads; 132 blocks in 1 groups; errors 4 x 16 x 64 staged in 16-byte
+   copies, sources 4 x 18 x 72 staged in 16-byte copies. */
 INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, const cell *state_steps,
         partial *partials, idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps,
         idx segment, idx is_first) {
-    const idx worker = 128 * block + thread;
-    const idx lane = worker % 32;
-    const idx item = (worker / 32) % 3;
-    const idx slice = worker / 96;
-    real weight_sum[48];
-    UNROLL for (idx i = 0; i < 48; ++i)
+    const idx lane = thread % 64;
+    const idx tile_c = thread / 64;
+    real weight_sum[72];
+    UNROLL for (idx i = 0; i < 72; ++i)
         weight_sum[i] = 0.0f;
-    for (idx unit = slice; unit < examples * segment_steps; unit += 264) {
-        const idx step = unit % segment_steps;
-        const idx example = unit / segment_steps;
+    for (idx unit = block; unit < 4 * examples * segment_steps; unit += 132) {
+        const idx patch_y = unit % 4;
+        const idx step = (unit / 4) % segment_steps;
+        const idx example = (unit / 4) / segment_steps;
         const idx t = first_step + step;
         if (1 <= t && t <= steps) {
+            __syncthreads();
             const idx slot = t % (segment + 2);
             const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
+            const idx copy_x = thread % 16;
+            const idx copy_y = thread / 16;
+            const idx column = copy_x;
+            UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
+                const idx row = 16 * patch_y + y;
+                cell *shared_tile = &shared[64 * y + 4 * copy_x];
+                const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
+            }
             const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
             const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot2)];
-            for (idx place = lane; place < 1024; place += 32) {
-                const idx tile_x = place % 64;
-                const idx tile_y = place / 64;
-                real error[4][4];
-                const cell *state_error_steps_own_tile = &state_error_steps_own[256 * tile_y + tile_x];
-                UNROLL for (idx y = 0; y < 4; ++y) {
-                    UNROLL for (idx k = 0; k < 4; ++k)
-                        error[y][k] = state_error_steps_own_tile[4096 * k + 64 * y];
+            if (thread <= 125) {
+                const idx copy_x2 = thread % 18;
+                const idx copy_y2 = thread / 18;
+                const idx column2 = copied_nearby(WRAP, copy_x2 - 1, 16);
+                UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
+                    const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
+                    cell *shared_tile = &shared[72 * y + 4 * copy_x2];
+                    const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
                 }
-                UNROLL for (idx c = 0; c < 4; ++c) {
+            }
+            wait_for_copies();
+            __syncthreads();
+            const idx end = 256;
+            UNROLL_BY(1) for (idx place = lane; place < end; place += 64) {
+                const idx chunk = place % 16;
+                const idx patch_row = place / 16;
+                real error[4][4];
+                cell *shared_tile = &shared[64 * patch_row + 4 * chunk];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    UNROLL for (idx x = 0; x < 4; ++x)
+                        error[k][x] = element_of_4(&shared_tile[1024 * k], x);
+                }
+                cell *shared_tile2 = &shared[2592 * tile_c + 72 * patch_row + 4 * chunk];
+                UNROLL for (idx c = 0; c < 2; ++c) {
                     UNROLL for (idx v = 0; v < 3; ++v) {
-                        UNROLL for (idx y = 0; y < 4; ++y) {
-                            const idx row = copied_nearby(WRAP, 4 * tile_y + v + y - 1, 64);
-                            const idx column = copied_nearby(WRAP, item + tile_x - 1, 64);
-                            const cell *state_steps_own_tile = &state_steps_own[64 * row + column];
-                            const real state_in = __ldg(&state_steps_own_tile[4096 * c]);
-                            UNROLL for (idx k = 0; k < 4; ++k)
-                                weight_sum[12 * c + 4 * v + k] += error[y][k] * state_in;
+                        UNROLL for (idx x = 0; x < 4; ++x) {
+                            UNROLL for (idx u = 0; u < 3; ++u) {
+                                const real source = element_of_4(&shared_tile2[1296 * c + 72 * v + 4096], u + x + 3);
+                                UNROLL for (idx k = 0; k < 4; ++k)
+                                    weight_sum[36 * c + 12 * v + 4 * u + k] += error[k][x] * source;
+                            }
                         }
                     }
                 }
             }
         }
     }
-    partial *partials_tile = &partials[144 * slice + 48 * item];
-    add_warp_sums(partials_tile, weight_sum, lane, is_first);
+    partial *partials_tile = &partials[288 * block + 144 * (lane / 32) + 72 * tile_c];
+    add_warp_sums(partials_tile, weight_sum, lane % 32, is_first);
 }
 
 /* Operations that run side by side, each on a range of blocks. */
