@@ -121,7 +121,9 @@ class _Chooser:
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))
             analysis = self.analysis(entry, sizes.size, unfused, optional, kind in ("columns", "sweep") and not unfused)
-            return schedule_cpu(analysis, layout, kind, lanes) if lanes else schedule_cuda(analysis, layout, kind, mma)
+            if target == "cuda":
+                return schedule_cuda(analysis, layout, kind, mma)
+            return schedule_cpu(analysis, layout, kind, lanes, self.network.precision == "bfloat16")
 
         name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}{'_mma' if mma else ''}"
         return Plan(

@@ -22,6 +22,7 @@ _OPTIONAL = {
     "common/special": {"r_erf", "r_sin", "r_cos"},
     "common/ranking": {"rank_cells"},
     "cpu/lane_sums": {"add_lane_sums", "add_to_partials"},
+    "cpu/bfloat16": {"add_pair_products"},
     "cpu/masks": {"compacting_order"},
     "cpu/winograd": {"every_other"},
 }

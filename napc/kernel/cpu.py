@@ -7,6 +7,7 @@ from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, maximum, minimum, select, variable
 from napc.ir.program import HEIGHT, STEPS, Operation
+from napc.kernel.bfloat16 import build_weight_pairs, paired_size
 from napc.kernel.builder import Builder
 from napc.kernel.cpu_steps import Step, partials_of
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
@@ -28,6 +29,7 @@ _PARAMETERS = CALL, Local("thread", Type.IDX)
 def build_cpu(schedule: CpuSchedule) -> Module:
     program, fast = schedule.program, {update: own.winograd for update, own in schedule.updates.items()}
     transformed: dict[Operation, int] = {u: transformed_size(schedule, u, own) for u, own in fast.items() if own}
+    transformed |= {update: paired_size(schedule, update) for update, own in schedule.updates.items() if own.rounded}
     module = ModuleBuilder(schedule, transformed)
     module.kernels["napc_main"] = dict.fromkeys(program.operations)
     module.from_call(TEAMS * MEMBERS)
@@ -47,12 +49,17 @@ def _prepare(module: ModuleBuilder, schedule: CpuSchedule) -> Function:
         return module.field(Pointer("weights", Type.FLOAT, Int(argument[1])))
 
     b = Builder("call", "thread")
-    for update in (update for update, own in schedule.updates.items() if own.winograd):
-        build = partial(build_weight_transform, schedule, update)
-        function, arguments = module.invoke(update, build, bind, PREPARE, "transform_weights")
-        b.call(function, *arguments)
+    for update, own in schedule.updates.items():
+        if own.winograd or own.rounded:
+            build = partial(build_weight_transform if own.winograd else build_weight_pairs, schedule, update)
+            function, arguments = module.invoke(update, build, bind, PREPARE, "transform_weights")
+            b.call(function, *arguments)
     return Function(
-        PREPARE, ("Gives the weights of fast convolutions their form.",), _PARAMETERS, b.body, role="kernel"
+        PREPARE,
+        ("Gives weights the form that fast convolution or bfloat16 needs.",),
+        _PARAMETERS,
+        b.body,
+        role="kernel",
     )
 
 

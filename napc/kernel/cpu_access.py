@@ -156,10 +156,14 @@ class InterleavedLanes(ColumnLanes):
         return Load(self.weight_at(window, cell, *tap), Type.REAL, "load_cycled", (Int(self.channels_per_vector),))
 
 
-class ListLanes(ColumnLanes):
-    """The lanes hold neighbours in a list of active cells. There is room for whole chunks, whatever they hold."""
+class ProductLanes(ColumnLanes):
+    """For a matrix product, whose sums are finished straight from their registers."""
 
     rolls_finish = False
+
+
+class ListLanes(ProductLanes):
+    """The lanes hold neighbours in a list of active cells. There is room for whole chunks, whatever they hold."""
 
     @property
     def grid(self) -> Grid:

@@ -10,12 +10,13 @@ from typing import TypeVar
 from napc.ir.index import TRUE, Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.kernel.access import Own
+from napc.kernel.bfloat16 import HAS_BFLOAT16, build_rounded_gradient, build_rounded_tiles
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
-from napc.kernel.cpu_access import ColumnLanes, CpuAccess, ExampleLanes, ListLanes, MaskedLanes, OneLane
+from napc.kernel.cpu_access import ColumnLanes, CpuAccess, ExampleLanes, ListLanes, MaskedLanes, OneLane, ProductLanes
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
-from napc.kernel.tree import AddressOf, Load, Type, apply
+from napc.kernel.tree import AddressOf, Load, Return, Type, apply
 from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
 from napc.kernel.winograd import FastUpdate
@@ -40,6 +41,10 @@ def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, pac
         return lanes(b, schedule, operation, packed, EXAMPLE)
 
     plain = ExampleLanes if schedule.kind == "examples" else ColumnLanes
+    if schedule.of(operation).rounded:
+        with b.when(HAS_BFLOAT16):
+            _rounded(access(ListLanes if operation.mask else ProductLanes), operation)
+            b.add(Return())
     fast = schedule.of(operation).winograd
     if isinstance(operation, WeightGradient):
         if fast:
@@ -60,6 +65,21 @@ def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, pac
 
 def _share(b: Builder) -> tuple[Int, Int]:
     return b.given("begin", BEGIN), b.given("end", END)
+
+
+def _rounded(access: CpuAccess, operation: Operation) -> None:
+    b = access.b
+    if isinstance(operation, WeightGradient):
+        build_rounded_gradient(access, operation)
+    elif operation.mask:
+        build_rounded_tiles(access, operation, Int(0), Int(0))
+    else:
+        access.open_views()
+        (begin, end), columns = _share(b), access.extents(operation.grid)[1]
+        with b.loop("row", begin, end) as row, b.loop("column", 0, columns, access.schedule.chunk) as column:
+            build_rounded_tiles(access, operation, row, column)
+        for tensor in operation.tensors:
+            access.fill_halo(tensor, begin, end)
 
 
 def _on_list(access: ListLanes, update: Update) -> None:

@@ -35,7 +35,12 @@ def build_tile(access: Access, update: Update, place: Place) -> None:
         if rolled:  # only an array whose every index is known lives in registers, so a loop needs a copy
             accumulators[node] = done = _declare(access, "done", tile)
             b.set_each(done, sums)
+    finish_tile(access, update, place, accumulators)
 
+
+def finish_tile(access: Access, update: Update, place: Place, accumulators: Mapping[Expr, Registers]) -> None:
+    b, tile, summed = access.b, access.schedule.updates[update].tile, access.schedule.analysis.summed(update)
+    rolled = access.rolls_finish and tile.cells > 1
     (rows, columns), whole = access.extents(access.grid), whole_sides(access, tile, place)
     with (
         b.when(place.part.equals(0) & place.active),

@@ -4,14 +4,14 @@ their caches; the team's members share the rows of each operation."""
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from math import ceil
 
 from napc.ir.index import Int, ceil_div, maximum, round_up, variable
 from napc.ir.program import Operation, Update, WeightGradient
-from napc.ir.window import Grid, Tensor, Window
+from napc.ir.window import SAME, Grid, Tensor, Window
 from napc.schedule import cpu_machine as machine
 from napc.schedule import winograd
 from napc.schedule.analysis import Analysis, Halo
@@ -50,11 +50,12 @@ class CpuSchedule(Schedule):
         return machine.PRODUCT_VECTORS * self.lanes
 
 
-def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int) -> CpuSchedule:
+def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may_round: bool) -> CpuSchedule:
     program, forms = analysis.program, analysis.forms
     vector_columns = 1 if kind == "examples" else lanes
-    of_update = cache(lambda update: _update(analysis, update, layout.cpu, kind, lanes))
-    of_gradient = cache(lambda gradient: _gradient(analysis, gradient, layout.cpu, kind, lanes))
+    may_round = may_round and lanes == machine.BFLOAT16_LANES and kind != "examples"
+    of_update = cache(lambda update: _update(analysis, update, layout.cpu, kind, lanes, may_round))
+    of_gradient = cache(lambda gradient: _gradient(analysis, gradient, layout.cpu, kind, lanes, may_round))
     updates = {update: of_update(forms[update].model) for update in program.updates}
     gradients = {gradient: of_gradient(forms[gradient].model) for gradient in program.weight_gradients}
     forward, backward = analysis.in_order
@@ -108,30 +109,44 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int) -> 
     )
 
 
-def _update(analysis: Analysis, update: Update, layout: TargetLayout, kind: Kind, lanes: int) -> UpdateSchedule:
+def _update(
+    analysis: Analysis, update: Update, layout: TargetLayout, kind: Kind, lanes: int, may_round: bool
+) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
     may_be_fast = kind != "examples" and layout.of(update.grid.layer).is_automatic
     if may_be_fast and (fast := winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes)):
         return UpdateSchedule(Tile(1, fast.cells, fast.outputs), (), winograd=fast)
-    if update.stage == "list":
+    is_product = len(summed.sums) == 1 and update.stage in (None, "list") and _gains_by_rounding(summed.windows)
+    rounded = may_round and may_be_fast and is_product and not update.order and update.grid.columns.value is None
+    if update.stage == "list" or rounded:
         channels = machine.product_channels(update.channels, lanes) // max(len(summed.sums), 1) if summed.sums else 1
         tile = Tile(max(channels, 1), 1, machine.PRODUCT_VECTORS)
     elif update.stage:  # a vector at a time, since any may be empty
         tile = Tile()
     else:
         tile = register_tile(analysis, update, layout, core)
-    return UpdateSchedule(tile, tuple(window_loops(w, tile, update.grid.columns.value, None) for w in summed.windows))
+    loops = tuple(window_loops(window, tile, update.grid.columns.value, None) for window in summed.windows)
+    return UpdateSchedule(tile, loops, rounded=rounded)
+
+
+def _gains_by_rounding(windows: Sequence[Window]) -> bool:
+    """Whether they are one learned matrix product, wide enough to repay rounding its sources."""
+    are_matrices = all(w.source and w.weights.learned and w.axes == (SAME, SAME) and not w.span for w in windows)
+    sides = windows[0].channels, sum(window.depth for window in windows)
+    return are_matrices and min(sides) >= machine.ROUNDED_FROM and sides[1] <= machine.ROUNDED_UP_TO
 
 
 def _gradient(
-    analysis: Analysis, gradient: WeightGradient, layout: TargetLayout, kind: Kind, lanes: int
+    analysis: Analysis, gradient: WeightGradient, layout: TargetLayout, kind: Kind, lanes: int, may_round: bool
 ) -> GradientSchedule:
     may_be_fast = kind != "examples" and layout.of(gradient.grid.layer).is_automatic
     if may_be_fast and (fast := winograd.choose_for_gradient(gradient, analysis.likely_shape(gradient.grid), lanes)):
         return GradientSchedule(WeightTile(lanes, 1, (fast.axis.taps, fast.axis.taps)), deferred=False, winograd=fast)
     tile = choose_weight_tile(shape_of(gradient.window), machine.core(kind, lanes))
     if gradient.mask:
-        return GradientSchedule(tile, deferred=False, rows_at_once=1)
+        return GradientSchedule(
+            tile, deferred=False, rows_at_once=1, rounded=may_round and _gains_by_rounding([gradient.window])
+        )
     rows, columns = map(analysis.usual, phase_shape(gradient))
     vectors = columns if kind == "examples" else ceil(columns / lanes)
     return GradientSchedule(tile, rows * vectors < machine.FEW_CELLS, max(machine.GRADIENT_BLOCK // vectors, 1))

@@ -49,6 +49,8 @@ FEW_CELLS = 32  # vectors, below which a weight gradient is summed over all step
 
 # A matrix product's register tile: with three vectors, each weight's load is shared as well as each source's.
 PRODUCT_VECTORS = 3
+BFLOAT16_LANES = 16  # only AVX-512 multiplies pairs of bfloat16
+ROUNDED_FROM, ROUNDED_UP_TO = 8, 2048  # channels of a product in bfloat16; its rounded sources lie on the stack
 GRADIENT_SOURCES = 16  # the most channels in the tile of a fast weight gradient
 LIST_CELLS = 512  # Zen 5: active cells in a block of a masked region, whose lists then fit the second cache
 

@@ -37,13 +37,14 @@ class UpdateSchedule:
     windows: tuple[WindowLoops, ...]  # for each window that has several products
     block: Block | None = None  # CUDA; without one, threads take the tiles one after another
     winograd: Winograd | None = None  # CPU; `tile` is then one channel of a row of its squares
+    rounded: bool = False  # CPU: the operands of its one sum are bfloat16, where the processor has that
 
     def __str__(self) -> str:
         if self.winograd:
             return str(self.winograd)
         if block := self.block:
             return f"registers {self.tile}; staged for {block.channels} x {block.rows} x {block.columns} threads"
-        return f"registers {self.tile}"
+        return f"registers {self.tile}{', of bfloat16' if self.rounded else ''}"
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,14 @@ class GradientSchedule:
     lanes: int = 1  # CUDA: threads that share a tile
     slices: int = 1  # CUDA: of the cells, each with partial sums of its own
     winograd: Winograd | None = None  # CPU; `tile` is then only the order of the partial sums
+    rounded: bool = False  # CPU: as in an update
 
     def __str__(self) -> str:
         if self.winograd:
             return str(self.winograd)
         text = f"registers {self.tile}, over {'all steps of a segment' if self.deferred else 'one step'}"
+        if self.rounded:
+            text += ", of bfloat16"
         if self.slices > 1:
             text += f"; {self.slices} slices of the cells, each for {'a warp' if self.lanes > 1 else 'a thread'}"
         return text

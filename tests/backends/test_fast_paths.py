@@ -1,6 +1,8 @@
 """The CPU's ways of doing less: fast convolution, lists of active cells, and sweeps in strips. Each is checked
 against the plain plan, which has none of them, and against the reference."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -147,3 +149,20 @@ def test_strips_and_sliding_give_the_same_bits_in_less_memory(threads):
 def test_a_local_network_takes_at_most_256_mb_at_any_size(spec, size):
     run = planned(spec, *size, "run", steps=load_network(spec).steps, threads=16)
     assert sum(run.buffers.values()) <= 256e6
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_bfloat16_stays_close_to_float32(masked):
+    spec = automaton("wrap")
+    for feature in spec["layers"][0]["features"][3:]:
+        feature["count"] = feature["count"] if feature["name"] == "hidden" else 9
+        if not masked:
+            feature.pop("where", None)
+    spec["layers"][0]["features"][4]["projections"].pop("learned")
+    spec["layers"][0]["features"][-1]["projections"]["input"] = "image"
+    inputs = dict(zip(("image", "dice"), np.random.default_rng(0).random((2, 2, 1, 40, 70), np.float32), strict=True))
+    exact, rounded = (compile_plan(spec, "cpu", "columns", precision=own) for own in ("float32", "bfloat16"))
+    errors = [relative_error(rounded.run(inputs)["out"], expected := exact.run(inputs)["out"])]
+    errors.append(relative_error(*(net.pullback(inputs, {"out": expected})[0].vector for net in (rounded, exact))))
+    assert max(errors) < 2e-2
+    assert (min(errors) > 1e-4) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
