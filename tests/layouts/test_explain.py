@@ -52,9 +52,9 @@ def test_costs_are_counted_for_the_steps_that_run():
         return sum((cost for operation, cost in found.items() if re.fullmatch(title, operation.title)), Cost())
 
     # The image's windows are summed once; the feature's own at every step, with one addition of the two.
-    assert cost_of("base.f invariant.*") == Cost(cells * 2 * 9 * 2, cells * 4 * (1 + 2))
+    assert cost_of("base.f invariant.*") == Cost(cells * 2 * 9 * 2, cells * 4 * (1 + 2), cells * 2 * 9)
     step = Cost(cells * 2 * (2 * 5 * 2 + 1), cells * 4 * (2 + 2 + 2))
-    assert cost_of("base.f") == Cost(7 * step.flops, 7 * step.bytes)
+    assert cost_of("base.f") == Cost(7 * step.flops, 7 * step.bytes, 7 * cells * 2 * 5 * 2)
     assert cost_of("base.f", True, history=3).flops == (7 + 6) * step.flops
 
 

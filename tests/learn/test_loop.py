@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def test_a_callers_metric_chooses_the_weights_and_stops_early():
 
 
 def test_a_time_limit_ends_the_run_and_paces_the_schedule(monkeypatch):
-    monkeypatch.setattr(loop.time, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=itertools.count().__next__))
     result = train(minutes=0.5, warmup=1, schedule="linear", rate=1, validate_every=15)
     assert result.stopped == "minutes"
     assert [record.update for record in result.history] == [0, 15, 30]
