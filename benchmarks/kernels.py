@@ -29,12 +29,12 @@ HEADS = [
     "Plan",
     "Launches (a step)",
     "Registers (spilled bytes)",
+    "GB moved",
+    "Most channels stored",
     "FMAs",
     "Instructions a staged float",
     "Fewest blocks",
-    "GB moved",
     "16-byte loads, stores",
-    "Most channels stored",
     "History reads (staged)",
 ]
 
@@ -110,29 +110,37 @@ class Inspection:
         return FLOAT_BYTES * floats * run.variables["batch"]
 
     def row(self, title: str) -> list[str]:
-        schedule, passes = self.run.plan.schedule, self.total(False)
-        used = [self.compiled.kernels[kernel.name] for kernel in self.kernels]
-        launches, history = str(sum(kernel.launches for kernel in self.kernels)), ""
-        if schedule.kind != "resident":
-            launches += f" ({len(schedule.orders[0].waves())})"
-        products = f"{self.share('FFMA'):.0%}"
-        if passes.executed["HMMA"]:
-            products += f", HMMA {self.share('HMMA'):.0%}"
-        if schedule.gradients:
-            read, staged = (_moved(self.total(True), *names) for names in (("LDG", "LDGSTS"), ("LDGSTS",)))
-            history = f"{read / self.history_bytes:.1f} ({staged / read:.0%})"
-            products += f", weights {self.share('FFMA', of_weights=True):.0%}"
+        schedule, used = self.run.plan.schedule, [self.compiled.kernels[kernel.name] for kernel in self.kernels]
+        launches = str(sum(kernel.launches for kernel in self.kernels))
         return [
             title,
             schedule.kind,
-            launches,
+            launches if schedule.kind == "resident" else f"{launches} ({len(schedule.orders[0].waves())})",
             f"{max(each.registers for each in used)} ({sum(each.spill_bytes for each in used)})",
+            f"{sum(kernel.cost.bytes for kernel in self.kernels) / 1e9:.2f}",
+            str(max((place.channels for place in schedule.buffers), default=0)),
+            *(self._of_regions() if any(update.mask for update in schedule.updates) else self._traced()),
+        ]
+
+    def _of_regions(self) -> list[str]:
+        """Their loops follow a mask, which the trace does not have."""
+        has_mma = any("HMMA" in code for code in disassemble(self.compiled.cubin).values())
+        return ["has HMMA" if has_mma else "", "", "", "", ""]
+
+    def _traced(self) -> list[str]:
+        passes, products, history = self.total(False), f"{self.share('FFMA'):.0%}", ""
+        if passes.executed["HMMA"]:
+            products += f", HMMA {self.share('HMMA'):.0%}"
+        if self.run.program.weight_gradients:
+            read, staged = (_moved(self.total(True), *names) for names in (("LDG", "LDGSTS"), ("LDGSTS",)))
+            history = f"{read / self.history_bytes:.1f} ({staged / read:.0%})"
+            products += f", weights {self.share('FFMA', of_weights=True):.0%}"
+        wide = f"{_wide_share(passes, 'LDG', 'LDGSTS'):.0%}, {_wide_share(passes, 'STG'):.0%}"
+        return [
             products,
             f"{self.staging_cost:.1f}" if self.staging_cost else "",
             str(self.fewest_blocks),
-            f"{sum(kernel.cost.bytes for kernel in self.kernels) / 1e9:.2f}",
-            f"{_wide_share(passes, 'LDG', 'LDGSTS'):.0%}, {_wide_share(passes, 'STG'):.0%}",
-            str(max((place.channels for place in schedule.buffers), default=0)),
+            wide,
             history,
         ]
 

@@ -1,7 +1,8 @@
 """Counts the instructions that a launch executes, by following sm_90 SASS for a sample of its warps.
 
-Only what decides a branch is computed: integers, predicates, and the floats of an integer division. Every load gives
-1.0. A warp executes an instruction if any of its threads reaches it, whatever the instruction's predicate.
+Only what decides a branch is computed: integers, predicates, and the floats of an integer division. Memory is not, so no
+loop may depend on what is loaded. A warp executes an instruction if any of its threads reaches it, whatever the
+instruction's predicate.
 """
 
 from __future__ import annotations
@@ -142,7 +143,7 @@ class _Threads:
             products += warps * (counts["FFMA"] + counts["HMMA"])
             if name == "EXIT":
                 places[acting] = _DONE
-            elif name == "BRA":
+            elif name == "BRA" and "DIV" not in flags:  # that one is for a warp that reaches a shuffle in parts
                 taken = acting & (self.read(operands[0]) != 0) if len(operands) > 1 else acting
                 places[taken] = labels[operands[-1][2:-1]]
             elif name == "BAR":

@@ -19,6 +19,7 @@ from napc.schedule import winograd
 from napc.schedule.analysis import Analysis
 from napc.schedule.cpu import CpuSchedule, schedule_cpu
 from napc.schedule.cuda import CudaSchedule, schedule_cuda
+from napc.schedule.cuda_regions import regions_fit
 from napc.schedule.layout import Layout
 from napc.schedule.schedule import BATCH, Kind
 from napc.schedule.storage import FLOAT_BYTES
@@ -78,13 +79,14 @@ class _Chooser:
             program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused, optional)
         return Analysis(program, self.network.size, self.network.steps)
 
-    def optional(self, kind: Kind) -> tuple[Pass, ...]:
+    def optional(self, entry: Entry, kind: Kind) -> tuple[Pass, ...]:
         """Only those that may change something, so that plans share their program where they can."""
         features, in_columns = self.network.features.values(), kind in ("columns", "sweep")
         has_phases = any(p.direction == "backward" and min(p.window) > 1 for f in features for p in f.projections)
+        is_cuda_run = entry == "run" and kind in ("tiled", "latency")
         wanted: dict[Pass, bool] = {
             "unshuffle": in_columns and has_phases,
-            "compact": in_columns and any(f.where for f in features),
+            "compact": (in_columns or is_cuda_run) and any(f.where for f in features),
         }
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
@@ -116,7 +118,13 @@ class _Chooser:
         self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0, mma: bool = False
     ) -> Plan:
         unfused = self.layout.of(target).unfused(self.network)
-        optional = () if unfused else self.optional(kind)
+        optional = () if unfused else self.optional(entry, kind)
+        if (
+            target == "cuda"
+            and optional
+            and not regions_fit(self.analysis(entry, sizes.size, unfused, optional, False).program)
+        ):
+            optional = ()
 
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))

@@ -21,6 +21,8 @@ _OPTIONAL = {
     "common/random": {"random_uniform"},
     "common/special": {"r_erf", "r_sin", "r_cos"},
     "common/ranking": {"rank_cells"},
+    "cuda/lists": {"list_active_cells"},
+    "cuda/mma": {"mma_bfloat16"},
     "cpu/lane_sums": {"add_lane_sums", "add_to_partials"},
     "cpu/bfloat16": {"add_pair_products"},
     "cpu/masks": {"compacting_order"},

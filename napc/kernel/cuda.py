@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, round_up, select, variable, wide
@@ -157,19 +158,21 @@ class _Host:
             return variable(f"call->integer[{integers.setdefault(value, len(integers))}]")
 
         block, start, blocks, shared = _BLOCK_INDEX, FALSE, FALSE, 0
-        for work in wave:
-            at_step = partial(known, work.operation.grid.layer, work.step)
-            count = ceil_div(threads_of(self.schedule, work.operation), bounds[0])
-            count = at_step("blocks", count)
-            blocks = self.b.let("blocks", blocks + select(work.runs, count, 0))
-            function, arguments = self.invoke(work.operation, at_step)
-            end = FALSE if work is wave[-1] else number(blocks)
-            with b.when(TRUE if work is wave[-1] else block < end):
-                b.call(function, *map(passed, arguments))
-                if work is not wave[-1]:
+        # The updates of a masked region share their blocks, and follow one another.
+        groups = [list(group)[::-1] for _, group in groupby(wave, lambda work: work.operation.mask or work.operation)]
+        for group in groups:
+            first, is_last = group[0], group is groups[-1]
+            at_step = partial(known, first.operation.grid.layer, first.step)
+            count = at_step("blocks", ceil_div(threads_of(self.schedule, first.operation), bounds[0]))
+            blocks = self.b.let("blocks", blocks + select(first.runs, count, 0))
+            calls = [self.invoke(work.operation, at_step) for work in group]
+            end = FALSE if is_last else number(blocks)
+            with b.when(TRUE if is_last else block < end):
+                for function, arguments in calls:
+                    b.call(function, *map(passed, arguments))
+                if not is_last:
                     b.add(Return())
-            start = end
-            shared = max(shared, staged_bytes(self.schedule.of(work.operation)))
+            start, shared = end, max(shared, staged_bytes(self.schedule.of(first.operation)))
         comment = ("Operations that run side by side, each on a range of blocks.",)
         name = module.add(Function(name, comment, (CALL,), b.body, role="kernel", launch_bounds=bounds))
         module.kernels[name].update(dict.fromkeys(work.operation for work in wave))

@@ -9,9 +9,10 @@ from napc.ir.program import Update
 from napc.kernel.access import Cell, name_of
 from napc.kernel.contraction import Place, whole_sides
 from napc.kernel.cuda_access import Threads
-from napc.kernel.tree import Local, Type
+from napc.kernel.tree import Local, Type, Value
 from napc.kernel.update import build_sum, finish
 from napc.schedule.gpu_machine import CHUNK
+from napc.spec.algebra import Expr
 
 
 def build_chunk_tile(access: Threads, update: Update, place: Place) -> None:
@@ -28,7 +29,7 @@ def build_chunk_tile(access: Threads, update: Update, place: Place) -> None:
         with b.when(exists & (TRUE if has_all_rows else first.row < rows)):
             access.unstored = {tensor: b.declare(f"{name_of(tensor)}_chunk", CHUNK) for tensor in update.tensors}
             with b.loop("x", 0, CHUNK, unroll=True) as x:
-                sums = {node: registers(k, y, x) for node, registers in accumulators.items()}
+                sums: dict[Expr, Value] = {node: registers(k, y, x) for node, registers in accumulators.items()}
                 finish(access, summed.update, replace(first, column=first.column + x), sums)
             for tensor, values in access.unstored.items():
                 for view in access.store_targets(tensor):

@@ -6,6 +6,7 @@ axes stand for is free, as long as A, B and C agree, and is chosen so that loads
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 from napc.ir.index import FALSE, Int
@@ -38,7 +39,7 @@ def _multiply(own: Contraction, view: View, channels: list[Int], v: Int, u: Int)
 
     def pairs(hint: str, values: list[Value]) -> list[Value | Int]:
         """Filled up with zeros."""
-        filled = [*values, *[FALSE] * (MMA_DEPTH // MMA_TILES - len(values))]
+        filled: list[Value | Int] = [*values, *repeat(FALSE, MMA_DEPTH // MMA_TILES - len(values))]
         packed = (Apply("pack_bfloat16", (filled[i], filled[i + 1]), Type.UNSIGNED) for i in (0, 2))
         return [b.let_value(hint, pair) if i < len(values) else FALSE for i, pair in zip((0, 2), packed, strict=True)]
 

@@ -13,6 +13,7 @@ from napc.kernel.contraction import Place
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, Patch, Threads
 from napc.kernel.cuda_chunks import build_chunk_tile
 from napc.kernel.cuda_gradient import add_partial_sums, build_staged_gradient
+from napc.kernel.cuda_regions import RegionThreads, build_region_update, region_blocks
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import Return
@@ -20,6 +21,7 @@ from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
 from napc.schedule.cuda import CudaSchedule
 from napc.schedule.cuda_gradients import StagedGradient
+from napc.schedule.cuda_regions import RegionUpdate
 from napc.schedule.cuda_updates import tile_counts
 from napc.schedule.gpu_machine import GRADIENT_BAND, GRADIENT_THREADS, MMA_COLUMNS, MMA_TILES, WARP
 from napc.schedule.schedule import Block, phase_shape
@@ -35,6 +37,8 @@ def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
         if isinstance(own, StagedGradient):
             return Int(own.blocks * GRADIENT_THREADS)
         return Int(own.lanes * own.tile.count(operation.window) * own.slices)
+    if isinstance(region := schedule.updates[operation], RegionUpdate):
+        return region_blocks(operation, region) * schedule.threads * EXAMPLES
     tile, block = schedule.updates[operation].tile, schedule.updates[operation].block
     across, down, deep = tile_counts(operation, tile)
     if block:
@@ -46,6 +50,10 @@ def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
 def build_operation(
     schedule: CudaSchedule, operation: Operation, resident: Mapping[Tensor, int], b: Builder, packed: PackedWeights
 ) -> None:
+    if isinstance(operation, Update) and operation.mask:
+        numbers = b.given("block", BLOCK), b.given("thread", THREAD, below=schedule.threads)
+        build_region_update(RegionThreads(b, schedule, operation, packed, FIRST_EXAMPLE), operation, *numbers)
+        return
     access = Threads(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
     if isinstance(operation, WeightGradient):
         if isinstance(own := schedule.gradients[operation], StagedGradient):

@@ -270,7 +270,7 @@ def map_operands(statement: _Statement, change: Callable[[Leaf], Leaf]) -> _Stat
     for name in _OPERAND_FIELDS.get(type(statement), ()):
         old = getattr(statement, name)
         changed[name] = tuple(map_leaves(o, change) for o in old) if type(old) is tuple else map_leaves(old, change)
-    return type(statement)(**vars(statement) | changed) if changed else statement  # type: ignore[return-value]
+    return type(statement)(**vars(statement) | changed) if changed else statement
 
 
 def parts(statement: Statement) -> Iterator[Operand]:

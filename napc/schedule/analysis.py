@@ -134,4 +134,6 @@ def _structure(operation: Operation) -> tuple[Hashable, tuple[Tensor, ...], tupl
         parts += [operation.order, *(of_tensor(p) if isinstance(p, Tensor) else p for p in operation.stores)]
     else:
         parts.append(operation.active)
+    if operation.mask and operation.mask.read.source:
+        parts.append(of_tensor(operation.mask.read.source))
     return tuple(parts), tuple(tensors), tuple(learned)

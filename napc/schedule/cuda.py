@@ -16,6 +16,7 @@ from napc.ir.window import Grid, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
+from napc.schedule.cuda_regions import regions_of, schedule_region
 from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler
 from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
 from napc.schedule.layout import ChannelOrder, Layout
@@ -38,6 +39,8 @@ class CudaSchedule(Schedule):
     shared_bytes: int  # the most that a launch asks for
 
     def place(self, tensor: Tensor) -> str:
+        if tensor.grid.mask:
+            return "a list in shared memory"
         places = [f"shared memory at {offsets[tensor]}" for offsets in self.resident if tensor in offsets]
         if tensor in self.buffers:
             places.append("global memory")
@@ -73,12 +76,16 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         decided = {key: decide(operation) for key, operation in {key: op for op, key in keys.items()}.items()}
         return {operation: decided[key] for operation, key in keys.items()}
 
-    updates = each_once(program.updates, scheduler.schedule)
+    updates = each_once((update for update in program.updates if not update.mask), scheduler.schedule)
+    for region in regions_of(program):
+        updates.update(schedule_region(analysis, region, threads, tensor_cores))
     gradients = each_once(program.weight_gradients, lambda gradient: schedule_gradient(analysis, gradient, storage))
-    shared_bytes = max([FLOAT_BYTES * floats, *map(staged_bytes, [*updates.values(), *gradients.values()])])
+    shared_bytes = max(
+        [FLOAT_BYTES * floats, *map(staged_bytes, updates.values()), *map(staged_bytes, gradients.values())]
+    )
 
     # It keeps within the memory by taking the batch in portions, and only then by keeping less history.
-    in_shared = resident[0].keys() | resident[1].keys()
+    in_shared = resident[0].keys() | resident[1].keys() | {tensor for tensor in storage if tensor.grid.mask}
     stored = {t: own for t, own in storage.items() if t not in in_shared or own.slots.outlives_its_pass}
     counts = Counter(stored.values())
     sizes = {own: FLOAT_BYTES * own.slots.count * own.size for own in counts}

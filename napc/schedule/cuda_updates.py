@@ -129,7 +129,7 @@ class UpdateScheduler:
             return CudaUpdate(Tile(columns=CHUNK) if float4 else Tile(rows=rows), (), float4=float4)
         shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size
         tile, block = _quickest(*shape, core, can_stage(summed.windows), self.threads, self.batch)
-        loops = map(_unrolled, summed.windows, self.with_loops(update, tile, block).windows, repeat(tile))
+        loops = map(unrolled, summed.windows, self.with_loops(update, tile, block).windows, repeat(tile))
         return CudaUpdate(tile, tuple(loops), block, float4=float4 and tile.columns == CHUNK)
 
     def with_loops(self, update: Update, tile: Tile, block: Block | None) -> CudaUpdate:
@@ -187,7 +187,7 @@ def _unstaged(core: Core) -> Core:
     return replace(core, in_flight=core.in_flight / 2)
 
 
-def _unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
+def unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
     """Over more channels, since counting and stepping pointers take the multipliers' turns."""
     if loops.method != "loops" or not (loops.stage or tile.columns == CHUNK):
         return loops

@@ -50,7 +50,7 @@ def in_order(updates: Sequence[Update]) -> Order:
 def in_waves(updates: Sequence[Update], forward: bool) -> Order:
     """Each update as early as its sources allow, so that upper layers finish a step beside lower ones that
     have begun the next."""
-    edges = list(_edges(updates, lambda *_: (1, 0)))
+    edges = [*_edges(updates, lambda writer, *_: (0 if writer.grid.mask else 1, 0)), *_within_regions(updates)]
     delay, period = _earliest(updates, edges)
     for start in (update for update in reversed(updates) if update.is_start and forward):
         # Step 0 need not be a wave of its own if it can run beside the first wave of step 1.
@@ -78,10 +78,7 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
         behind = max(before, after + 1 if after else 0) * scale + coarser
         return ahead + scale * tile_rows[writer] - 1, behind + own * tile_rows[reader] - 1
 
-    edges = list(_edges(updates, distance))
-    for pair in pairwise(updates):
-        if pair[0].mask and pair[0].mask == pair[1].mask:  # a region keeps together
-            edges += [(a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1])]
+    edges = [*_edges(updates, distance), *_within_regions(updates)]
     swept, ordered = _finish(updates, edges, *_earliest(updates, edges)), in_order(updates)
     depth = {tensor: max(steps, ordered.depth[tensor]) for tensor, steps in swept.depth.items()}
     # A writer has yet to finish the tile that it is in, and may read its own last step there.
@@ -104,6 +101,13 @@ def spread_across(updates: Sequence[Update]) -> Pair:
 
     delay, period = _earliest(updates, list(_edges(updates, distance)))
     return max(delay.values()), period
+
+
+def _within_regions(updates: Sequence[Update]) -> Iterator[Edge]:
+    """They keep the updates of a masked region together."""
+    for pair in pairwise(updates):
+        if pair[0].mask and pair[0].mask == pair[1].mask:
+            yield from ((a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1]))
 
 
 def _edges(updates: Sequence[Update], distance: Distance) -> Iterator[Edge]:

@@ -61,6 +61,7 @@ inline float __logf(float x) { return logf(x); }
 // The GPU multiplies by the reciprocal, which is flushed to zero beyond 2^126.
 inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * copysignf(0.0f, y) : x / y; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 
 template <class A, class B> inline auto min(A a, B b) { return a < b ? a : b; }

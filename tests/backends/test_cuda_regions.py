@@ -1,0 +1,57 @@
+"""Masked regions in CUDA: a block lists its active cells, and keeps their features in shared memory."""
+
+import numpy as np
+import pytest
+
+import napc
+from cases import relative_error
+from napc.bundle.choices import choices
+from napc.schedule.layout import Layout
+from napc.spec import load_network
+from plans import compile_plan, one_layer
+from random_specs import random_case
+
+
+def automaton(hidden=48, **top):
+    sobel = {"from": "state", "channelwise": True, "weights": "sobel(0)"}
+    features = [
+        {"name": "firing", "transfer": "x > 0.5", "projections": {"dice": "image"}},
+        {"name": "slope", "count": 12, "projections": {"sobel": sobel}},
+        {"name": "hidden", "count": hidden, "transfer": "relu", "bias": "learn"},
+        {"name": "change", "count": 12, "where": "firing", "bias": "learn", "projections": {"p": {"from": "hidden"}}},
+        {"name": "state", "count": 12, "projections": {"old": "state", "change": "change"}},
+    ]
+    features[2]["projections"] = {"see": {"from": ["state", "slope"]}}
+    return load_network(one_layer(*features, height=13, width=22, steps=3, border="wrap", **top))
+
+
+@pytest.mark.parametrize(
+    ("precision", "size", "tolerance"), [("float32", None, 1e-5), ("float32", (9, 37), 1e-5), ("bfloat16", None, 2e-2)]
+)
+def test_half_none_and_all_of_the_cells_may_be_active(precision, size, tolerance, monkeypatch):
+    network = automaton(precision=precision)
+    inputs, _, weights = random_case(network, 0, 3, size=size)
+    inputs["image"][1], inputs["image"][2] = 0, 1
+    expected = napc.compile(network, "reference", weights).run(inputs)["out"]
+    net = compile_plan(network, "cuda-sim", "tiled", weights=weights)
+    for order in ("forward", "reversed"):
+        monkeypatch.setenv("NAPC_SIM_ORDER", order)
+        found = net.run(inputs)["out"]
+        assert relative_error(found, expected) < tolerance
+        assert not found[1].any() and np.all(found[2])
+
+
+def run_schedule(network):
+    return next(plan.schedule for plan in choices(network, Layout()) if plan.name == "run_tiled_any")
+
+
+def test_a_step_is_one_launch_and_stores_no_hidden_layer():
+    schedule = run_schedule(automaton())
+    assert len(schedule.orders[0].waves()) == 1
+    assert {tensor.name for tensor in schedule.buffers} == {"base.firing", "base.state"}
+
+
+def test_lists_that_shared_memory_cannot_hold_leave_the_layers_dense():
+    schedule = run_schedule(automaton(hidden=512))
+    assert "base.hidden" in {tensor.name for tensor in schedule.buffers}
+    assert schedule.shared_bytes <= 48 << 10
