@@ -131,6 +131,7 @@ def _edges(updates: Sequence[Update], distance: Distance) -> Iterator[Edge]:
 
 def _earliest(updates: Sequence[Update], edges: list[Edge]) -> tuple[dict[Update, int], int]:
     """The shortest period at which every read comes after its write, and the least delays for it."""
+    longest = len(updates) * max((ahead for *_, (ahead, _) in edges), default=0)
 
     def solve(period: int) -> dict[Update, int] | None:
         delay = dict.fromkeys(updates, 0)
@@ -141,6 +142,8 @@ def _earliest(updates: Sequence[Update], edges: list[Edge]) -> tuple[dict[Update
                     delay[reader], settled = needed, False
             if settled:
                 return delay
+            if max(delay.values()) > longest:  # only a cycle that grows for ever gets that far
+                break
         return None
 
     low, high = 0, 1
