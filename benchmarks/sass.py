@@ -1,8 +1,8 @@
 """Counts the instructions that a launch executes, by following sm_90 SASS for a sample of its warps.
 
-Only what decides a branch is computed: integers, predicates, and the floats of an integer division. Memory is not, so no
-loop may depend on what is loaded. A warp executes an instruction if any of its threads reaches it, whatever the
-instruction's predicate.
+Only what decides a branch is computed: integers, predicates, and the floats of an integer division. Memory is not,
+so no loop may depend on what is loaded. A warp executes an instruction if any of its threads reaches it, whatever
+the instruction's predicate.
 """
 
 from __future__ import annotations
