@@ -90,10 +90,12 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
     counts = Counter(stored.values())
     sizes = {own: FLOAT_BYTES * own.slots.count * own.size for own in counts}
     example_bytes = sum((sizes[own] * n for own, n in counts.items()), Int(1))
+    partial_sums = sum(own.tile.count(g.window) * own.tile.size * own.slices for g, own in gradients.items())
+    fixed_bytes = FLOAT_BYTES * (partial_sums + machine.WARP) if gradients else 0  # with the room left behind them
     derived = {}
     if program.backward:
-        derived["segment"] = STEPS if kind == "resident" else segment_length(layout, example_bytes)
-    room = minimum(memory_limit(layout), machine.PORTION_BYTES) // example_bytes
+        derived["segment"] = STEPS if kind == "resident" else segment_length(layout, example_bytes + fixed_bytes)
+    room = minimum(maximum(memory_limit(layout) - fixed_bytes, 0), machine.PORTION_BYTES) // example_bytes
     derived["portion"] = maximum(minimum(minimum(BATCH, room), machine.PORTION_EXAMPLES), 1)
     sizes = {own: PORTION * size for own, size in sizes.items()}
     buffers: dict[Tensor | Update, Int] = {tensor: sizes[own] for tensor, own in stored.items()}
