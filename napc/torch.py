@@ -26,18 +26,19 @@ def convert(
     state: Mapping[str, str | int] | None = None,
     steps: int | None = None,
     outputs: Sequence[str] | None = None,
+    keep: Sequence[str] = (),
     name: str | None = None,
     **options: Any,
 ) -> Net:
     """A PyTorch module as a network with its weights, by way of ONNX.
 
-    `state` maps an argument of `forward` to the output that replaces it after each step. `options` are those of
-    `napc.compile`, such as `backend`.
+    `state` maps an argument of `forward` to the output that replaces it after each step. `keep` names the outputs
+    that calls return, if not all. `options` are those of `napc.compile`, such as `backend`.
     """
     from napc.driver import compile
     from napc.importer.pytorch import import_module  # needs an optional package
 
-    imported = import_module(module, example_inputs, state=state, steps=steps, outputs=outputs, name=name)
+    imported = import_module(module, example_inputs, state=state, steps=steps, outputs=outputs, keep=keep, name=name)
     return compile(imported.spec, weights=imported.weights, **options)
 
 

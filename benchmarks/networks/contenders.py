@@ -88,7 +88,7 @@ def _napc(task: Task, backend: str, threads: int, precision: str) -> Contender:
     if isinstance(model, GrowingNCA):
         net, inputs = _shipped_automaton(model, options), {"seed": inputs["state"], "dice": inputs["fire"]}
     else:
-        names = {"state": dict(model.state), "outputs": list(model.outputs)}
+        names = {"state": dict(model.state), "outputs": list(model.outputs), "keep": model.outputs[:1]}
         net = napc.torch.convert(model, first_step(inputs), **names, **options)
     output, targets = model.outputs[0], {}
     if task.gradient:

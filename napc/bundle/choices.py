@@ -105,6 +105,14 @@ class _Chooser:
     def values(self, size: Size) -> Int:
         return _over_cells(self.channels, size, 1)
 
+    def stored(self, size: Size) -> Int:
+        """Those values that have a place for every cell, which the lists under a mask do not."""
+        optional = self.optional("run", "sweep")
+        if "compact" not in optional or self.layout.cpu.unfused(self.network):
+            return self.values(size)
+        program = self.analysis("run", size, frozenset(), optional, False).program
+        return sum((t.channels * t.grid.rows * t.grid.columns for t in program.tensors if not t.grid.mask), Int(0))
+
     def products(self, size: Size, lanes: int = 1) -> Int:
         """Multiplications in one step of one example, with rows rounded up to whole vectors."""
         return _over_cells(self.work, size, lanes)
@@ -156,7 +164,7 @@ class _Chooser:
                 better = (values <= cpu.EXAMPLES_UP_TO) & (across_examples <= across_columns)
                 yield self.plan("cpu", entry, "examples", sizes, fits & better, lanes)
             if entry == "run" and self.is_local and wanted != "columns":
-                large = TRUE if wanted == "sweep" else FLOAT_BYTES * values > self.sweep_from
+                large = TRUE if wanted == "sweep" else FLOAT_BYTES * self.stored(sizes.size) > self.sweep_from
                 yield self.plan("cpu", entry, "sweep", sizes, fits & large, lanes)
                 if wanted == "sweep":
                     continue

@@ -63,5 +63,6 @@ def dry_run(
     bundle = bundle._replace(code=lambda _, name: Code(offered[name].manifest, {}, {}))
     frames = {f"input{n}": 1 for n in range(len(network.inputs))}
     frames |= {f"{'target' if entry == 'gradient' else 'output'}{n}": 1 for n in range(len(network.outputs))}
-    plan, _, known = choose(bundle, target, entry, {**call_variables(bundle.manifest, sizes, frames), **facts})
+    variables = call_variables(bundle.manifest, sizes, frames, sizes.steps if entry == "run" else 1)
+    plan, _, known = choose(bundle, target, entry, {**variables, **facts})
     return DryRun(offered[plan["name"]], known, bundle.manifest)

@@ -31,6 +31,10 @@ Sizes = Annotated[
     list[str] | None,
     typer.Option("--size", metavar="[INPUT=]WxH", help="The usual size, where the model leaves it open. Repeatable."),
 ]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option("--keep", metavar="OUT", help="An output that the spec is to have; by default, all. Repeatable."),
+]
 
 
 def import_(
@@ -39,6 +43,7 @@ def import_(
     states: States = None,
     steps: Steps = None,
     sizes: Sizes = None,
+    keep: Keep = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Turns an ONNX model into a spec, NAME.yaml, and its weights, NAME.safetensors.
@@ -66,7 +71,8 @@ def import_(
     from napc.importer import Refusal, import_onnx  # needs optional packages
 
     try:
-        imported = import_onnx(model, state=state, steps=steps, size=given.pop("", None), sizes=given, name=spec.stem)
+        size = given.pop("", None)
+        imported = import_onnx(model, state=state, steps=steps, size=size, sizes=given, keep=keep or (), name=spec.stem)
     except Refusal as refusal:
         print(one_line(f"{model}: napc cannot express this model:"), file=sys.stderr)
         for reason in refusal.reasons:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -78,6 +78,7 @@ def import_onnx(
     steps: int | None = None,
     size: Pair | None = None,
     sizes: Mapping[str, Pair] | None = None,
+    keep: Collection[str] = (),
     name: str = "network",
     check: bool = True,
     original: Original | None = None,
@@ -85,12 +86,14 @@ def import_onnx(
     """With `state`, the model is one step, and each of these inputs then reads that output of the step before.
 
     Where the model leaves height and width open, `size` gives the usual ones, and `sizes` those of single inputs.
+    `keep` names the outputs that the spec is to have, if not all.
     `original` computes what the model was exported from, at any size, to see whether the spec follows it there.
     Raises `Refusal` with every node that the spec language cannot express.
     """
     model, state = load_model(model), state or {}
     inputs, outputs = [value.name for value in inputs_of(model)], [value.name for value in model.graph.output]
-    for kind, names, known in (("input", [*state, *(sizes or ())], inputs), ("output", state.values(), outputs)):
+    fed_or_kept = [*state.values(), *keep]
+    for kind, names, known in (("input", [*state, *(sizes or ())], inputs), ("output", fed_or_kept, outputs)):
         for each in names:
             if each not in known:
                 raise ArgumentError(unknown(kind, each, known))
@@ -122,6 +125,10 @@ def import_onnx(
         except Mismatch:
             spec = with_one_size(spec, network.inputs[written.names[min(scales)]].name)
             network = load_network(spec)
+    if keep:
+        kept = (written.outputs[each] for each in keep)
+        spec = {**spec, "outputs": {each: spec["outputs"][each] for each in kept}}
+        network = load_network(spec)
     if written.copied:
         listed = ", ".join(written.copied)
         warnings.warn(f"each use of {listed} is a parameter of its own, so training will move them apart", stacklevel=2)

@@ -23,6 +23,7 @@ def import_module(
     state: Mapping[str, str | int] | None = None,
     steps: int | None = None,
     outputs: Sequence[str] | None = None,
+    keep: Sequence[str] = (),
     name: str | None = None,
 ) -> Imported:
     """`example_inputs` is a tensor, a tuple of them, or a dict by the names of `forward`'s arguments.
@@ -68,6 +69,7 @@ def import_module(
             _exported(module, bound, list(inputs), names),
             state=pairs,
             steps=steps,
+            keep=keep,
             name=name or type(module).__name__,
             original=lambda feed: [x.numpy(force=True) for _, x in call(feed)],
         )

@@ -9,9 +9,8 @@ from napc.ir.backward import differentiate
 from napc.ir.compact import complete_regions, flatten_lists, mask_regions
 from napc.ir.fuse import Allowed, inline, merge
 from napc.ir.hoist import hoist
-from napc.ir.index import Int
 from napc.ir.lower import Size, lower
-from napc.ir.program import FIRST_OUTPUT, Program
+from napc.ir.program import Program
 from napc.ir.prune import drop_unread, prune
 from napc.ir.simplify import simplify
 from napc.ir.unshuffle import unshuffle
@@ -34,7 +33,7 @@ def passes(
     yield "lower", program
     yield "simplify", (program := simplify(program))
     # Before differentiating, so that what is not computed gets no derivative either.
-    yield "prune", (program := prune(program, FIRST_OUTPUT if entry == "run" else Int(1)))
+    yield "prune", (program := prune(program))
     # Before differentiating, which then gives these forms their backward pass.
     if "unshuffle" in optional:
         yield "unshuffle", (program := unshuffle(program))

@@ -6,16 +6,16 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import replace
 
-from napc.ir.index import FALSE, Int, select
-from napc.ir.program import RETURN_STATE, STEPS, Array, Program, T, Update
+from napc.ir.index import FALSE, select
+from napc.ir.program import FIRST_OUTPUT, RETURN_STATE, STEPS, Array, Program, T, Update
 from napc.ir.window import Tensor
 
 Sources = Mapping[Update, list[tuple[Update, int]]]  # the updates that each one reads, with the lags
 
 
-def prune(program: Program, first_output: Int) -> Program:
+def prune(program: Program) -> Program:
     """Afterwards an update is active only at the steps from which it can reach an output in time, the
-    outputs being wanted from step `first_output` on; and nothing is stored that is never read.
+    outputs being wanted from step FIRST_OUTPUT on; and nothing is stored that is never read.
 
     In a call that returns its state, whatever reaches that is active at every step.
     """
@@ -38,8 +38,8 @@ def prune(program: Program, first_output: Int) -> Program:
             return replace(update, active=(T >= 1) & (T <= STEPS) & RETURN_STATE)
         always = RETURN_STATE if update in feed_state else FALSE
         active = (T >= 1) & (STEPS - select(always, 0, fewest[update]) >= T)
-        if update in most and first_output.value != 1:
-            active &= select(always, 0, first_output) - most[update] <= T
+        if update in most:
+            active &= select(always, 0, FIRST_OUTPUT) - most[update] <= T
         return replace(update, active=active)
 
     live = [

@@ -190,8 +190,10 @@ class Access(ABC):
     def random(self, stream: int, cell: Cell) -> Value:
         seed = Load(self.of_call("seed", Type.UNSIGNED), Type.UNSIGNED)
         step, example = self.at_step("t", T), self.b.given("first_example", self.first_example) + self.example
-        column = self.first_column(self.grid) + cell.column
-        return apply("random_uniform", seed, Int(stream), step, example, cell.channel, cell.row, column)
+        top, left = self.corner(self.grid)
+        return apply(
+            "random_uniform", seed, Int(stream), step, example, cell.channel, top + cell.row, left + cell.column
+        )
 
     def source(self, window: Window) -> View:
         assert window.source is not None
@@ -205,13 +207,13 @@ class Access(ABC):
         offset = self.packed.offset(window.weights, packing, *place)
         return self.b.pointer("weights", Own.WEIGHTS, Type.FLOAT, const=True).plus(offset)
 
-    def image_columns(self, grid: Grid) -> Int:
-        """Of the caller's arrays, of which a function may see only a strip."""
-        return grid.columns
+    def in_image(self, size: Int) -> Int:
+        """A size as the caller's arrays have it, of which a function may see only a piece."""
+        return size
 
-    def first_column(self, grid: Grid) -> Int:
-        """Of that strip."""
-        return FALSE
+    def corner(self, grid: Grid) -> tuple[Int, Int]:
+        """The first row and column of that piece."""
+        return FALSE, FALSE
 
     def array_view(self, array: Array) -> View:
         b, name = self.b, name_of(array)
@@ -223,10 +225,10 @@ class Access(ABC):
         else:
             frame = self.first_example * array.frames + maximum(array.frames - 1 - STEPS + T, 0)
             frame = b.given("frame", frame) + self.example * b.given("frames", array.frames)
-        columns = self.image_columns(array.grid)
-        plane = b.given("plane", array.grid.rows * columns, 1, stride=True)
-        offset = wide(frame) * plane * array.channels + self.first_column(array.grid)
+        (rows, columns), (top, left) = map(self.in_image, array.grid.extents), self.corner(array.grid)
+        plane = b.given("plane", rows * columns, 1, stride=True)
         columns = b.given("columns" if columns == array.grid.columns else "image_columns", columns, 1)
+        offset = wide(frame) * plane * array.channels + top * columns + left
         return View(b.let_pointer(f"{name}_own", pointer.plus(offset)), (plane, columns, Int(1)))
 
     def open_views(self) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from napc.ir.index import TRUE, Index, Int, index, variable
 from napc.kernel.names import Names
+from napc.kernel.pipeline import optimise
 from napc.kernel.tree import (
     AddressOf,
     Apply,
@@ -38,7 +40,8 @@ class _Scope:
 
 
 class Builder:
-    def __init__(self, *taken: str) -> None:
+    def __init__(self, *taken: str, add_helper: Callable[[Function], str] | None = None) -> None:
+        self._add_helper = add_helper
         self._scopes, self._names = [_Scope()], Names(*taken)
         self._known: dict[Operand, str] = {}
         self._ever_used: set[str] = set()
@@ -85,6 +88,15 @@ class Builder:
 
     def call(self, function: str, *arguments: Operand) -> None:
         self.add(Do(Apply(function, arguments, Type.VOID)))
+
+    @contextmanager
+    def helper(self, name: str, comment: str) -> Iterator[Builder]:
+        """Builds a function, and calls it here. Its parameters stand for this one's pointers and numbers."""
+        assert self._add_helper
+        yield (inner := Builder())
+        function = optimise(inner.function(name, comment))
+        arguments = (cast(Operand, inner.arguments[parameter.name]) for parameter in function.parameters)
+        self.call(self._add_helper(function), *arguments)
 
     def _name(self, hint: str) -> str:
         self._scopes[-1].names.append(name := self._names.new(hint))

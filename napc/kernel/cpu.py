@@ -6,18 +6,32 @@ from functools import partial
 from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, maximum, minimum, select, variable
-from napc.ir.program import HEIGHT, STEPS, Operation
+from napc.ir.program import STEPS, Operation
 from napc.kernel.bfloat16 import build_weight_pairs, paired_size
 from napc.kernel.builder import Builder
+from napc.kernel.cpu_access import PIECE_EDGES
 from napc.kernel.cpu_steps import Step, partials_of
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
-from napc.kernel.tree import AddressOf, Apply, Function, Launch, Literal, Local, Operand, Pointer, Return, Store, Type
+from napc.kernel.tree import (
+    AddressOf,
+    Apply,
+    Function,
+    Launch,
+    Let,
+    Literal,
+    Local,
+    Operand,
+    Pointer,
+    Return,
+    Store,
+    Type,
+)
 from napc.kernel.winograd import build_weight_transform, transformed_size
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.cpu_machine import CACHE_LINE_PAIR
 from napc.schedule.schedule import BATCH
-from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES, SLIDES
-from napc.schedule.sweep import BAND, SLIDE_ROWS, STRIPS, SWEEP_STEPS, strip_edges
+from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES
+from napc.schedule.sweep import BAND, SLABS, SLIDE_ROWS, SLIDES, STRIPS, SWEEP_STEPS, Cut
 from napc.schedule.teams import MEMBERS, TEAMS
 from napc_runtime.launch import PREPARE
 
@@ -79,10 +93,12 @@ class _Main:
         if schedule.program.backward:
             with b.phase(self.crew) as member, b.loop("i", 0, module.partials) as i:
                 b.add(Store(partials_of(module, member).plus(i), Literal(0.0)))
-        with b.loop("example", self.team * schedule.group, known(BATCH), known(TEAMS) * schedule.group):
-            if schedule.kind == "sweep":
-                self.sweep()
-            else:
+        if schedule.kind == "sweep":
+            with b.loop("part", self.team, known(BATCH * SLABS.count), known(TEAMS)) as part:
+                b.add(Let("example", part // known(SLABS.count)))
+                self.sweep(part % known(SLABS.count))
+        else:
+            with b.loop("example", self.team * schedule.group, known(BATCH), known(TEAMS) * schedule.group):
                 self.in_order()
         return Function("napc_main", ("One thread's share of a call.",), _PARAMETERS, b.body, role="kernel")
 
@@ -107,23 +123,27 @@ class _Main:
             if any(own.deferred for own in self.schedule.gradients.values()):
                 self.run(self.step().deferred(), first, last)
 
-    def sweep(self) -> None:
+    def sweep(self, slab: Int) -> None:
         b, known, order = self.b, self.known, self.schedule.orders[0]
         # The front goes on until the last update has left the image.
         tallest = max((update.grid.scale or 1) * own.tile.rows for update, own in self.schedule.updates.items())
         coarsest = max(update.grid.scale or 1 for update in order.delay)
-        travel = HEIGHT + coarsest + tallest + max(order.delay.values()) + order.period * SWEEP_STEPS
+        travel = SLABS.size + coarsest + tallest + max(order.delay.values()) + order.period * SWEEP_STEPS
         steps, together = known(STEPS) + 1, known(SWEEP_STEPS)
-        with b.loop("strip", 0, known(STRIPS)) as strip:
-            start, begin, end = (known(edge, "strip") for edge in strip_edges(strip))
-            start = b.let("strip_start", start)
+
+        def edges(cut: Cut, piece: Int, names: tuple[str, ...]) -> list[Int]:
+            return [b.let(name, known(edge, str(piece))) for name, edge in zip(names, cut.edges(piece), strict=True)]
+
+        down = edges(SLABS, b.let("slab", slab), PIECE_EDGES[0])
+        with b.loop("strip", 0, known(STRIPS.count)) as strip:
+            across = edges(STRIPS, strip, PIECE_EDGES[1])
             with (
                 b.loop("lead", 0, steps, together) as lead,
                 b.loop("front", 0, known(self.module.size("sweep_rows", travel)), known(BAND)) as front,
             ):
                 slid = b.let("slid", select(known(SLIDES), front - front % known(SLIDE_ROWS), FALSE))
                 with b.when(slid.equals(maximum(front, 1))):
-                    b.call(self.step().slide(), CALL, self.crew, self.team, variable("example"), slid)
+                    b.call(self.step().slide(), CALL, self.crew, self.team, variable("example"))
                 with b.loop("t", lead, minimum(lead + together, steps)) as t:
                     time = front - order.period * (t - lead)
-                    self.run(self.step().band(), t, start, begin - start, end - start, slid, time)
+                    self.run(self.step().band(), t, *down, *across, slid, time)

@@ -13,8 +13,10 @@ from napc.schedule.analysis import NO_HALO
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.schedule import BATCH
 
-# In a sweep, `width` is a strip's. These are in pixels; the last two count from the strip's start.
-IMAGE_WIDTH, STRIP_START, OWN_BEGIN, OWN_END = map(variable, ("image_width", "strip_start", "own_begin", "own_end"))
+# In a sweep, `height` and `width` are those of a piece of the image.
+IN_IMAGE = {"height": variable("image_height"), "width": variable("image_width")}
+# Its edges down and across, as `Cut.edges` gives them.
+PIECE_EDGES = ("slab_start", "own_top", "own_bottom"), ("strip_start", "own_left", "own_right")
 
 
 def _splat(pointer: Pointer) -> Value:
@@ -117,11 +119,14 @@ class ColumnLanes(CpuAccess):
             phases = range(lanes + (axis.shift if lanes % axis.ratio == 0 else axis.ratio - 1))
         return Load(self.weight_at(window, cell, *tap, phases=phases), Type.REAL, "load")
 
-    def image_columns(self, grid: Grid) -> Int:
-        return grid.columns.substitute({"width": IMAGE_WIDTH}) if self.schedule.kind == "sweep" else grid.columns
+    def in_image(self, size: Int) -> Int:
+        return size.substitute(IN_IMAGE) if self.schedule.kind == "sweep" else size
 
-    def first_column(self, grid: Grid) -> Int:
-        return self.b.given("strip", STRIP_START // (grid.scale or 1)) if self.schedule.kind == "sweep" else Int(0)
+    def corner(self, grid: Grid) -> tuple[Int, Int]:
+        if self.schedule.kind != "sweep":
+            return super().corner(grid)
+        row, column = (self.b.given(start, variable(start) // (grid.scale or 1)) for start, _, _ in PIECE_EDGES)
+        return row, column
 
     def read_array(self, array: Array, cell: Cell) -> Value:
         pointer = self.array_view(array).at(cell.channel, cell.row, cell.column)
@@ -130,14 +135,13 @@ class ColumnLanes(CpuAccess):
     def write_array(self, array: Array, cell: Cell, value: Value) -> None:
         pointer = self.array_view(array).at(cell.channel, cell.row, cell.column)
         value = value + self.read_array(array, cell) if array.accumulates else value
-        begin, end, scale = Int(0), self.extents(array.grid)[1], array.grid.scale or 1
+        is_own, right, scale = TRUE, self.extents(array.grid)[1], array.grid.scale or 1
         if self.schedule.kind == "sweep":
-            begin, end = (
-                self.b.given("own_begin", OWN_BEGIN // scale),
-                self.b.given("own_end", ceil_div(OWN_END, scale)),
-            )
-        with self.b.when(cell.column >= begin):
-            self.b.add(Store(pointer, value, "store_some", (end - cell.column,)))
+            names = (name for _, *own in PIECE_EDGES for name in own)
+            top, bottom, left, right = (self.b.given(name, ceil_div(variable(name), scale)) for name in names)
+            is_own = (cell.row >= top) & (cell.row < bottom) & (cell.column >= left)
+        with self.b.when(is_own):
+            self.b.add(Store(pointer, value, "store_some", (right - cell.column,)))
 
 
 class InterleavedLanes(ColumnLanes):

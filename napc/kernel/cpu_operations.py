@@ -94,15 +94,22 @@ def _through_mask(access: MaskedLanes, update: Update) -> None:
     access.open_views()
     index = b.pointer("index", Own.SCRATCH, Type.INT, const=True)
     across = b.given("tiles_across", ceil_div(update.grid.columns, lanes), 1)
-    with b.loop("row", begin, end) as row, b.loop("tile_x", 0, across) as x:
-        entry = index.plus(2 * (row * across + x))
-        access.place, active = (
-            b.let_index("place", Load(entry, Type.IDX)),
-            b.let_index("active", Load(entry.plus(1), Type.IDX)),
+
+    def entry(row: Int, x: Int, *hints: str) -> Iterator[Int]:
+        return (
+            b.let_index(hint, Load(index.plus(2 * (row * across + x) + n), Type.IDX)) for n, hint in enumerate(hints)
         )
-        with b.when(active if update.stage == "compact" else TRUE):
-            access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
-            with b.loop("tile_k", 0, update.channels) as k:
+
+    with b.loop("row", begin, end) as row:
+        has_work = TRUE
+        if update.stage == "compact":
+            (first,), (last, in_last) = entry(row, Int(0), "first"), entry(row, across - 1, "last", "in_last")
+            has_work = last + in_last > first
+        # A channel at a time, which goes through memory in order.
+        with b.when(has_work), b.loop("tile_k", 0, update.channels) as k, b.loop("tile_x", 0, across) as x:
+            access.place, active = entry(row, x, "place", "active")
+            with b.when(active if update.stage == "compact" else TRUE):
+                access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
                 build_tile(access, update, Place(k, row, x * lanes))
     for tensor in update.tensors:
         access.fill_halo(tensor, begin, end)

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from itertools import groupby
+from functools import cache, partial, reduce
+from itertools import chain
+from operator import or_
 from typing import Any
 
-from napc.ir.index import FALSE, TRUE, Int, ceil_div, maximum, variable
-from napc.ir.program import ACTIVE_CELLS, STEPS, WIDTH, Operation, T, Update
+from napc.ir.index import TRUE, Int, ceil_div, variable
+from napc.ir.program import ACTIVE_CELLS, STEPS, Operation, T, Update
 from napc.ir.window import Mask, Tensor
 from napc.kernel.access import Own, StepOf
 from napc.kernel.builder import Builder
-from napc.kernel.cpu_access import IMAGE_WIDTH
+from napc.kernel.cpu_access import IN_IMAGE, PIECE_EDGES
 from napc.kernel.cpu_operations import BEGIN, END, build_operation, tile_rows
 from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import Apply, Let, Load, Local, Operand, Pointer, Type
 from napc.schedule.cpu import CpuSchedule
-from napc.schedule.cpu_machine import LIST_CELLS
+from napc.schedule import cpu_machine as machine
+from napc.schedule.phases import units
 from napc.schedule.storage import Storage
-from napc.schedule.sweep import BAND, SLIDE_ROWS, STRIP_WIDTH
+from napc.schedule.sweep import BAND, IN_PIECE, SLIDE_ROWS, Stacked
 from napc.schedule.teams import MEMBERS
 
 TEAM, CREW = variable("team"), Pointer("crew", Type.TEAM, const=True)
-SWEEP_PLACE = (
-    "strip_start",
-    "own_begin",
-    "own_end",
-    "slid",
-    "front",
-)  # `slid` is where the front was at the last slide
+SWEEP_PLACE = (*chain(*PIECE_EDGES), "slid", "front")  # `slid` is where the front was at the last slide
 _OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what a step knows beyond the call's sizes
 # What is known only where an operation is called.
 _MEMBER, _CHUNK, _INDEX = variable("member"), variable("chunk"), variable("index_offset")
@@ -58,13 +54,13 @@ class Step:
         self.known, self.offset = cache(self._known), cache(self._offset)
 
     def forward(self) -> str:
-        for unit in _units(self.schedule.program.forward):
-            self.in_one_phase([unit])
+        for phase in self.schedule.phases[0]:
+            self.in_one_phase(units(phase))
         return self.finish("step_forward", "One step of the forward pass.", "t")
 
     def backward(self) -> str:
-        for unit in _units(self.schedule.program.backward):
-            self.in_one_phase([unit])
+        for phase in self.schedule.phases[1]:
+            self.in_one_phase(units(phase))
         self.in_one_phase([g] for g, own in self.schedule.gradients.items() if not (own.deferred or g.mask))
         return self.finish("step_back", "One step of the backward pass.", "t")
 
@@ -75,7 +71,7 @@ class Step:
 
     def band(self) -> str:
         b, band = self.b, self.known("band", BAND)
-        for unit in _units(self.schedule.program.forward):
+        for unit in units(self.schedule.program.forward):
             first = unit[0]
             height = self.schedule.updates[first].tile.rows * (first.grid.scale or 1)
             runs, tiles, work = self.prepare(unit)
@@ -97,21 +93,17 @@ class Step:
 
     def slide(self) -> str:
         calls: list[tuple[Operand, ...]] = []
-        for tensor, storage in self.schedule.storage.items():
-            if storage.sliding:
-                layer, slots = identifier(storage.grid.layer), self.known("slots", storage.slots.count)
-                sizes = {"size": storage.size, "channels": Int(tensor.channels), "stride": storage.strides[0]}
-                sizes |= {"row_stride": storage.strides[1], "pitch": storage.pitch, "kept": storage.sliding.kept}
-                known = [self.known(f"{layer}_{hint}", size) for hint, size in sizes.items()]
-                shift = self.known("shift", _first_row(storage, _SLID) - _first_row(storage, _SLID - SLIDE_ROWS))
-                cells = self.module.field(Pointer(self.module.symbols[tensor], Type.CELL, TEAM * slots * known[0]))
-                calls.append((cells, slots, *known, shift))
+        for home in dict.fromkeys(stacked.home for stacked in self.schedule.stacked.values()):
+            storage, layer = self.schedule.storage[home], identifier(home.grid.layer)
+            assert storage.stack_rows is not None
+            sizes = {"channels": Int(home.channels), "stride": storage.strides[0], "row_stride": storage.strides[1]}
+            sizes |= {"pitch": storage.pitch, "rows": storage.stack_rows, "shift": SLIDE_ROWS // (home.grid.scale or 1)}
+            cells = Pointer(self.module.symbols[home], Type.CELL, TEAM * self.known(f"{layer}_size", storage.size))
+            calls.append((self.module.field(cells), *(self.known(f"{layer}_{n}", size) for n, size in sizes.items())))
         with self.b.phase(CREW) as member:
             for arguments in calls:
                 self.b.call("slide", CREW, member, *arguments)
-        return self.finish(
-            "slide_all", "Makes room for the next rows, and keeps those that are still to be read.", "slid"
-        )
+        return self.finish("slide_all", "Makes room for the next rows, and keeps those that are still to be read.")
 
     def finish(self, name: str, comment: str, *own: str) -> str:
         numbers = (Local(each, Type.IDX) for each in ("team", "example", *own))
@@ -120,28 +112,28 @@ class Step:
 
     def _known(self, hint: str, value: Int) -> Int:
         if self.schedule.kind == "sweep":
-            value = value.substitute({"width": STRIP_WIDTH, str(IMAGE_WIDTH): WIDTH})
+            value = value.substitute(IN_PIECE | {str(whole): variable(name) for name, whole in IN_IMAGE.items()})
         if value.variables.isdisjoint(_OWN):
             return self.module.from_call(self.module.size(hint, value))
         return self.b.let(hint, self.module.from_call(self.facts.simplify(value), *_OWN))
 
-    def _offset(self, storage: Storage, lag: int | None) -> Int:
-        layer = identifier(storage.grid.layer)
-        slot = TEAM * self.known("slots", storage.slots.count)
-        if lag is not None:
-            slot += self.known("slot", storage.slots.of(T - lag))
-        offset = slot * self.known(f"{layer}_size", storage.size) + self.known(f"{layer}_origin", storage.origin)
-        if storage.sliding:
-            first = self.known("first_row", _first_row(storage, _SLID))
-            offset -= first * self.known(f"{layer}_row_stride", storage.strides[1])
-        return self.b.let(f"{layer}_at", offset)
+    def _offset(self, storage: Storage, lag: int | None, team_cells: Int, stacked: Stacked | None) -> Int:
+        layer, known = identifier(storage.grid.layer), self.known
+        offset = TEAM * known(f"{layer}_team_cells", team_cells) + known(f"{layer}_origin", storage.origin)
+        slot = Int(0) if lag is None else known("slot", storage.slots.of(T - lag))
+        if stacked is None:
+            return self.b.let(f"{layer}_at", offset + slot * known(f"{layer}_size", storage.size))
+        row = known("start", stacked.start) + slot * known("slot_rows", stacked.rows)
+        row -= known(f"{layer}_slid", _SLID // (storage.grid.scale or 1))
+        return self.b.let(f"{layer}_at", offset + row * known(f"{layer}_row_stride", storage.strides[1]))
 
     def tensor(self, tensor: Tensor, lag: int | None) -> Pointer:
-        storage = self.schedule.storage[tensor]
-        offset = (
-            self.thread() * self.known("list_size", storage.size) if tensor.grid.mask else self.offset(storage, lag)
-        )
-        return self.module.field(Pointer(self.module.symbols[tensor], Type.CELL, offset))
+        schedule, storage, home = self.schedule, self.schedule.storage[tensor], self.schedule.homes[tensor]
+        if tensor.grid.mask:
+            offset = self.thread() * self.known("list_size", storage.size)
+        else:
+            offset = self.offset(storage, lag, schedule.team_cells[home], schedule.stacked.get(tensor))
+        return self.module.field(Pointer(self.module.symbols[home], Type.CELL, offset))
 
     def thread(self) -> Int:
         return TEAM * self.known("members", MEMBERS) + _MEMBER
@@ -217,7 +209,7 @@ class Step:
 
         def work(begin: Int, end: Int) -> None:
             blocks, header = self.scratch(Type.INT), 2 * (end - begin + 1)
-            arguments = blocks, blocks.plus(header), cells, *shape, Int(LIST_CELLS), begin, end
+            arguments = blocks, blocks.plus(header), cells, *shape, Int(machine.LIST_CELLS), begin, end
             count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
             b.add(Let(str(_INDEX), header - 2 * begin * across))
             with b.loop("block", 0, count) as block:
@@ -233,25 +225,14 @@ class Step:
 
         return work
 
-    def in_one_phase(self, units: Iterable[Sequence[Operation]]) -> None:
+    def in_one_phase(self, work_units: Iterable[Sequence[Operation]]) -> None:
         """Each member does its share of each one's rows."""
-        b, prepared = self.b, [self.prepare(unit) for unit in units]
+        b, prepared = self.b, [self.prepare(unit) for unit in work_units]
         if not prepared:
             return
-        alone = prepared[0][0] if len(prepared) == 1 else TRUE
-        with b.when(alone), b.phase(CREW) as member:
+        any_runs = reduce(or_, dict.fromkeys(runs for runs, _, _ in prepared))
+        with b.when(any_runs), b.phase(CREW) as member:
             for runs, tiles, work in prepared:
-                with b.when(TRUE if runs == alone else runs):
+                with b.when(TRUE if runs == any_runs else runs):
                     edges = (Apply("share_start", (CREW, tiles, m), Type.IDX) for m in (member, member + 1))
                     work(*map(b.let_index, ("begin", "end"), edges))
-
-
-def _units(updates: Iterable[Update]) -> Iterator[list[Update]]:
-    """Each update alone, but those of a region together."""
-    return (list(unit) for _, unit in groupby(updates, lambda update: update.mask or update))
-
-
-def _first_row(storage: Storage, slid: Int) -> Int:
-    """That a sliding tensor holds."""
-    assert storage.sliding
-    return maximum(slid - storage.sliding.behind, FALSE) // (storage.grid.scale or 1)

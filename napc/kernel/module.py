@@ -170,7 +170,7 @@ class ModuleBuilder:
         return built.name, [bind(own.rstrip(digits), instead(argument)) for own, argument in built.arguments]
 
     def _build(self, operation: Operation, build: Callable[[Builder, PackedWeights], None], name: str | None) -> _Built:
-        b, packed = Builder(), PackedWeights()
+        b, packed = Builder(add_helper=self.add), PackedWeights()
         build(b, packed)
         if name is None and isinstance(operation, Update):
             place = next(iter(operation.stores))

@@ -18,7 +18,7 @@ from napc.kernel.builder import Builder
 from napc.kernel.cpu_access import ColumnLanes
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
 from napc.kernel.squares import Line, Segment, Squares, combine, in_register, load, to_cells
-from napc.kernel.tree import ZERO, Comment, Load, Store, Type, Value, real
+from napc.kernel.tree import ZERO, Comment, Load, Pointer, Store, Type, Value, real
 from napc.kernel.update import finish
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.winograd import POSITIONS, SIDE, Winograd, matrices
@@ -76,9 +76,7 @@ class FastUpdate(Squares):
                 with b.when(access.at_step("is_read", condition)):
                     self.transform(window, channel)
             with b.loop("tile_k", 0, ceil(self.update.channels / fast.channels)) as tile:
-                for width in range(fast.vectors, 0, -1):
-                    with b.when(vectors.equals(width)):
-                        self.multiply(tile, width)
+                self.multiply(tile, vectors)
                 b.add(Comment("Transforms the sums back."))
                 with b.loop("k", 0, minimum(fast.channels, self.update.channels - tile * fast.channels)) as k:
                     for segment in self.segments():
@@ -87,25 +85,41 @@ class FastUpdate(Squares):
         for tensor in self.update.tensors:
             access.fill_halo(tensor, begin * fast.cells, minimum(end * fast.cells, rows))
 
-    def multiply(self, tile: Int, vectors: int) -> None:
-        b, channels = self.b, self.fast.channels
-        weights = b.pointer("transformed", Own.TRANSFORMED, Type.FLOAT, const=True)
-        *starts, length = accumulate((_row_floats(window, self.fast) for _, window in self.parts), initial=0)
-        with b.loop("position", 0, POSITIONS) as position:
-            sums = b.declare("sum", channels, 1, vectors)
-            b.set_each(sums, lambda *_: ZERO)
-            for (condition, window), first, start in zip(self.parts, self.first_channels, starts, strict=True):
-                with b.when(self.access.at_step("is_read", condition)), b.loop("c", 0, window.depth, unroll_by=2) as c:
-                    source = self.sources.plus(position * self.stride + (first + c) * self.length)
-                    values = [in_register(b, "square", load(source.plus(x * self.lanes))) for x in range(vectors)]
-                    with b.loop("k", 0, channels, unroll=True) as k:
-                        place = (tile * POSITIONS + position) * length + start + c * channels + k
-                        weight = in_register(b, "weight", real(Load(weights.plus(place), Type.FLOAT)))
-                        for x, value in enumerate(values):
-                            b.accumulate(sums(k, 0, x), weight * value)
-            with b.unrolled(k=channels, x=vectors) as (k, vector):
-                place = position * self.sum_stride + k * self.length + vector * self.lanes
-                b.add(Store(self.sums.plus(place), sums(k, 0, vector), "store"))
+    def multiply(self, tile: Int, vectors: Int) -> None:
+        """In a function of its own, where the transforms' constants take none of its registers."""
+        length = sum(_row_floats(window, self.fast) for _, window in self.parts)
+        transformed = self.b.pointer("transformed", Own.TRANSFORMED, Type.FLOAT, const=True)
+        conditions = [self.access.at_step("is_read", condition) for condition, _ in self.parts]
+        with self.b.helper("multiply_squares", "The matrix product of each position, for a tile of channels.") as b:
+            weights = b.pointer("weights", transformed.plus(tile * POSITIONS * length), Type.FLOAT, const=True)
+            sources, sums = (
+                b.pointer("sources", self.sources, Type.FLOAT, True),
+                b.pointer("sums", self.sums, Type.FLOAT),
+            )
+            are_read, vectors = [b.given("is_read", condition) for condition in conditions], b.given("vectors", vectors)
+            for width in range(self.fast.vectors, 0, -1):
+                with b.when(vectors.equals(width)), b.loop("position", 0, POSITIONS) as position:
+                    at_position = sources.plus(position * self.stride), weights.plus(position * length)
+                    self.product(b, *at_position, sums.plus(position * self.sum_stride), are_read, width)
+
+    def product(
+        self, b: Builder, sources: Pointer, weights: Pointer, to: Pointer, are_read: list[Int], vectors: int
+    ) -> None:
+        channels = self.fast.channels
+        sums = b.declare("sum", channels, 1, vectors)
+        b.set_each(sums, lambda *_: ZERO)
+        for (_, window), is_read in zip(self.parts, are_read, strict=True):
+            with b.when(is_read), b.loop("c", 0, window.depth, unroll_by=2) as c:
+                source = sources.plus(c * self.length)
+                values = [in_register(b, "square", load(source.plus(x * self.lanes))) for x in range(vectors)]
+                with b.loop("k", 0, channels, unroll=True) as k:
+                    weight = real(Load(weights.plus(c * channels + k), Type.FLOAT))
+                    weight = in_register(b, "weight", weight) if vectors > 1 else weight
+                    for x, value in enumerate(values):
+                        b.accumulate(sums(k, 0, x), weight * value)
+            sources, weights = sources.plus(window.depth * self.length), weights.plus(_row_floats(window, self.fast))
+        with b.unrolled(k=channels, x=vectors) as (k, x):
+            b.add(Store(to.plus(k * self.length + x * self.lanes), sums(k, 0, x), "store"))
 
     def finish(self, tile: Int, k: Int, segment: Segment) -> None:
         b, fast, lanes, side = self.b, self.fast, self.lanes, self.fast.outputs

@@ -3,7 +3,7 @@ their caches; the team's members share the rows of each operation."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
@@ -18,9 +18,10 @@ from napc.schedule.analysis import Analysis, Halo
 from napc.schedule.history import Slots, keep_history
 from napc.schedule.layout import Layout, TargetLayout
 from napc.schedule.order import in_sweep
+from napc.schedule.phases import Phases, in_phases, share_buffers
 from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSchedule, phase_shape, register_tile
 from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES, INT_BYTES, Storage
-from napc.schedule.sweep import BAND, STRIP_WIDTH, WANTED_TEAMS, plan_sweep
+from napc.schedule.sweep import BAND, IN_PIECE, WHOLE_MEMBERS, WHOLE_TEAMS, Stacked, plan_sweep
 from napc.schedule.teams import MEMBERS, TEAMS, share_out
 from napc.schedule.tile_costs import choose_weight_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, window_loops
@@ -34,6 +35,10 @@ LIST_PITCH = variable("list_pitch")  # the room for one channel of a masked regi
 class CpuSchedule(Schedule):
     lanes: int
     scratch: Int  # floats that each thread has for itself: Winograd's squares, or the index of a mask
+    homes: Mapping[Tensor, Tensor]  # for each tensor, the one in whose buffer it lies
+    team_cells: Mapping[Tensor, Int]  # for each of those, a team's part of it
+    stacked: Mapping[Tensor, Stacked]  # in a sweep
+    phases: tuple[Phases, Phases]  # of a step forward and of a step back, outside a sweep
 
     @property
     def vector_columns(self) -> int:
@@ -68,32 +73,38 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
 
     cell_bytes, is_sweep = FLOAT_BYTES * lanes // vector_columns, kind == "sweep"
     masked = list(dict.fromkeys(update.mask.grid for update in program.forward if update.mask))
-    squares = max((fast.scratch(windows, lanes) for fast, windows in fast_windows), default=0)
+    squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
     sums = sum(own.tile.size * own.tile.count(gradient.window) for gradient, own in gradients.items())
     lists = sum(tensor.channels for tensor in storage if tensor.grid.mask) * machine.LIST_CELLS * 2
     thread_bytes = FLOAT_BYTES * (squares + lists) + DOUBLE_BYTES * sums + machine.THREAD_BYTES
 
-    team_bytes = Int(0) if is_sweep else _total_cells(storage) * cell_bytes
+    stacked: Mapping[Tensor, Stacked] = {}
+    phases = ([], []) if is_sweep else (in_phases(program.forward, updates), in_phases(program.backward, updates))
+    homes = share_buffers(program, phases, storage)
+    team_bytes = Int(0) if is_sweep else _total(_team_cells(homes, storage, False).values()) * cell_bytes
     derived = share_out(analysis, layout, team_bytes, thread_bytes, vector_columns, lanes // vector_columns)
     if is_sweep:
-        heights = {update: own.tile.rows * (update.grid.scale or 1) for update, own in updates.items()}
-        sweep = plan_sweep(analysis, forward, heights, storage, lanes)
-        derived[str(WANTED_TEAMS)] = derived.pop("teams")
-        storage, derived = sweep.storage, derived | sweep.derived
+        sweep = plan_sweep(analysis, forward, updates, storage, lanes, layout.cpu.threads is None)
+        derived[str(WHOLE_MEMBERS)] = derived.pop("members")
+        derived[str(WHOLE_TEAMS)] = derived.pop("teams").substitute({"members": WHOLE_MEMBERS})
+        storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived
+        homes = {tensor: stacked[tensor].home if tensor in stacked else tensor for tensor in storage}
 
-    def in_strip(size: Int) -> Int:
-        return size.substitute({"width": STRIP_WIDTH}) if is_sweep else size
+    def in_piece(size: Int) -> Int:
+        return size.substitute(IN_PIECE) if is_sweep else size
 
     @cache
-    def bytes_of(own: Storage, overrun: Pair) -> Int:
-        if own.grid.mask:
-            return FLOAT_BYTES * TEAMS * MEMBERS * own.size
+    def bytes_of(own: Storage, cells: Int, overrun: Pair) -> Int:
         past = overrun[0] * own.strides[1] + overrun[1] * vector_columns * own.strides[2] + 2 * lanes
-        return in_strip(cell_bytes * (TEAMS * own.slots.count * own.size + past))
+        return in_piece(cell_bytes * (TEAMS * cells + past))
 
-    buffers: dict[Tensor | Update, Int] = {
-        t: bytes_of(own, _overrun(analysis, t, updates)) for t, own in storage.items()
-    }
+    def needed(tensor: Tensor) -> Int:
+        if tensor.grid.mask:
+            return FLOAT_BYTES * TEAMS * MEMBERS * storage[tensor].size
+        return bytes_of(storage[tensor], team_cells[homes[tensor]], _overrun(analysis, tensor, updates))
+
+    team_cells = _team_cells(homes, storage, is_sweep)
+    buffers = dict[Tensor | Update, Int](_largest((home, needed(tensor)) for tensor, home in homes.items()))
     for update in (update for update in program.forward if update.order == "activity"):
         buffers[update] = INT_BYTES * TEAMS * update.grid.rows * update.grid.columns
     lines = 2 * machine.LINE_FLOATS
@@ -101,11 +112,24 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
         cells = (
             reduce(maximum, (grid.columns for grid in masked)) + machine.LIST_CELLS + machine.PRODUCT_VECTORS * lanes
         )
-        derived["list_pitch"] = in_strip(round_up(cells, lines) + machine.LINE_FLOATS)
+        derived["list_pitch"] = in_piece(round_up(cells, lines) + machine.LINE_FLOATS)
     indices = (_mask_index_size(grid, lanes, BAND if is_sweep else grid.rows) for grid in masked)
-    scratch = round_up(in_strip(reduce(maximum, indices, Int(squares))), lines)
+    scratch = round_up(in_piece(reduce(maximum, indices, Int(squares))), lines)
     return CpuSchedule(
-        analysis, kind, (forward, backward), updates, gradients, storage, derived, buffers, lanes, scratch
+        analysis,
+        kind,
+        (forward, backward),
+        updates,
+        gradients,
+        storage,
+        derived,
+        buffers,
+        lanes,
+        scratch,
+        homes,
+        team_cells,
+        stacked,
+        phases,
     )
 
 
@@ -186,17 +210,28 @@ def _lay_out(
         room[tensor.grid] = max(widest[0], left), max(widest[1], right)
     order, shared = cache(lambda layer: layout.of(layer).channel_order or "hcw"), cache(Storage)
     return {
-        t: shared(replace(t.grid, rows=Int(1), columns=LIST_PITCH), t.channels, "chw", Slots(1))
+        t: shared(replace(t.grid, rows=Int(1), columns=LIST_PITCH), t.channels + machine.LIST_GAP, "chw", Slots(1))
         if t.grid.mask
         else shared(t.grid, t.channels, order(t.grid.layer), slots[t], halo, room[t.grid], alignment)
         for t, halo in halos.items()
     }
 
 
-def _total_cells(storage: Mapping[Tensor, Storage]) -> Int:
-    return sum(
-        (own.slots.count * own.size * n for own, n in Counter(storage.values()).items() if not own.grid.mask), Int(0)
-    )
+def _team_cells(homes: Mapping[Tensor, Tensor], storage: Mapping[Tensor, Storage], is_sweep: bool) -> dict[Tensor, Int]:
+    """Of each buffer but the lists', for one team."""
+    sizes = ((t, own.size if is_sweep else own.slots.count * own.size) for t, own in storage.items())
+    return _largest((homes[tensor], size) for tensor, size in sizes if not tensor.grid.mask)
+
+
+def _largest(sizes: Iterable[tuple[Tensor, Int]]) -> dict[Tensor, Int]:
+    found = defaultdict(list)
+    for home, size in dict.fromkeys(sizes):
+        found[home].append(size)
+    return {home: reduce(maximum, own) for home, own in found.items()}
+
+
+def _total(sizes: Iterable[Int]) -> Int:
+    return sum((size * count for size, count in Counter(sizes).items()), Int(0))
 
 
 def _overrun(analysis: Analysis, tensor: Tensor, updates: Mapping[Update, UpdateSchedule]) -> Pair:
@@ -208,5 +243,6 @@ def _overrun(analysis: Analysis, tensor: Tensor, updates: Mapping[Update, Update
             return updates[reader].tile.rows * down, (updates[reader].tile.columns + 1) * across
         return down, max(2 * across, 2 * reader.window.axes[1].ratio, winograd.SIDE)
 
-    rows, columns = map(max, zip((0, 0), *(of(*pair) for pair in analysis.program.readers[tensor]), strict=True))
+    overruns = (of(*pair) for pair in analysis.program.readers[tensor])
+    rows, columns = map(max, zip((0, 0), *overruns, strict=True))
     return rows, columns

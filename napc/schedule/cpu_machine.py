@@ -37,13 +37,15 @@ HALVES_FROM = 500_000  # products in a step, above which two threads share a gro
 COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with examples there
 
 SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
-SWEEP_BAND = 32  # rows of pixels by which it advances, for each member of a team
+SWEEP_BAND = 48  # rows of pixels by which it advances, for each member of a team
+ALONE_BAND = 8  # for a thread alone, which has no barriers to pay for
 SWEEP_MEMBERS = 4  # beyond which the band grows no more
 SWEEP_MEMORY = 224 << 20  # bytes that a sweep keeps to, where strips and sliding allow it
-SLIDE_PAUSE = 1  # rows that pass between two slides, for each that a slide copies
+CHEAP_SLIDE = 16  # rows that pass for each that a slide copies, from which it costs next to nothing
 WINDOW_UNITS = 4  # into which the rows of all steps are cut, to round the ends of a tensor's window
 SPARE_ROWS = 32  # of pixels, for halos and the last tiles' reads
-CHEAP_STRIP = 32  # overlaps in a strip, from which they cost less than leaving the cache does
+CHEAP_SLAB = 12  # rows for each row of overlap, from which slabs are quicker than a team that shares its rows
+CHEAP_STRIP = 64  # overlaps in a strip, from which they cost less than leaving the cache does
 GRADIENT_BLOCK = 128  # vectors of cells that a weight gradient goes over again and again, from the cache
 FEW_CELLS = 32  # vectors, below which a weight gradient is summed over all steps at once
 
@@ -53,6 +55,10 @@ BFLOAT16_LANES = 16  # only AVX-512 multiplies pairs of bfloat16
 ROUNDED_FROM, ROUNDED_UP_TO = 8, 2048  # channels of a product in bfloat16; its rounded sources lie on the stack
 GRADIENT_SOURCES = 16  # the most channels in the tile of a fast weight gradient
 LIST_CELLS = 512  # Zen 5: active cells in a block of a masked region, whose lists then fit the second cache
+
+# A processor prefetches several strides past a loop's end. These gaps keep that out of the next thread's memory:
+LIST_GAP = 16  # channels
+SCRATCH_GAP = 16 << 10  # floats
 
 # Zen 5, in multiply-adds for one channel of a vector of Winograd's squares, with its trips through the second cache:
 SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 190, 150

@@ -89,15 +89,14 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
     return replace(swept, depth=depth, lives=lives)
 
 
-def spread_across(updates: Sequence[Update]) -> Pair:
-    """By how many columns of pixels a cell can affect others, at most: this many, and this many more at each step."""
+def spread(updates: Sequence[Update], along: int) -> Pair:
+    """How many pixels down (0) or across (1) a cell can affect others, at most: so many, and so many more each step."""
 
     def distance(writer: Update, reader: Update, read: Read) -> Pair:
         assert isinstance(read, Window) and writer.grid.scale and reader.grid.scale
-        axis, scale = read.axes[1], writer.grid.scale
-        return max(-axis.offset, axis.offset + axis.span - axis.stride, 0) * scale + max(
-            scale - reader.grid.scale, 0
-        ), 0
+        axis, scale = read.axes[along], writer.grid.scale
+        reach = max(-axis.offset, axis.offset + axis.span - axis.stride, 0)
+        return reach * scale + max(scale - reader.grid.scale, 0), 0
 
     delay, period = _earliest(updates, list(_edges(updates, distance)))
     return max(delay.values()), period

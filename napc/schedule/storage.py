@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from napc.ir.index import FALSE, Index, Int, round_up, select, variable
+from napc.ir.index import FALSE, Index, Int, round_up
 from napc.ir.window import Grid
 from napc.schedule.analysis import NO_HALO, Halo
 from napc.schedule.history import Slots
@@ -14,7 +14,6 @@ from napc.schedule.layout import ChannelOrder
 from napc.spec.network import Pair
 
 FLOAT_BYTES, DOUBLE_BYTES, INT_BYTES = 4, 8, 4
-SLIDES = variable("slides")  # whether a sweep's tensors do, or are whole
 Strides = tuple[Int, Int, Int]  # between channels, rows and columns
 
 
@@ -23,15 +22,6 @@ def strides_of(order: ChannelOrder, channels: Index, rows: Index, columns: Index
     for axis in reversed(order):
         strides[axis], stride = stride, stride * extents[axis]
     return strides["c"], strides["h"], strides["w"]
-
-
-@dataclass(frozen=True)
-class Sliding:
-    """In a sweep: the rows of a tensor that exist at one time."""
-
-    behind: Int  # rows of pixels from the front back to the first that is still to be read
-    kept: Int  # its own rows that a slide takes along, the halo included
-    rows: Int  # that there is room for, in a call that slides
 
 
 @dataclass(frozen=True)
@@ -45,13 +35,13 @@ class Storage:
     halo: Halo = NO_HALO  # that is stored around it
     room: Pair = (0, 0)  # columns left and right: the widest halo on its grid, whose tensors so share their strides
     alignment: int = 1  # of each row's first column
-    sliding: Sliding | None = None
+    stack_rows: Int | None = None  # in a sweep: of all the tensors and steps that share its buffer
 
     @cached_property
     def _extents(self) -> tuple[Int, Int]:
         columns = round_up(self.room[0], self.alignment) + round_up(self.grid.columns + self.room[1], self.alignment)
         rows = self.grid.rows + sum(self.halo[0])
-        return select(SLIDES, self.sliding.rows, rows) if self.sliding else rows, columns
+        return rows if self.stack_rows is None else self.stack_rows, columns
 
     @property
     def pitch(self) -> Int:
@@ -80,5 +70,4 @@ class Storage:
 
     def __str__(self) -> str:
         halo = "" if self.halo == NO_HALO else ", halo of {} rows and {} columns".format(*map(list, self.halo))
-        sliding = f", keeps {self.sliding.kept.bare()} rows if it slides" if self.sliding else ""
-        return f"{self.order}, {self.slots}{halo}{sliding}"
+        return f"{self.order}, {self.slots}{halo}"

@@ -1,102 +1,188 @@
 """Keeps a sweep's memory small, however large the image.
 
-Down the image, a tensor holds only the rows that are still to be read, and slides along with the front. Across, the
-image is cut into strips, which overlap by as much as a wrong value at a strip's edge can spread.
+Down the image, a tensor holds only the rows that are still to be read. Tensors of one shape are stacked in a buffer
+and move down it with the front, so each writes over rows that the next has just finished with, which are still in the
+cache. At the buffer's end, the stack slides back to its start.
+
+Across, the image is cut into strips, which overlap by as much as a wrong value at a strip's edge can spread. Where that
+is little, its rows are cut in the same way, into a slab for each thread; the threads then share nothing.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from math import ceil, lcm
 
 from napc.ir.index import Int, ceil_div, maximum, minimum, round_up, select, variable
 from napc.ir.program import HEIGHT, STEPS, WIDTH, Update
 from napc.ir.window import Tensor
 from napc.schedule import cpu_machine as machine
 from napc.schedule.analysis import Analysis
-from napc.schedule.order import Order, spread_across
-from napc.schedule.storage import FLOAT_BYTES, SLIDES, Sliding, Storage
-from napc.schedule.teams import MEMBERS, TEAMS_MEMORY
+from napc.schedule.order import Order, spread
+from napc.schedule.schedule import UpdateSchedule
+from napc.schedule.storage import FLOAT_BYTES, Storage
+from napc.schedule.teams import MEMBERS, TEAMS_MEMORY, USEFUL_THREADS
 
 BAND, SWEEP_STEPS, SLIDE_ROWS = map(variable, ("band", "sweep_steps", "slide_rows"))
-STRIPS, STRIP_WIDTH, STRIP_STEP, OVERLAP = map(variable, ("strips", "strip_width", "strip_step", "overlap"))
-WANTED_TEAMS = variable("wanted_teams")  # if memory were no concern
+SLIDES = variable("slides")  # whether tensors hold only the rows in use, or are whole
+# What `share_out` chose for whole examples, and how many teams there would be if memory were no concern.
+WHOLE_TEAMS, WHOLE_MEMBERS, WANTED_TEAMS = map(variable, ("whole_teams", "whole_members", "wanted_teams"))
+# For each column of pixels: a row of each tensor; a row of each stack; the rows kept between bands; all buffers.
+_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES, _COLUMN_BYTES = (
+    variable(f"{n}_bytes") for n in ("row", "stack", "kept", "column")
+)
+_PARTS = 16  # of a byte, in which they are counted so that coarse layers add their share
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One axis of the image, in overlapping pieces of equal size. All numbers are pixels."""
+
+    whole: Int
+    count: Int
+    size: Int
+    step: Int
+    overlap: Int
+
+    def derive(self, align: int) -> dict[str, Int]:
+        """The step and the size, once the count and the overlap are known. Pieces start at multiples of `align`."""
+        step = round_up(ceil_div(maximum(self.whole - 2 * self.overlap, 1), self.count), align)
+        size = minimum(self.step + 2 * self.overlap + self.whole % align, self.whole)
+        return {str(self.step): step, str(self.size): size}
+
+    def edges(self, piece: Int) -> tuple[Int, Int, Int]:
+        """Where a piece starts in the image; and where in the piece its results begin and end to count."""
+        start = minimum(piece * self.step, self.whole - self.size)
+        begin = select(piece >= 1, piece * self.step + self.overlap, 0)
+        end = select(piece < self.count - 1, minimum((piece + 1) * self.step + self.overlap, self.whole), self.whole)
+        return start, begin - start, end - start
+
+
+SLABS = Cut(HEIGHT, *map(variable, ("slabs", "slab_height", "slab_step", "slab_overlap")))
+STRIPS = Cut(WIDTH, *map(variable, ("strips", "strip_width", "strip_step", "strip_overlap")))
+IN_PIECE = {"height": SLABS.size, "width": STRIPS.size}  # the sizes that a sweep's operations see
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A tensor's place in its stack."""
+
+    home: Tensor  # the stack's first, which names the buffer
+    start: Int  # the buffer's row for the top of its first slot, before any slide
+    rows: Int  # from one slot to the next
 
 
 @dataclass(frozen=True)
 class Sweep:
-    storage: dict[Tensor, Storage]  # in terms of a strip's width
+    storage: dict[Tensor, Storage]  # in terms of a piece's size
+    stacked: dict[Tensor, Stacked]
     derived: dict[str, Int]
 
 
 def plan_sweep(
     analysis: Analysis,
     order: Order,
-    heights: Mapping[Update, int],
+    updates: Mapping[Update, UpdateSchedule],
     storage: Mapping[Tensor, Storage],
     lanes: int,
+    may_cut_rows: bool,
 ) -> Sweep:
-    """`heights` are those of the updates' tiles, in pixels."""
-    stored = {tensor: own for tensor, own in storage.items() if not tensor.grid.mask}
-    coarsest = max(tensor.grid.scale or 1 for tensor in stored)
+    scales = [(update.grid.scale or 1, own) for update, own in updates.items()]
+    coarsest, tallest = lcm(*(scale for scale, _ in scales)), max(scale * own.tile.rows for scale, own in scales)
+    align = lanes * coarsest  # so that a strip's vectors are the image's
+    stacked_storage, stacked, derived = _stack(order, storage, analysis.usual_steps)
+    own_band, members_band = (
+        round_up(max(least, tallest), coarsest) for least in (machine.ALONE_BAND, machine.SWEEP_BAND)
+    )
+    total = minimum(TEAMS_MEMORY, machine.SWEEP_MEMORY)
+    for axis, (cut, multiple) in enumerate([(SLABS, coarsest), (STRIPS, align)]):
+        base, each_step = spread(analysis.program.forward, axis)
+        derived[str(cut.overlap)] = round_up(base + each_step * STEPS, multiple)
+    derived |= _in_slabs(own_band, total, may_cut_rows) | SLABS.derive(coarsest)
+    derived["band"] = select(MEMBERS >= 2, members_band * minimum(MEMBERS, machine.SWEEP_MEMBERS), own_band)
+    derived |= _in_strips(order.period, total // WANTED_TEAMS, align) | STRIPS.derive(align)
+    # Where even the narrowest strips are too large for all teams, fewer work.
+    derived["teams"] = maximum(minimum(WANTED_TEAMS, total // (_COLUMN_BYTES * (STRIPS.size + 2 * align))), 1)
+    return Sweep({**storage, **stacked_storage}, stacked, derived)
+
+
+def _stack(
+    order: Order, storage: Mapping[Tensor, Storage], usual_steps: int
+) -> tuple[dict[Tensor, Storage], dict[Tensor, Stacked], dict[str, Int]]:
+    """And how many bytes the stacks take."""
+    stacks = defaultdict(list)
+    for tensor, own in storage.items():
+        if not tensor.grid.mask:
+            stacks[own.grid, own.channels, own.order].append(tensor)
     in_flight = order.period * STEPS
     # In a recurrent network the steps under way make up most of each window, so rough ends do, and tensors share them.
-    unit = 1 << (order.period * analysis.usual_steps // machine.WINDOW_UNITS).bit_length() >> 1 or 1
+    unit = 1 << (order.period * usual_steps // machine.WINDOW_UNITS).bit_length() >> 1 or 1
+    stored, stacked, sizes = {}, {}, dict.fromkeys((_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES), Int(0))
+    for (grid, channels, _), tensors in stacks.items():
+        scale, slots, kept, whole = grid.scale or 1, Int(0), Int(0), Int(0)
+        band = BAND // scale
+        for tensor in tensors:
+            own, (first, last) = storage[tensor], order.lives[tensor]
+            ahead, behind, (above, below) = first // unit * unit, in_flight + round_up(last, unit), own.halo[0]
+            # A writer also fills the halo's rows that copy its own, and those lie up to twice as far below.
+            window, height = (behind - ahead) // scale + above + 2 * below + 3, grid.rows + above + below
+            start = select(SLIDES, kept + slots * band + ceil_div(behind, scale), whole)
+            stacked[tensor] = Stacked(tensors[0], start, select(SLIDES, window + band, height))
+            slots, kept, whole = (
+                slots + own.slots.count,
+                kept + own.slots.count * window,
+                whole + own.slots.count * height,
+            )
+        rows = select(SLIDES, kept + slots * band + SLIDE_ROWS // scale, whole)
+        stored |= {tensor: replace(storage[tensor], stack_rows=rows) for tensor in tensors}
+        cell = channels * FLOAT_BYTES * _PARTS
+        sizes[_ROW_BYTES] += slots * ceil(cell / scale**2)
+        sizes[_STACK_BYTES] += ceil(cell / scale**2)
+        sizes[_KEPT_BYTES] += kept * ceil(cell / scale)
+    return stored, stacked, {str(name): ceil_div(size + 1, _PARTS) for name, size in sizes.items()}
 
-    @cache
-    def sliding(own: Storage, ahead: int, behind: int) -> Storage:
-        scale, (above, below) = own.grid.scale or 1, own.halo[0]
-        # A writer also fills the halo's rows that copy its own, and those lie up to twice as far below.
-        kept = (in_flight + behind - ahead) // scale + above + 2 * below + 2
-        return replace(own, sliding=Sliding(in_flight + behind, kept, kept + SLIDE_ROWS // scale + 1))
 
-    lives = {t: (order.lives[t][0] // unit * unit, round_up(order.lives[t][1], unit).constant) for t in stored}
-    windows = {tensor: sliding(own, *lives[tensor]) for tensor, own in stored.items()}
+def _in_slabs(band: Int, memory: Int, allowed: bool) -> dict[str, Int]:
+    """In place of a team, if they overlap little and each thread can have memory for wide strips."""
+    column = 2 * (_KEPT_BYTES + band * _ROW_BYTES) + machine.SPARE_ROWS * _ROW_BYTES
+    fits = USEFUL_THREADS * column * minimum(WIDTH, machine.CHEAP_STRIP * STRIPS.overlap) <= memory
+    is_cheap = machine.CHEAP_SLAB * SLABS.overlap * (USEFUL_THREADS - 1) <= HEIGHT
+    is_cut = SLABS.count >= 2
+    return {
+        "slabs": select((WHOLE_MEMBERS >= 2) & is_cheap & fits, USEFUL_THREADS, 1) if allowed else Int(1),
+        "members": select(is_cut, 1, WHOLE_MEMBERS),
+        "wanted_teams": select(is_cut, USEFUL_THREADS, WHOLE_TEAMS),
+    }
 
-    # Bytes for each column of pixels, in sixteenths so that coarse layers count: of one row, and of the rows kept.
-    row, kept = Int(0), Int(0)
-    for own, count in Counter(windows.values()).items():
-        assert own.sliding
-        scale, cells = own.grid.scale or 1, own.slots.count * (count * own.channels * FLOAT_BYTES * 16)
-        row, kept = row + ceil_div(cells, scale * scale), kept + own.sliding.kept * ceil_div(cells, scale)
-    row_bytes, kept_bytes, column_bytes = variable("row_bytes"), variable("kept_bytes"), variable("column_bytes")
-    tallest, in_cache = max(machine.SWEEP_BAND, *heights.values()), variable("steps_in_cache")
-    align = lanes * coarsest  # so that a strip's vectors are the image's
-    base, each_step = spread_across(analysis.program.forward)
 
-    total = minimum(TEAMS_MEMORY, machine.SWEEP_MEMORY)
-    memory = total // WANTED_TEAMS
+def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
+    """And how a team goes down one, in so much memory."""
+    cache, in_cache = (
+        Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS),
+        variable("steps_in_cache"),
+    )
+    in_use = _KEPT_BYTES + _ROW_BYTES * BAND
     derived = {
-        "band": round_up(tallest, coarsest) * minimum(MEMBERS, machine.SWEEP_MEMBERS),
-        "row_bytes": ceil_div(row, 16),
-        "kept_bytes": ceil_div(kept, 16),
-        "overlap": round_up(base + each_step * STEPS, align),
-        # Sliding copies the rows that are kept, so it waits until as many have passed.
-        "slide_rows": BAND * ceil_div(kept_bytes * machine.SLIDE_PAUSE, row_bytes * BAND),
-        "steps_in_cache": maximum(Int(machine.SWEEP_CACHE) // (row_bytes * WIDTH * order.period), 2),
+        # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
+        "slide_rows": BAND
+        * ceil_div(minimum(machine.CHEAP_SLIDE * in_use // _ROW_BYTES, in_use // _STACK_BYTES), BAND),
+        "steps_in_cache": maximum(cache // (_ROW_BYTES * WIDTH * period), 2),
     }
     # Only steps that go down together can slide. They do if they fit the cache that way, or if nothing else fits.
-    whole, window = row_bytes * HEIGHT, kept_bytes + row_bytes * SLIDE_ROWS
+    whole, window = _ROW_BYTES * SLABS.size, in_use + _STACK_BYTES * SLIDE_ROWS
     derived["slides"] = (window < whole) & ((in_cache > STEPS) | (whole * WIDTH > memory))
     derived["sweep_steps"] = select(SLIDES, STEPS + 1, ceil_div(STEPS + 1, ceil_div(STEPS + 1, in_cache)))
-    derived["column_bytes"] = select(SLIDES, window, whole) + row_bytes * machine.SPARE_ROWS
+    derived["column_bytes"] = select(SLIDES, window, whole) + _ROW_BYTES * machine.SPARE_ROWS
 
     # Strips that fit the cache, if their overlap is then small; else that fit the memory, if that leaves any use.
-    widest = maximum(Int(machine.SWEEP_CACHE) // column_bytes, machine.CHEAP_STRIP * OVERLAP)
-    widest = maximum(minimum(widest, maximum(memory // column_bytes - 3 * align, 0)), 3 * OVERLAP + align)
-    step = (variable("widest_strip") - 2 * OVERLAP) // align * align
-    derived["widest_strip"] = widest
-    derived["strip_step"] = round_up(ceil_div(WIDTH, ceil_div(WIDTH, step)), align)
-    derived["strip_width"] = select(widest >= WIDTH, WIDTH, minimum(STRIP_STEP + 2 * OVERLAP + WIDTH % align, WIDTH))
-    derived["strips"] = select(STRIP_WIDTH < WIDTH, ceil_div(WIDTH, STRIP_STEP), 1)
-    # Where even the narrowest strips are too large for all teams, fewer work.
-    derived["teams"] = maximum(minimum(WANTED_TEAMS, total // (column_bytes * (STRIP_WIDTH + 2 * align))), 1)
-    return Sweep({**storage, **windows}, derived)
-
-
-def strip_edges(strip: Int) -> tuple[Int, Int, Int]:
-    """The column of pixels at which a strip starts, and those from which and before which its results count."""
-    start = minimum(maximum(strip * STRIP_STEP - OVERLAP, 0), WIDTH - STRIP_WIDTH)
-    return start, strip * STRIP_STEP, select(strip < STRIPS - 1, (strip + 1) * STRIP_STEP, WIDTH)
+    overlap, widest = STRIPS.overlap, variable("widest_strip")
+    wanted = maximum(cache // _COLUMN_BYTES, machine.CHEAP_STRIP * overlap)
+    derived["widest_strip"] = maximum(
+        minimum(wanted, maximum(memory // _COLUMN_BYTES - 3 * align, 0)), 3 * overlap + align
+    )
+    derived["strips"] = select(
+        widest >= WIDTH, 1, ceil_div(WIDTH - 2 * overlap, (widest - 2 * overlap) // align * align)
+    )
+    return derived

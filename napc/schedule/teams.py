@@ -11,6 +11,7 @@ from napc.schedule.layout import Layout
 from napc.schedule.schedule import BATCH
 
 THREADS, TEAMS, MEMBERS = variable("threads"), variable("teams"), variable("members")
+USEFUL_THREADS = variable("useful_threads")  # that the call has work and memory for
 TEAMS_MEMORY = variable("teams_memory")  # bytes for the tensors of all teams
 
 
@@ -20,7 +21,7 @@ def share_out(
     """And how much history each keeps. Teams work apart and need memory of their own;
     the members of one pay for their barriers."""
     program, groups, limit = analysis.program, ceil_div(BATCH, group), memory_limit(layout)
-    work, useful, fitting = variable("work"), variable("useful_threads"), variable("fitting_teams")
+    work, useful, fitting = variable("work"), USEFUL_THREADS, variable("fitting_teams")
     vectors = (grid.rows * ceil_div(grid.columns, vector_columns) * n for grid, n in analysis.products.items())
     affordable = minimum(THREADS, limit // (machine.THREADS_SHARE * thread_bytes) + 1)
     derived = {

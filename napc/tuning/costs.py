@@ -81,7 +81,7 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
             channels[node, 0] = set(range(node.channels))
     moved = [(place, len(read)) for (place, _), read in channels.items() if not _is_at_hand(run, operation, place)]
     for place in operation.stores if isinstance(operation, Update) else ():
-        if isinstance(place, Array) or place in run.plan.schedule.buffers:
+        if isinstance(place, Array) or run.plan.target == "cpu" or place in run.plan.schedule.buffers:
             moved.append((place, place.channels))
     floats = sum(
         count * run.value(place.grid.rows * place.grid.columns) for place, count in moved if not place.grid.mask

@@ -54,16 +54,17 @@ def call_variables(
     manifest: Mapping[str, Any],
     sizes: Sizes,
     frames: Mapping[str, int],
-    every_step: bool = False,
+    first_output: int = 1,
     return_state: bool = False,
     pullback: bool = False,
 ) -> dict[str, int]:
-    """What plans know of a call. `frames` has the steps in each array that it reads or writes."""
+    """What plans know of a call. `frames` has the steps in each array that it reads or writes.
+    `first_output` is the first step whose outputs are returned, or have a weight in the loss."""
     symbols = [f"{role}{n}" for role, entries in _LISTS.items() for n in range(len(manifest[entries]))]
     return {
         **sizes._asdict(),
         **{f"{symbol}_frames": frames.get(symbol, 0) for symbol in symbols},
-        "first_output": 1 if every_step else sizes.steps,
+        "first_output": first_output,
         "has_sequence_input": int(any(frames.get(f"input{n}", 0) > 1 for n in range(len(manifest["inputs"])))),
         "states_given": sum(f"state{n}" in frames for n in range(len(manifest["states"]))),
         "return_state": int(return_state and bool(manifest["states"])),
@@ -230,16 +231,18 @@ class Caller:
         arrays = {**{symbol: a.shape for symbol, a in read.items()}, **{r.symbol: r.shape for r in results}}
         frames = {symbol: shape[1] if len(shape) == 5 else 1 for symbol, shape in arrays.items()}
 
-        constants, roles = {}, tuple(shapes)
+        constants, roles, first_output = {}, tuple(shapes), 1 if every_step else sizes.steps
         if kind != "run":
-            constants["step_weights"] = self.device.xp.asarray(step_weights_of(step_weights, sizes.steps))
+            gammas = step_weights_of(step_weights, sizes.steps)
+            constants["step_weights"] = self.device.xp.asarray(gammas)
+            first_output = int(min(np.flatnonzero(gammas), default=sizes.steps))
             count = sum(math.prod(entry["shape"]) for entry in manifest["parameters"])
             results.append(_Result("gradient", "vector", "gradient", (count + 1,), not sizes.batch))  # and the loss
             roles += ("gradient",)
         plan = None
         if sizes.batch:
             variables = call_variables(
-                manifest, sizes, frames, every_step, return_state or bool(held or state_gradients), pullback
+                manifest, sizes, frames, first_output, return_state or bool(held or state_gradients), pullback
             )
             size = 4 * sum(math.prod(result.shape) for result in results)
             self.plan, plan = executor.bind("run" if kind == "run" else "gradient", variables, size)

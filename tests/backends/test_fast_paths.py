@@ -144,6 +144,17 @@ def test_strips_and_sliding_give_the_same_bits_in_less_memory(threads):
     assert all(relative_error(found[name], plain[name]) < 1e-6 for name in plain)
 
 
+def test_threads_take_slabs_where_the_scales_do_not_divide_each_other():
+    spec, size, layout = two_scales(), (1501, 333), {"cpu": {"plan": "sweep"}}
+    side = {"name": "state", "projections": {"p": {"from": "base.state", "window": 5}}}
+    spec["layers"].append({"name": "side", "scale": 5, "features": [side]})
+    spec["outputs"]["side"] = "side.state"
+    assert planned(spec, *size, "run", layout, 3, 3).variables["slabs"] == 3
+    image = {"image": np.random.default_rng(0).random((2, 1, *size), np.float32)}
+    nets = (napc.compile(spec, "cpu", layout=layout, threads=threads) for threads in (1, 3))
+    np.testing.assert_equal(*(net.run(image, every_step=True, seed=1) for net in nets))
+
+
 @pytest.mark.parametrize("spec", ["document_binarization", "contrast_norm"])
 @pytest.mark.parametrize("size", [(4000, 6000), (14030, 9920), (300, 200_000)])
 def test_a_local_network_takes_at_most_256_mb_at_any_size(spec, size):

@@ -1,6 +1,7 @@
 """Cost models and schedules, on small programs."""
 
 import dataclasses
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import napc
 from cases import load_case, relative_error
 from napc.bundle.choices import choices
+from napc.bundle.layout_file import load_layout
 from napc.ir.window import Axis
 from napc.schedule import cpu_machine, gpu_machine
 from napc.schedule.layout import Layout
@@ -94,3 +96,29 @@ def test_a_long_sum_does_not_drift(shape):
     assert napc.compile(spec, "cpu").run({"image": np.full(shape, level)})["mean"].item() == pytest.approx(
         level, rel=1e-5
     )
+
+
+def test_a_barrier_stands_only_where_a_member_reads_anothers_rows():
+    def feature(name, source, window):
+        return {"name": name, "count": 3, "transfer": "tanh", "projections": {"p": {"from": source, "window": window}}}
+
+    features = feature("a", "image", 1), feature("b", "a", [1, 3]), feature("c", "b", [3, 1])
+    network = load_network(one_layer(*features))
+    layout = load_layout(network, {"cpu": {"plan": "columns", "registers": [3, 1, 1], "fuse": False}})
+    schedule = choices(network, layout)[0].schedule
+    names = [
+        [t.name for update in phase for t in update.tensors if not update.is_start] for phase in schedule.phases[0]
+    ]
+    assert names == [["base.image", "base.a", "base.b"], ["base.c"]]
+
+
+def test_tensors_that_live_within_a_step_take_turns_in_a_buffer():
+    names = ["image", "a", "b", "c", "d"]
+    features = [
+        {"name": name, "count": 3, "transfer": "tanh", "projections": {"p": {"from": source, "window": 3}}}
+        for source, name in pairwise(names)
+    ]
+    features[0]["projections"]["back"] = "d"
+    homes = plan_of(one_layer(*features), "run_columns_any_x16").schedule.homes
+    shared = {tensor.name: home.name for tensor, home in homes.items() if tensor != home}
+    assert shared == {"base.c": "base.a"}

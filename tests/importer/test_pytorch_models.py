@@ -194,6 +194,15 @@ def test_a_state_is_read_as_it_was_before_the_step():
     assert histories == {"c": [20, 4, 42], "d": [2, 21, 5], "old": [1, 20, 4]}
 
 
+def test_outputs_that_are_not_kept_still_carry_the_state():
+    ones, options = torch.ones(1, 2, 3, 4), {"outputs": ["c", "d", "old"], "state": {"a": "c", "b": "d"}}
+    imported = import_module(Swap(), (ones, ones + 1), **options, keep=["old"])
+    found = reference.run(imported.network, {"a": ones.numpy(), "b": 10 * ones.numpy()}, {}, 3)
+    assert {name: x[0, :, 0, 0, 0].tolist() for name, x in found.items()} == {"old": [1, 20, 4]}
+    with pytest.raises(napc.ArgumentError, match='no output "olde"; did you mean "old"'):
+        import_module(Swap(), (ones, ones + 1), **options, keep=["olde"])
+
+
 @pytest.mark.parametrize(
     "mask", [lambda x: torch.rand_like(x[:, :1]) > 0.75, lambda x: (torch.rand(len(x), 1, *x.shape[2:]) + 0.25).floor()]
 )

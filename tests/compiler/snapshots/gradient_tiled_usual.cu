@@ -485,8 +485,8 @@ extern "C" __global__ void __launch_bounds__(128, 4) backward(const Call argumen
 /* Sums the gradient of loss.
    Registers 4 x 1 x 1 x 1 weights, over all steps of a segment; 264 slices of the cells, each for a warp. */
 INLINE void gradient_of_loss(const cell *error_of_out_steps, const float *step_weights, partial *partials, idx block,
-        idx thread, idx segment_steps, idx examples, idx first_step, idx pullback, idx steps, idx target0_frames,
-        idx segment, idx is_first) {
+        idx thread, idx segment_steps, idx examples, idx first_step, idx first_output, idx pullback, idx steps,
+        idx target0_frames, idx segment, idx is_first) {
     const idx worker = 128 * block + thread;
     const idx lane = worker % 32;
     const idx slice = worker / 32;
@@ -497,7 +497,7 @@ INLINE void gradient_of_loss(const cell *error_of_out_steps, const float *step_w
         const idx step = unit % segment_steps;
         const idx example = unit / segment_steps;
         const idx t = first_step + step;
-        if (1 <= t && t <= steps && 1 <= target0_frames && pullback == 0) {
+        if (1 <= t && t <= steps && first_output <= t && 1 <= target0_frames && pullback == 0) {
             const idx slot = t % (segment + 2);
             const cell *error_of_out_steps_own = &error_of_out_steps[16384 * (wide)(example + examples * slot)];
             for (idx place = lane; place < 1024; place += 32) {
@@ -668,14 +668,14 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
 extern "C" __global__ void __launch_bounds__(128, 3) weight_gradients(const Call arguments) {
     const Call *call = &arguments;
     if ((idx)blockIdx.x <= call->integer[0] - 1) {
-        gradient_of_loss(call->tensor[0], call->step_weights, call->partials, (idx)blockIdx.x, (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[4], call->integer[5], call->integer[6], call->integer[7], call->integer[8]);
+        gradient_of_loss(call->tensor[0], call->step_weights, call->partials, (idx)blockIdx.x, (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[4], call->integer[5], call->integer[6], call->integer[7], call->integer[8], call->integer[9]);
         return;
     }
-    if ((idx)blockIdx.x <= call->integer[9] - 1) {
-        gradient_of_state_input_weights(call->tensor[1], call->tensor[2], &call->partials[call->integer[10]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[5], call->integer[7], call->integer[11], call->integer[8]);
+    if ((idx)blockIdx.x <= call->integer[10] - 1) {
+        gradient_of_state_input_weights(call->tensor[1], call->tensor[2], &call->partials[call->integer[11]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[8], call->integer[12], call->integer[9]);
         return;
     }
-    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[12]], (idx)blockIdx.x - call->integer[9], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[5], call->integer[7], call->integer[8]);
+    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[13]], (idx)blockIdx.x - call->integer[10], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[8], call->integer[9]);
 }
 
 /* The gradient of parameter p, from its partial sums, always in the same order. The last one is the loss. */

@@ -33,6 +33,79 @@ static NOINLINE void start_state(const float *state_state, cell *state_now, idx 
     fill_halo(state_now, 4, channel_stride, extent(rows, 1, 1, row_stride), extent(columns, 1, 4, 1), WRAP, 0.0f, begin, end);
 }
 
+/* The matrix product of each position, for a tile of channels. */
+static NOINLINE void multiply_squares(const float *weights, const float *sources, float *sums, idx vectors) {
+    if (vectors == 3) {
+        for (idx position = 0; position < 36; ++position) {
+            real sum[4][3];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx x = 0; x < 3; ++x)
+                    sum[k][x] = splat(0.0f);
+            }
+            UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+                const float *sources_tile = &sources[240 * position + 48 * c];
+                const real square = keep_in_register(load(sources_tile));
+                const real square2 = keep_in_register(load(&sources_tile[16]));
+                const real square3 = keep_in_register(load(&sources_tile[32]));
+                const float *weights_tile = &weights[16 * position + 4 * c];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = keep_in_register(splat(weights_tile[k]));
+                    sum[k][0] += weight * square;
+                    sum[k][1] += weight * square2;
+                    sum[k][2] += weight * square3;
+                }
+            }
+            float *sums_tile = &sums[240 * position];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx x = 0; x < 3; ++x)
+                    store(&sums_tile[48 * k + 16 * x], sum[k][x]);
+            }
+        }
+    }
+    if (vectors == 2) {
+        for (idx position = 0; position < 36; ++position) {
+            real sum[4][2];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx x = 0; x < 2; ++x)
+                    sum[k][x] = splat(0.0f);
+            }
+            UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+                const float *sources_tile = &sources[240 * position + 48 * c];
+                const real square = keep_in_register(load(sources_tile));
+                const real square2 = keep_in_register(load(&sources_tile[16]));
+                const float *weights_tile = &weights[16 * position + 4 * c];
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    const real weight = keep_in_register(splat(weights_tile[k]));
+                    sum[k][0] += weight * square;
+                    sum[k][1] += weight * square2;
+                }
+            }
+            float *sums_tile = &sums[240 * position];
+            UNROLL for (idx k = 0; k < 4; ++k) {
+                UNROLL for (idx x = 0; x < 2; ++x)
+                    store(&sums_tile[48 * k + 16 * x], sum[k][x]);
+            }
+        }
+    }
+    if (vectors == 1) {
+        for (idx position = 0; position < 36; ++position) {
+            real sum[4];
+            UNROLL for (idx k = 0; k < 4; ++k)
+                sum[k] = splat(0.0f);
+            UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+                const float *sources_tile = &sources[240 * position + 48 * c];
+                const real square = keep_in_register(load(sources_tile));
+                const float *weights_tile = &weights[16 * position + 4 * c];
+                UNROLL for (idx k = 0; k < 4; ++k)
+                    sum[k] += splat(weights_tile[k]) * square;
+            }
+            float *sums_tile = &sums[240 * position];
+            UNROLL for (idx k = 0; k < 4; ++k)
+                store(&sums_tile[48 * k], sum[k]);
+        }
+    }
+}
+
 /* Updates base.state.
    Winograd F(4x4, 3x3), registers 4 x 3 sums. */
 static NOINLINE void update_state(float *scratch, const cell *state_before, const cell *image_now,
@@ -296,77 +369,7 @@ static NOINLINE void update_state(float *scratch, const cell *state_before, cons
                 store(&scratch_tile[8400], line72);
             }
         }
-        if (vectors == 3) {
-            for (idx position = 0; position < 36; ++position) {
-                real sum[4][3];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx x = 0; x < 3; ++x)
-                        sum[k][x] = splat(0.0f);
-                }
-                UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-                    float *scratch_tile = &scratch[240 * position + 48 * c];
-                    const real square = keep_in_register(load(scratch_tile));
-                    const real square2 = keep_in_register(load(&scratch_tile[16]));
-                    const real square3 = keep_in_register(load(&scratch_tile[32]));
-                    const float *transformed_tile = &transformed[16 * position + 4 * c];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(transformed_tile[k]));
-                        sum[k][0] += weight * square;
-                        sum[k][1] += weight * square2;
-                        sum[k][2] += weight * square3;
-                    }
-                }
-                float *scratch_tile = &scratch[240 * position];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx x = 0; x < 3; ++x)
-                        store(&scratch_tile[48 * k + 16 * x + 8640], sum[k][x]);
-                }
-            }
-        }
-        if (vectors == 2) {
-            for (idx position = 0; position < 36; ++position) {
-                real sum[4][2];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx x = 0; x < 2; ++x)
-                        sum[k][x] = splat(0.0f);
-                }
-                UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-                    float *scratch_tile = &scratch[240 * position + 48 * c];
-                    const real square = keep_in_register(load(scratch_tile));
-                    const real square2 = keep_in_register(load(&scratch_tile[16]));
-                    const float *transformed_tile = &transformed[16 * position + 4 * c];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(transformed_tile[k]));
-                        sum[k][0] += weight * square;
-                        sum[k][1] += weight * square2;
-                    }
-                }
-                float *scratch_tile = &scratch[240 * position];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx x = 0; x < 2; ++x)
-                        store(&scratch_tile[48 * k + 16 * x + 8640], sum[k][x]);
-                }
-            }
-        }
-        if (vectors == 1) {
-            for (idx position = 0; position < 36; ++position) {
-                real sum[4];
-                UNROLL for (idx k = 0; k < 4; ++k)
-                    sum[k] = splat(0.0f);
-                UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-                    float *scratch_tile = &scratch[240 * position + 48 * c];
-                    const real square = keep_in_register(load(scratch_tile));
-                    const float *transformed_tile = &transformed[16 * position + 4 * c];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(transformed_tile[k]));
-                        sum[k] += weight * square;
-                    }
-                }
-                float *scratch_tile = &scratch[240 * position];
-                UNROLL for (idx k = 0; k < 4; ++k)
-                    store(&scratch_tile[48 * k + 8640], sum[k]);
-            }
-        }
+        multiply_squares(transformed, scratch, &scratch[8640], vectors);
         /* Transforms the sums back. */
         for (idx k = 0; k < 4; ++k) {
             for (idx segment = 0; segment < count; ++segment) {
@@ -589,46 +592,48 @@ static NOINLINE void update_state_next_state(const cell *state_now, float *state
 /* One step of the forward pass. */
 static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, idx example, idx t) {
     const idx runs = call->has_sequence_input ? (1 <= t) : (t == 1);
-    const idx base_at = call->base_size * team + 16;
+    const idx base_at = call->base_team_cells * team + 16;
     const idx base_frame = call->input0_frames * example + imax(call->input0_frames + t - call->steps - 1, 0);
-    if (runs)
-        EACH_SHARE(member, crew) {
-            const idx begin = share_start(crew, call->height, member);
-            const idx end = share_start(crew, call->height, member + 1);
-            update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_row_stride);
-        }
     const idx runs2 = t == 0;
     const idx slot = t % 2;
-    const idx base_at2 = 2 * call->base_size2 * team + call->base_origin + call->base_size2 * slot;
-    if (runs2)
+    const idx base_at2 = call->base_origin + call->base_size * slot + call->base_team_cells2 * team;
+    if (runs || runs2)
         EACH_SHARE(member, crew) {
-            const idx begin = share_start(crew, call->height, member);
-            const idx end = share_start(crew, call->height, member + 1);
-            start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_read, call->base_row_stride, call->base_row_stride2);
+            if (runs) {
+                const idx begin = share_start(crew, call->height, member);
+                const idx end = share_start(crew, call->height, member + 1);
+                update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_row_stride);
+            }
+            if (runs2) {
+                const idx begin = share_start(crew, call->height, member);
+                const idx end = share_start(crew, call->height, member + 1);
+                start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_read, call->base_row_stride, call->base_row_stride2);
+            }
         }
     const idx runs3 = 1 <= t;
     const idx slot2 = (t + 1) % 2;
-    const idx base_at3 = 2 * call->base_size2 * team + call->base_origin + call->base_size2 * slot2;
+    const idx base_at3 = call->base_origin + call->base_size * slot2 + call->base_team_cells2 * team;
     if (runs3)
         EACH_SHARE(member, crew) {
             const idx begin = share_start(crew, call->base_tiles, member);
             const idx end = share_start(crew, call->base_tiles, member + 1);
-            update_state(&call->squares[17280 * call->members * team + 17280 * member], &call->base_state_cells[base_at3], &call->base_image_cells[base_at], call->weights, &call->weights[736], &call->base_state_cells[base_at2], begin, end, call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_segments_across, call->base_together, call->base_pitch, call->height, call->width);
+            update_state(&call->squares[33664 * call->members * team + 33664 * member], &call->base_state_cells[base_at3], &call->base_image_cells[base_at], call->weights, &call->weights[736], &call->base_state_cells[base_at2], begin, end, call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_segments_across, call->base_together, call->base_pitch, call->height, call->width);
         }
     const idx runs4 = 1 <= t && call->first_output <= t;
     const idx base_frame2 = call->output0_frames * example + imax(call->output0_frames + t - call->steps - 1, 0);
-    if (runs4)
-        EACH_SHARE(member, crew) {
-            const idx begin = share_start(crew, call->height, member);
-            const idx end = share_start(crew, call->height, member + 1);
-            update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end);
-        }
     const idx runs5 = call->return_state && t == call->steps;
-    if (runs5)
+    if (runs4 || runs5)
         EACH_SHARE(member, crew) {
-            const idx begin = share_start(crew, call->height, member);
-            const idx end = share_start(crew, call->height, member + 1);
-            update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end);
+            if (runs4) {
+                const idx begin = share_start(crew, call->height, member);
+                const idx end = share_start(crew, call->height, member + 1);
+                update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end);
+            }
+            if (runs5) {
+                const idx begin = share_start(crew, call->height, member);
+                const idx end = share_start(crew, call->height, member + 1);
+                update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end);
+            }
         }
 }
 
