@@ -51,7 +51,7 @@ def build_cpu(schedule: CpuSchedule) -> Module:
     launches = [Launch(module.add(_prepare(module, schedule)), TRUE, TRUE)] if transformed else []
     launches.append(Launch(module.add(_Main(module, schedule).build()), TRUE, TEAMS * MEMBERS))
     for name in (name for name in ("indices", "squares") if name in module.pointers):
-        module.buffers[name] = FLOAT_BYTES * TEAMS * MEMBERS * schedule.scratch
+        module.buffers[name] = FLOAT_BYTES * TEAMS * MEMBERS * schedule.memory.scratch
     if program.backward:
         module.buffers["partials"] = DOUBLE_BYTES * TEAMS * MEMBERS * module.partials
         launches.append(Launch("napc_reduce", TRUE, TRUE))

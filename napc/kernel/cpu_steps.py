@@ -20,8 +20,8 @@ from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import Apply, Let, Load, Local, Operand, Pointer, Type
-from napc.schedule.cpu import CpuSchedule
 from napc.schedule import cpu_machine as machine
+from napc.schedule.cpu import CpuSchedule
 from napc.schedule.phases import units
 from napc.schedule.storage import Storage
 from napc.schedule.sweep import BAND, IN_PIECE, SLIDE_ROWS, Stacked
@@ -93,7 +93,7 @@ class Step:
 
     def slide(self) -> str:
         calls: list[tuple[Operand, ...]] = []
-        for home in dict.fromkeys(stacked.home for stacked in self.schedule.stacked.values()):
+        for home in dict.fromkeys(stacked.home for stacked in self.schedule.memory.stacked.values()):
             storage, layer = self.schedule.storage[home], identifier(home.grid.layer)
             assert storage.stack_rows is not None
             sizes = {"channels": Int(home.channels), "stride": storage.strides[0], "row_stride": storage.strides[1]}
@@ -128,11 +128,11 @@ class Step:
         return self.b.let(f"{layer}_at", offset + row * known(f"{layer}_row_stride", storage.strides[1]))
 
     def tensor(self, tensor: Tensor, lag: int | None) -> Pointer:
-        schedule, storage, home = self.schedule, self.schedule.storage[tensor], self.schedule.homes[tensor]
+        schedule, storage, home = self.schedule, self.schedule.storage[tensor], self.schedule.memory.homes[tensor]
         if tensor.grid.mask:
             offset = self.thread() * self.known("list_size", storage.size)
         else:
-            offset = self.offset(storage, lag, schedule.team_cells[home], schedule.stacked.get(tensor))
+            offset = self.offset(storage, lag, schedule.memory.team_cells[home], schedule.memory.stacked.get(tensor))
         return self.module.field(Pointer(self.module.symbols[home], Type.CELL, offset))
 
     def thread(self) -> Int:
@@ -140,7 +140,9 @@ class Step:
 
     def scratch(self, type: Type) -> Pointer:
         name = "indices" if type == Type.INT else "squares"
-        return self.module.field(Pointer(name, type, self.thread() * self.known("scratch", self.schedule.scratch)))
+        return self.module.field(
+            Pointer(name, type, self.thread() * self.known("scratch", self.schedule.memory.scratch))
+        )
 
     def invoke(self, operation: Operation) -> Callable[[Mapping[Int, Int]], None]:
         """Works out the arguments here, and returns what makes the call, given the values that were still open."""

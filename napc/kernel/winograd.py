@@ -118,8 +118,8 @@ class FastUpdate(Squares):
                     for x, value in enumerate(values):
                         b.accumulate(sums(k, 0, x), weight * value)
             sources, weights = sources.plus(window.depth * self.length), weights.plus(_row_floats(window, self.fast))
-        with b.unrolled(k=channels, x=vectors) as (k, x):
-            b.add(Store(to.plus(k * self.length + x * self.lanes), sums(k, 0, x), "store"))
+        with b.unrolled(k=channels, x=vectors) as (k, vector):
+            b.add(Store(to.plus(k * self.length + vector * self.lanes), sums(k, 0, vector), "store"))
 
     def finish(self, tile: Int, k: Int, segment: Segment) -> None:
         b, fast, lanes, side = self.b, self.fast, self.lanes, self.fast.outputs

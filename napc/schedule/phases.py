@@ -60,11 +60,12 @@ def share_buffers(
     to another of its shape after its last reader's phase, so that fewer bytes go through the caches."""
     homes = {tensor: tensor for tensor in storage}
     phases = [phase for one_pass in passes for phase in one_pass]
-    phase_of = {update: number for number, phase in enumerate(phases) for update in phase}
-    written = Counter(tensor for update in phase_of for tensor in update.tensors)
+    phase_of: dict[Operation, int] = {update: number for number, phase in enumerate(phases) for update in phase}
+    written = Counter(tensor for update in program.updates for tensor in update.tensors)
     masks = {update.mask.read.source for update in phase_of if update.mask}
     free_from: dict[tuple[Grid, int], dict[Tensor, int]] = defaultdict(dict)
-    for update, number in phase_of.items():
+    for update in program.updates:
+        number = phase_of[update]
         for tensor in update.tensors:
             if not _lives_within_a_step(update, storage[tensor].slots, readers := program.readers[tensor]):
                 continue

@@ -119,7 +119,8 @@ def _stack(
     in_flight = order.period * STEPS
     # In a recurrent network the steps under way make up most of each window, so rough ends do, and tensors share them.
     unit = 1 << (order.period * usual_steps // machine.WINDOW_UNITS).bit_length() >> 1 or 1
-    stored, stacked, sizes = {}, {}, dict.fromkeys((_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES), Int(0))
+    stored, stacked = dict[Tensor, Storage](), dict[Tensor, Stacked]()
+    sizes = dict.fromkeys((_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES), Int(0))
     for (grid, channels, _), tensors in stacks.items():
         scale, slots, kept, whole = grid.scale or 1, Int(0), Int(0), Int(0)
         band = BAND // scale
@@ -130,11 +131,8 @@ def _stack(
             window, height = (behind - ahead) // scale + above + 2 * below + 3, grid.rows + above + below
             start = select(SLIDES, kept + slots * band + ceil_div(behind, scale), whole)
             stacked[tensor] = Stacked(tensors[0], start, select(SLIDES, window + band, height))
-            slots, kept, whole = (
-                slots + own.slots.count,
-                kept + own.slots.count * window,
-                whole + own.slots.count * height,
-            )
+            count = own.slots.count
+            slots, kept, whole = slots + count, kept + count * window, whole + count * height
         rows = select(SLIDES, kept + slots * band + SLIDE_ROWS // scale, whole)
         stored |= {tensor: replace(storage[tensor], stack_rows=rows) for tensor in tensors}
         cell = channels * FLOAT_BYTES * _PARTS
@@ -159,17 +157,12 @@ def _in_slabs(band: Int, memory: Int, allowed: bool) -> dict[str, Int]:
 
 def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     """And how a team goes down one, in so much memory."""
-    cache, in_cache = (
-        Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS),
-        variable("steps_in_cache"),
-    )
-    in_use = _KEPT_BYTES + _ROW_BYTES * BAND
-    derived = {
-        # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
-        "slide_rows": BAND
-        * ceil_div(minimum(machine.CHEAP_SLIDE * in_use // _ROW_BYTES, in_use // _STACK_BYTES), BAND),
-        "steps_in_cache": maximum(cache // (_ROW_BYTES * WIDTH * period), 2),
-    }
+    cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS)
+    in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
+    # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
+    pause = minimum(machine.CHEAP_SLIDE * in_use // _ROW_BYTES, in_use // _STACK_BYTES)
+    derived = {"slide_rows": BAND * ceil_div(pause, BAND)}
+    derived["steps_in_cache"] = maximum(cache // (_ROW_BYTES * WIDTH * period), 2)
     # Only steps that go down together can slide. They do if they fit the cache that way, or if nothing else fits.
     whole, window = _ROW_BYTES * SLABS.size, in_use + _STACK_BYTES * SLIDE_ROWS
     derived["slides"] = (window < whole) & ((in_cache > STEPS) | (whole * WIDTH > memory))
@@ -179,10 +172,8 @@ def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     # Strips that fit the cache, if their overlap is then small; else that fit the memory, if that leaves any use.
     overlap, widest = STRIPS.overlap, variable("widest_strip")
     wanted = maximum(cache // _COLUMN_BYTES, machine.CHEAP_STRIP * overlap)
-    derived["widest_strip"] = maximum(
-        minimum(wanted, maximum(memory // _COLUMN_BYTES - 3 * align, 0)), 3 * overlap + align
-    )
-    derived["strips"] = select(
-        widest >= WIDTH, 1, ceil_div(WIDTH - 2 * overlap, (widest - 2 * overlap) // align * align)
-    )
+    affordable = maximum(memory // _COLUMN_BYTES - 3 * align, 0)
+    derived["widest_strip"] = maximum(minimum(wanted, affordable), 3 * overlap + align)
+    longest_step = (widest - 2 * overlap) // align * align
+    derived["strips"] = select(widest >= WIDTH, 1, ceil_div(WIDTH - 2 * overlap, longest_step))
     return derived

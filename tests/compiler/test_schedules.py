@@ -119,6 +119,6 @@ def test_tensors_that_live_within_a_step_take_turns_in_a_buffer():
         for source, name in pairwise(names)
     ]
     features[0]["projections"]["back"] = "d"
-    homes = plan_of(one_layer(*features), "run_columns_any_x16").schedule.homes
+    homes = plan_of(one_layer(*features), "run_columns_any_x16").schedule.memory.homes
     shared = {tensor.name: home.name for tensor, home in homes.items() if tensor != home}
     assert shared == {"base.c": "base.a"}
