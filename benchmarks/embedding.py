@@ -21,13 +21,21 @@ from benchmarks import pages
 from benchmarks.exported import Exported, Sizes, build, spans
 from benchmarks.workloads import TEN, Case
 from napc.bench.timing import check, median_seconds
-from napc.bench.workload import pose
+from napc.bench.workload import Workload, pose
 from napc.bundle.folder import write_bundle
 from napc.export.c import export_c
 from napc.spec import load_network
 from napc_runtime import limits, toolchain
 
-COLUMNS = ("`net.run`", "Loaded bundle", "C `run`", "`stream.step`, all steps", "C `step`, all steps")
+# A time, and those that are given as multiples of it.
+RUNS = ("`net.run`", "Loaded bundle", "C `run`")
+STREAMS = ("`net.run` of a sequence", "`stream.step`", "C `step`")
+COLUMNS = RUNS + STREAMS
+CASES = [
+    *(case for case in TEN if not case.workload.gradient),
+    Case("video_gru", Workload(size=(96, 96))),
+    Case("video_gru", Workload(size=(360, 640))),
+]
 _IMPORT = "import time, numpy; start = time.perf_counter(); import napc_runtime; print(time.perf_counter() - start)"
 
 
@@ -49,6 +57,11 @@ def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
     outputs = {name: np.empty_like(array) for name, array in net.run(inputs).items()}
     arguments = Sizes(problem.batch, *problem.size, problem.steps), spans(*inputs.values()), spans(*outputs.values())
 
+    sequence = {name: np.stack([array] * problem.steps, 1) for name, array in inputs.items()}
+
+    def run_sequence() -> Any:
+        return {name: steps[:, -1] for name, steps in net.run(sequence, every_step=True).items()}
+
     def run_c() -> Any:
         exported.run(*arguments)
         return outputs
@@ -65,7 +78,7 @@ def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
             exported.step(*arguments)
         return outputs
 
-    return [lambda: net.run(inputs), lambda: loaded.run(inputs), run_c, step_python, step_c]
+    return [lambda: net.run(inputs), lambda: loaded.run(inputs), run_c, run_sequence, step_python, step_c]
 
 
 def rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
@@ -74,8 +87,11 @@ def rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
             calls = contenders(case, Path(scratch))
             for column, call in zip(COLUMNS, calls, strict=True):
                 check(column, call(), calls[0]())
-            first, *others = (median_seconds(call, seconds) for call in calls)
-            yield [case.title, f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
+            row = [case.title]
+            for group in (calls[: len(RUNS)], calls[len(RUNS) :]):
+                first, *others = (median_seconds(call, seconds) for call in group)
+                row += [f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
+            yield row
 
 
 def main() -> None:
@@ -84,7 +100,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
     parser.add_argument("--dry-run", action="store_true", help="print the table, and leave the page alone")
     given = parser.parse_args()
-    cases = [case for case in TEN if not case.workload.gradient and case.spec in (given.specs or [case.spec])]
+    cases = [case for case in CASES if case.spec in (given.specs or [case.spec])]
     table = pages.table(["Workload", *COLUMNS], rows(cases, given.seconds))
     imports = f"`import napc_runtime` takes {1e3 * import_seconds():.0f} ms beyond NumPy."
     text = f"Medians on {pages.machine(limits.usable_cores())}.\n\n{table}\n\n{imports}"
