@@ -9,10 +9,11 @@ from functools import cache, cached_property
 from math import lcm
 
 from napc.bundle.plan import Plan
-from napc.ir.index import TRUE, Int, ceil_div, round_up, select, variable
+from napc.ir.index import TRUE, Int, ceil_div, minimum, round_up, select, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import ENTRIES, Entry, Pass, build_program
 from napc.ir.program import HEIGHT, WIDTH
+from napc.ir.totals import totals_in_a_row
 from napc.schedule import cpu_machine as cpu
 from napc.schedule import gpu_machine as gpu
 from napc.schedule import winograd
@@ -20,9 +21,11 @@ from napc.schedule.analysis import Analysis
 from napc.schedule.cpu import CpuSchedule, schedule_cpu
 from napc.schedule.cuda import CudaSchedule, schedule_cuda
 from napc.schedule.cuda_regions import regions_fit
+from napc.schedule.history import memory_limit
 from napc.schedule.layout import Layout
 from napc.schedule.schedule import BATCH, Kind
 from napc.schedule.storage import FLOAT_BYTES
+from napc.schedule.sweep import obstacle_to_sweep
 from napc.schedule.teams import THREADS
 from napc.spec.network import Network
 
@@ -55,8 +58,6 @@ class _Chooser:
     def __init__(self, network: Network, layout: Layout) -> None:
         self.network, self.layout = network, layout
         self.analysis = cache(self._analysis)
-        # Under a limit on memory, it is also the plan that needs least.
-        self.sweep_from = cpu.SWEEP_FROM if layout.memory is None else min(cpu.SWEEP_FROM, layout.memory // 2)
         height, width = network.size_seen(network.size)
         fits = TRUE if network.tied else HEIGHT.equals(height) & WIDTH.equals(width)
         self.usual = _Sizes("usual", (Int(height), Int(width)), fits)
@@ -87,6 +88,7 @@ class _Chooser:
         wanted: dict[Pass, bool] = {
             "unshuffle": in_columns and has_phases,
             "compact": (in_columns or is_cuda_run) and any(f.where for f in features),
+            "totals": kind == "sweep" and any(f.scale is None or f.normalize for f in features),
         }
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
@@ -118,15 +120,22 @@ class _Chooser:
         return _over_cells(self.work, size, lanes)
 
     @cached_property
-    def is_local(self) -> bool:
-        """Whether every cell depends on nearby rows alone."""
-        return not self.network.is_serial and not any(f.obstacle_to_locality for f in self.network.features.values())
+    def sweep_from(self) -> Int | None:
+        """Bytes of activities above which a run is a sweep; None if it cannot be one."""
+        if self.network.is_serial or obstacle_to_sweep(self.network):
+            return None
+        totals = totals_in_a_row(self.network) or 0
+        # Under a limit on memory, it is also the plan that needs least.
+        needed = memory_limit(self.layout) // cpu.ALL_PER_ACTIVITY
+        if totals > cpu.FEW_PASSES:
+            return needed
+        return minimum(Int(cpu.PASSES_FROM) // minimum(BATCH, THREADS) if totals else cpu.SWEEP_FROM, needed)
 
     def plan(
         self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0, mma: bool = False
     ) -> Plan:
         unfused = self.layout.of(target).unfused(self.network)
-        optional = () if unfused else self.optional(entry, kind)
+        optional = tuple(name for name in self.optional(entry, kind) if name == "totals" or not unfused)
         if (
             target == "cuda"
             and optional
@@ -163,7 +172,7 @@ class _Chooser:
                 across_columns = ceil_div(BATCH, THREADS) * self.products(sizes.size, lanes) * cpu.COLUMNS_COST[0]
                 better = (values <= cpu.EXAMPLES_UP_TO) & (across_examples <= across_columns)
                 yield self.plan("cpu", entry, "examples", sizes, fits & better, lanes)
-            if entry == "run" and self.is_local and wanted != "columns":
+            if entry == "run" and self.sweep_from is not None and wanted != "columns":
                 large = TRUE if wanted == "sweep" else FLOAT_BYTES * self.stored(sizes.size) > self.sweep_from
                 yield self.plan("cpu", entry, "sweep", sizes, fits & large, lanes)
                 if wanted == "sweep":

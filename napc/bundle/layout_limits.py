@@ -23,6 +23,7 @@ from napc.schedule.gpu_machine import (
 from napc.schedule.layout import LayerLayout, Layout, TargetLayout
 from napc.schedule.staging import can_stage
 from napc.schedule.sums import gather_sums
+from napc.schedule.sweep import obstacle_to_sweep
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 
@@ -61,9 +62,8 @@ def _cpu_plan(network: Network, own: TargetLayout) -> Iterator[Fault]:
             cause = f"{feature.name} is updated a cell at a time, which the plan {own.plan} cannot do"
             yield ("cpu", "plan"), f"{cause}; columns fits, with any channel order but hwc"
             return
-        if own.plan == "sweep" and (obstacle := feature.obstacle_to_locality):
-            yield ("cpu", "plan"), f"a sweep needs cells that read nearby rows alone, and {obstacle}; columns fits"
-            return
+    if own.plan == "sweep" and (obstacle := obstacle_to_sweep(network)):
+        yield ("cpu", "plan"), f"a sweep holds only a few rows at a time, and {obstacle}; columns fits"
 
 
 def _channel_order(own: TargetLayout) -> Iterator[Fault]:

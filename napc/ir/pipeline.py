@@ -13,12 +13,13 @@ from napc.ir.lower import Size, lower
 from napc.ir.program import Program
 from napc.ir.prune import drop_unread, prune
 from napc.ir.simplify import simplify
+from napc.ir.totals import sum_in_passes
 from napc.ir.unshuffle import unshuffle
 from napc.spec.network import Network
 
 # `run` computes outputs; `gradient` the loss and its gradients. Both can take a state, and return one.
 Entry = Literal["run", "gradient"]
-Pass = Literal["unshuffle", "compact"]
+Pass = Literal["unshuffle", "compact", "totals"]
 ENTRIES: tuple[Entry, ...] = ("run", "gradient")
 
 
@@ -49,7 +50,9 @@ def passes(
     yield "inline", (program := inline(program, fuse))
     yield "merge", (program := merge(program, fuse))
     if has_regions:
-        yield "flatten lists", flatten_lists(program)
+        yield "flatten lists", (program := flatten_lists(program))
+    if "totals" in optional:
+        yield "sum in passes", sum_in_passes(program)
 
 
 def build_program(

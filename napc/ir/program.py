@@ -217,6 +217,11 @@ class Update:
     def tensors(self) -> list[Tensor]:
         return [place for place in self.stores if isinstance(place, Tensor)]
 
+    @property
+    def is_total(self) -> bool:
+        """Whether it adds up all its cells; see totals.py."""
+        return self.grid.scale is not None and any(tensor.grid.scale is None for tensor in self.tensors)
+
     @cached_property
     def arrays(self) -> list[Array]:
         return list(dict.fromkeys(a for a in (*self.nodes, *self.stores) if isinstance(a, Array)))
@@ -319,6 +324,11 @@ class Program:
             for tensor, read in operation.reads:
                 found[tensor].append((operation, read))
         return found
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it adds up all its cells; see totals.py."""
+        return self.grid.scale is not None and any(tensor.grid.scale is None for tensor in self.tensors)
 
     @cached_property
     def arrays(self) -> list[Array]:

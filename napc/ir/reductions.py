@@ -27,7 +27,7 @@ def one_row(grid: Grid) -> Grid:
     return replace(grid, rows=Int(1))
 
 
-def _one_cell(grid: Grid) -> Grid:
+def one_cell(grid: Grid) -> Grid:
     return Grid(grid.layer, None, Int(1), Int(1))
 
 
@@ -42,7 +42,7 @@ def sum_columns(builder: Builder, name: str, grid: Grid, sums: Expr, channels: i
 
 def spread(builder: Builder, name: str, value: Expr, grid: Grid, channels: int) -> Window:
     """`value`, computed for one cell, at every cell of `grid`."""
-    cell = builder.temporary(f"{name}.cell", _one_cell(grid), value, channels)
+    cell = builder.temporary(f"{name}.cell", one_cell(grid), value, channels)
     row = builder.temporary(f"{name}.row", one_row(grid), along(cell, SAME, SPREAD), channels)
     return along(row, SPREAD, SAME)
 
@@ -86,7 +86,7 @@ def normalize(builder: Builder, name: str, value: Expr, grid: Grid, channels: in
             result = finish(mean)
         else:
             if whole_layer:
-                tensor = builder.temporary(f"{title}.channels", _one_cell(grid), mean, channels)
+                tensor = builder.temporary(f"{title}.channels", one_cell(grid), mean, channels)
             members = np.repeat(np.eye(how.groups), size, axis=1)
             groups = builder.temporary(title, tensor.grid, finish(matrix(tensor, members / size)), how.groups)
             result = matrix(groups, members.T)

@@ -96,7 +96,7 @@ class _Main:
         if schedule.kind == "sweep":
             with b.loop("part", self.team, known(BATCH * SLABS.count), known(TEAMS)) as part:
                 b.add(Let("example", part // known(SLABS.count)))
-                self.sweep(part % known(SLABS.count))
+                self.in_passes(b.let("slab", part % known(SLABS.count)))
         else:
             with b.loop("example", self.team * schedule.group, known(BATCH), known(TEAMS) * schedule.group):
                 self.in_order()
@@ -123,7 +123,21 @@ class _Main:
             if any(own.deferred for own in self.schedule.gradients.values()):
                 self.run(self.step().deferred(), first, last)
 
-    def sweep(self, slab: Int) -> None:
+    def in_passes(self, slab: Int) -> None:
+        b, schedule = self.b, self.schedule
+        if not schedule.has_globals:
+            self.sweep(slab, Int(0))
+            return
+        count = max((last + 1 for _, last in schedule.passes.values()), default=0)
+        self.run(self.step().clear_totals())
+        with b.loop("pass", 0, count + 1) as number:
+            with b.loop("t", 0, self.known(STEPS) + 1) as t:
+                self.run(self.step().between_passes(), t)
+            if count:
+                with b.when(number < count):
+                    self.sweep(slab, number)
+
+    def sweep(self, slab: Int, number: Int) -> None:
         b, known, order = self.b, self.known, self.schedule.orders[0]
         # The front goes on until the last update has left the image.
         tallest = max((update.grid.scale or 1) * own.tile.rows for update, own in self.schedule.updates.items())
@@ -134,7 +148,7 @@ class _Main:
         def edges(cut: Cut, piece: Int, names: tuple[str, ...]) -> list[Int]:
             return [b.let(name, known(edge, str(piece))) for name, edge in zip(names, cut.edges(piece), strict=True)]
 
-        down = edges(SLABS, b.let("slab", slab), PIECE_EDGES[0])
+        down = edges(SLABS, slab, PIECE_EDGES[0])
         with b.loop("strip", 0, known(STRIPS.count)) as strip:
             across = edges(STRIPS, strip, PIECE_EDGES[1])
             with (
@@ -146,4 +160,4 @@ class _Main:
                     b.call(self.step().slide(), CALL, self.crew, self.team, variable("example"))
                 with b.loop("t", lead, minimum(lead + together, steps)) as t:
                     time = front - order.period * (t - lead)
-                    self.run(self.step().band(), t, *down, *across, slid, time)
+                    self.run(self.step().band(), t, *down, *across, number, slid, time)

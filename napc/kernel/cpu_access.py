@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, variable
 from napc.ir.program import Array, T, Update
 from napc.ir.window import Grid, Tensor, Window
-from napc.kernel.access import Access, Cell, Tap, View, border_name
+from napc.kernel.access import Access, Cell, Own, Tap, View, border_name
 from napc.kernel.tree import ZERO, Apply, Literal, Load, Pointer, Store, Type, Value, apply, real
 from napc.schedule.analysis import NO_HALO
 from napc.schedule.cpu import CpuSchedule
@@ -107,7 +109,12 @@ class ColumnLanes(CpuAccess):
         return Load(first.plus(skip * -1), Type.REAL, "load_strided", (Int(axis.stride), skip))
 
     def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
-        self.b.add(Store(self.view(tensor, 0).at(cell.channel, cell.row, cell.column), value, "store"))
+        if tensor.grid.scale or not self.grid.scale:
+            self.b.add(Store(self.view(tensor, 0).at(cell.channel, cell.row, cell.column), value, "store"))
+            return
+        partials = self.b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(cell.channel * self.vector_columns)
+        with self.own_columns(cell) as columns:
+            self.b.call("add_to_partials", partials, apply("first_lanes", value, columns))
 
     def weight(self, window: Window, cell: Cell, *tap: Index) -> Value:
         axis, columns, lanes = window.axes[1], self.grid.columns.value, self.vector_columns
@@ -123,9 +130,9 @@ class ColumnLanes(CpuAccess):
         return size.substitute(IN_IMAGE) if self.schedule.kind == "sweep" else size
 
     def corner(self, grid: Grid) -> tuple[Int, Int]:
-        if self.schedule.kind != "sweep":
+        if self.schedule.kind != "sweep" or not grid.scale:
             return super().corner(grid)
-        row, column = (self.b.given(start, variable(start) // (grid.scale or 1)) for start, _, _ in PIECE_EDGES)
+        row, column = (self.b.given(start, variable(start) // grid.scale) for start, _, _ in PIECE_EDGES)
         return row, column
 
     def read_array(self, array: Array, cell: Cell) -> Value:
@@ -135,13 +142,19 @@ class ColumnLanes(CpuAccess):
     def write_array(self, array: Array, cell: Cell, value: Value) -> None:
         pointer = self.array_view(array).at(cell.channel, cell.row, cell.column)
         value = value + self.read_array(array, cell) if array.accumulates else value
-        is_own, right, scale = TRUE, self.extents(array.grid)[1], array.grid.scale or 1
-        if self.schedule.kind == "sweep":
+        with self.own_columns(cell) as columns:
+            self.b.add(Store(pointer, value, "store_some", (columns,)))
+
+    @contextmanager
+    def own_columns(self, cell: Cell) -> Iterator[Int]:
+        """Opens a block for a vector that is not in a piece's overlap, and yields how many columns count from there."""
+        is_own, right, scale = TRUE, self.extents(self.grid)[1], self.grid.scale
+        if self.schedule.kind == "sweep" and scale:
             names = (name for _, *own in PIECE_EDGES for name in own)
             top, bottom, left, right = (self.b.given(name, ceil_div(variable(name), scale)) for name in names)
             is_own = (cell.row >= top) & (cell.row < bottom) & (cell.column >= left)
         with self.b.when(is_own):
-            self.b.add(Store(pointer, value, "store_some", (right - cell.column,)))
+            yield right - cell.column
 
 
 class InterleavedLanes(ColumnLanes):

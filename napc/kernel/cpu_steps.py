@@ -19,7 +19,7 @@ from napc.kernel.cpu_operations import BEGIN, END, build_operation, tile_rows
 from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
-from napc.kernel.tree import Apply, Let, Load, Local, Operand, Pointer, Type
+from napc.kernel.tree import Apply, Let, Literal, Load, Local, Operand, Pointer, Store, Type
 from napc.schedule import cpu_machine as machine
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.phases import units
@@ -28,11 +28,11 @@ from napc.schedule.sweep import BAND, IN_PIECE, SLIDE_ROWS, Stacked
 from napc.schedule.teams import MEMBERS
 
 TEAM, CREW = variable("team"), Pointer("crew", Type.TEAM, const=True)
-SWEEP_PLACE = (*chain(*PIECE_EDGES), "slid", "front")  # `slid` is where the front was at the last slide
+SWEEP_PLACE = (*chain(*PIECE_EDGES), "pass", "slid", "front")  # `slid` is where the front was at the last slide
 _OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what a step knows beyond the call's sizes
 # What is known only where an operation is called.
 _MEMBER, _CHUNK, _INDEX = variable("member"), variable("chunk"), variable("index_offset")
-_SLID, _FRONT = variable("slid"), variable("front")
+_PASS, _SLID, _FRONT = variable("pass"), variable("slid"), variable("front")
 _OPEN = (BEGIN, END, ACTIVE_CELLS)
 
 Work = Callable[[Int, Int], None]  # calls operations on the rows of tiles from one to before another
@@ -71,10 +71,13 @@ class Step:
 
     def band(self) -> str:
         b, band = self.b, self.known("band", BAND)
-        for unit in units(self.schedule.program.forward):
+        for unit in units(self.schedule.orders[0].delay):
             first = unit[0]
             height = self.schedule.updates[first].tile.rows * (first.grid.scale or 1)
             runs, tiles, work = self.prepare(unit)
+            if self.schedule.has_globals:
+                firsts, lasts = zip(*(self.schedule.passes[update] for update in unit), strict=True)
+                runs &= (min(firsts) <= _PASS) & (max(lasts) >= _PASS)
             top = _FRONT - self.schedule.orders[0].delay[first]
             with (
                 b.when(runs & (top + band >= height) & (top < tiles * height)),
@@ -90,6 +93,36 @@ class Step:
                     work(begin, end)
         comment = "One step of the forward pass, on the rows just behind the front."
         return self.finish("step_band", comment, "t", *SWEEP_PLACE)
+
+    def between_passes(self) -> str:
+        b, schedule = self.b, self.schedule
+        with b.phase(CREW) as member, b.when(member.equals(0)):
+            for update in schedule.program.forward:
+                if update.is_total:
+                    (total,), (partials, stride) = update.tensors, self.totals(update, T)
+                    place = self.tensor(total, 0), self.known("stride", schedule.storage[total].strides[0])
+                    with b.when(self.known("runs", update.active)):
+                        b.call("finish_total", CREW, *place, Int(total.channels), partials, stride)
+                elif not update.grid.scale:
+                    runs, tiles, work = self.prepare([update])
+                    with b.when(runs):
+                        work(Int(0), tiles)
+        return self.finish("step_globals", "One step of the global updates, from the totals so far.", "t")
+
+    def clear_totals(self) -> str:
+        with self.b.phase(CREW):
+            for update in (update for update in self.schedule.program.forward if update.is_total):
+                partials, count = self.totals(update, None)
+                with self.b.loop("i", 0, count) as i:
+                    self.b.add(Store(partials.plus(i), Literal(0.0)))
+        return self.finish("clear_totals", "Before the first pass over an example.")
+
+    def totals(self, update: Update, t: Int | None) -> tuple[Pointer, Int]:
+        """A member's partial totals, at a step or at all; and how many it has at all."""
+        slots, each = self.schedule.storage[update.tensors[0]].slots, update.channels * self.schedule.lanes
+        count = self.known("totals", slots.count * each)
+        offset = self.thread() * count + (0 if t is None else self.known("slot", slots.of(t)) * each)
+        return self.module.field(Pointer(self.module.symbols[update], Type.PARTIAL, offset)), count
 
     def slide(self) -> str:
         calls: list[tuple[Operand, ...]] = []
@@ -155,6 +188,8 @@ class Step:
                     return self.tensor(tensor, lag).plus(_CHUNK if is_chunked and self.outlives_chunk(tensor) else 0)
                 case Own.WEIGHTS | Own.TRANSFORMED, offset:
                     return module.field(Pointer("weights", Type.FLOAT, Int(offset), const=True))
+                case Own.PARTIALS, _ if isinstance(operation, Update):
+                    return self.totals(operation, T)[0]
                 case Own.PARTIALS, offset:
                     return partials_of(module, _MEMBER).plus(offset)
                 case Own.SCRATCH, _:

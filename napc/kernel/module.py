@@ -221,7 +221,9 @@ def _room_for(partial_sums: Iterable[PartialSums]) -> int:
 
 
 def _buffer_name(place: Tensor | Update) -> str:
-    return f"{identifier(place.name)}_cells" if isinstance(place, Tensor) else f"{identifier(place.title)}_ranking"
+    if isinstance(place, Tensor):
+        return f"{identifier(place.name)}_cells"
+    return f"{identifier(place.title)}_{'partials' if place.is_total else 'ranking'}"
 
 
 def segments(b: Builder, program: Program, known: Callable[[Int], Int]) -> Iterator[tuple[bool, Int, Int]]:

@@ -73,7 +73,7 @@ class Pointwise:
             case StepWeight():
                 return access.step_weight()
             case Count(number):
-                return Apply("to_float", (b.given("count", number),), Type.FLOAT)
+                return Apply("to_float", (b.given("count", access.in_image(number)),), Type.FLOAT)
         raise AssertionError(f"no kernel computes {node}")
 
     def _product(self, window: Window) -> Value:

@@ -5,10 +5,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from math import ceil
 
 from napc.ir.program import Update, WeightGradient
+from napc.ir.totals import passes_of
 from napc.ir.window import SAME, Window
 from napc.schedule import cpu_machine as machine
 from napc.schedule import winograd
@@ -20,6 +21,7 @@ from napc.schedule.phases import Phases, in_phases
 from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSchedule, phase_shape, register_tile
 from napc.schedule.tile_costs import choose_weight_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, window_loops
+from napc.spec.network import Pair
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,15 @@ class CpuSchedule(Schedule):
     lanes: int
     phases: tuple[Phases, Phases]  # of a step forward and of a step back, outside a sweep
     memory: Memory
+
+    @property
+    def has_globals(self) -> bool:
+        return not all(update.grid.scale for update in self.program.forward)
+
+    @cached_property
+    def passes(self) -> dict[Update, Pair]:
+        """Of a sweep over the image: the first and the last that each update takes part in."""
+        return passes_of(self.program)
 
     @property
     def vector_columns(self) -> int:
@@ -52,7 +63,9 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
     gradients = {gradient: of_gradient(forms[gradient].model) for gradient in program.weight_gradients}
     forward, backward = analysis.in_order
     if kind == "sweep":
-        forward = in_sweep(program.forward, {update: own.tile.rows for update, own in updates.items()})
+        forward = in_sweep(
+            [u for u in program.forward if u.grid.scale], {update: own.tile.rows for update, own in updates.items()}
+        )
     orders, phases = (forward, backward), (in_phases(program.forward, updates), in_phases(program.backward, updates))
     memory = plan_memory(analysis, layout, kind, lanes, orders, phases, updates, gradients)
     return CpuSchedule(

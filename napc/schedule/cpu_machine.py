@@ -32,6 +32,9 @@ SLACK_SHARE = 16  # and one in so many is left for the room after each tensor
 
 # Zen 5, for choosing a plan:
 SWEEP_FROM = 4 << 20  # bytes of activities, above which they leave the cores' own caches
+PASSES_FROM = 56 << 20  # the same for all teams together, where sums over whole layers take a sweep several passes
+FEW_PASSES = 4  # such sums in a row. With more, computing so much again is worth it only if memory is short
+ALL_PER_ACTIVITY = 4  # bytes that whole tensors take for each of activities, halos and temporaries included, at most
 EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples does
 HALVES_FROM = 500_000  # products in a step, above which two threads share a group with little waiting
 COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with examples there
@@ -41,7 +44,7 @@ SWEEP_BAND = 48  # rows of pixels by which it advances, for each member of a tea
 ALONE_BAND = 8  # for a thread alone, which has no barriers to pay for
 SWEEP_MEMBERS = 4  # beyond which the band grows no more
 SWEEP_MEMORY = 224 << 20  # bytes that a sweep keeps to, where strips and sliding allow it
-CHEAP_SLIDE = 16  # rows that pass for each that a slide copies, from which it costs next to nothing
+CHEAP_SLIDE = 16  # rows that are written for each that a slide copies, from which it costs next to nothing
 WINDOW_UNITS = 4  # into which the rows of all steps are cut, to round the ends of a tensor's window
 SPARE_ROWS = 32  # of pixels, for halos and the last tiles' reads
 CHEAP_SLAB = 12  # rows for each row of overlap, from which slabs are quicker than a team that shares its rows

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 
 from napc.ir.index import Int, ceil_div, maximum, round_up, variable
-from napc.ir.program import Operation, Update, WeightGradient
+from napc.ir.program import STEPS, Operation, Update, WeightGradient
 from napc.ir.window import Grid, Tensor, Window
 from napc.schedule import cpu_machine as machine
 from napc.schedule import winograd
 from napc.schedule.analysis import Analysis, Halo
-from napc.schedule.history import Slots, keep_history
+from napc.schedule.history import SEGMENT, Slots, keep_history
 from napc.schedule.layout import Layout, TargetLayout
 from napc.schedule.order import Order
 from napc.schedule.phases import Phases, share_buffers
@@ -53,7 +53,9 @@ def plan_memory(
     program, is_sweep, vector_columns = analysis.program, kind == "sweep", 1 if kind == "examples" else lanes
     group, fast_windows = lanes // vector_columns, _fast_windows(analysis, updates, gradients)
     deferred = [gradient for gradient, own in gradients.items() if own.deferred]
-    slots = keep_history(program, {**orders[0].depth, **orders[1].depth}, deferred)
+    slots = keep_history(program, dict.fromkeys(program.tensors, 1) | {**orders[0].depth, **orders[1].depth}, deferred)
+    if is_sweep:  # each pass goes through all steps, and reads the global tensors at each
+        slots |= {tensor: replace(own, kept="activities") for tensor, own in slots.items() if not tensor.grid.scale}
     storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns)
 
     squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
@@ -65,10 +67,12 @@ def plan_memory(
         derived = share_out(analysis, layout, Int(0), thread_bytes, vector_columns, group)
         derived[str(WHOLE_MEMBERS)] = derived.pop("members")
         derived[str(WHOLE_TEAMS)] = derived.pop("teams").substitute({"members": WHOLE_MEMBERS})
-        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, layout.cpu.threads is None)
-        storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived
+        is_local = all(update.grid.scale for update in program.forward)
+        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, is_local and layout.cpu.threads is None)
+        storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived | {str(SEGMENT): STEPS}
         homes = {tensor: stacked[tensor].home if tensor in stacked else tensor for tensor in storage}
-        team_cells = {place.home: storage[tensor].size for tensor, place in stacked.items()}
+        team_cells = {tensor: own.slots.count * own.size for tensor, own in storage.items() if not tensor.grid.scale}
+        team_cells |= {place.home: storage[tensor].size for tensor, place in stacked.items()}
     else:
         homes = share_buffers(program, phases, storage)
         team_cells = _largest((homes[t], own.slots.count * own.size) for t, own in storage.items() if not t.grid.mask)
@@ -89,6 +93,8 @@ def plan_memory(
     buffers = dict[Tensor | Update, Int](_largest(needed).items())
     for update in (update for update in program.forward if update.order == "activity"):
         buffers[update] = INT_BYTES * TEAMS * update.grid.rows * update.grid.columns
+    for update in (update for update in program.forward if update.is_total):
+        buffers[update] = DOUBLE_BYTES * TEAMS * MEMBERS * slots[update.tensors[0]].count * update.channels * lanes
     masked = list(dict.fromkeys(update.mask.grid for update in program.forward if update.mask))
     if masked:
         derived[str(LIST_PITCH)] = in_piece(_list_pitch(masked, lanes))

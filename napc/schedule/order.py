@@ -63,7 +63,7 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
     """Several steps move down a large image together, each a few rows behind the one before, so that they
     find its results in the cache. An update has then done the whole tiles above its time.
 
-    Every cell must depend on nearby rows alone: no global layer, and no wrapped border.
+    Every cell must depend on nearby rows of these updates alone.
     """
 
     def distance(writer: Update, reader: Update, read: Read) -> Pair:
@@ -99,7 +99,7 @@ def spread(updates: Sequence[Update], along: int) -> Pair:
         return reach * scale + max(scale - reader.grid.scale, 0), 0
 
     delay, period = _earliest(updates, list(_edges(updates, distance)))
-    return max(delay.values()), period
+    return max(delay.values(), default=0), period
 
 
 def _within_regions(updates: Sequence[Update]) -> Iterator[Edge]:

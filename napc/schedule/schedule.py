@@ -77,7 +77,7 @@ class Schedule:
     gradients: Mapping[WeightGradient, GradientSchedule]
     storage: Mapping[Tensor, Storage]
     derived: Mapping[str, Int]  # what is decided when a call's sizes are known, in order
-    buffers: Mapping[Tensor | Update, Int]  # bytes; an update in `activity` order has one for its ranking
+    buffers: Mapping[Tensor | Update, Int]  # bytes; an update has one for its ranking, or for its partial totals
 
     @property
     def program(self) -> Program:

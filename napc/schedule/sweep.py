@@ -17,6 +17,7 @@ from math import ceil, lcm
 
 from napc.ir.index import Int, ceil_div, maximum, minimum, round_up, select, variable
 from napc.ir.program import HEIGHT, STEPS, WIDTH, Update
+from napc.ir.totals import totals_in_a_row
 from napc.ir.window import Tensor
 from napc.schedule import cpu_machine as machine
 from napc.schedule.analysis import Analysis
@@ -24,6 +25,7 @@ from napc.schedule.order import Order, spread
 from napc.schedule.schedule import UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, Storage
 from napc.schedule.teams import MEMBERS, TEAMS_MEMORY, USEFUL_THREADS
+from napc.spec.network import Network
 
 BAND, SWEEP_STEPS, SLIDE_ROWS = map(variable, ("band", "sweep_steps", "slide_rows"))
 SLIDES = variable("slides")  # whether tensors hold only the rows in use, or are whole
@@ -81,6 +83,18 @@ class Sweep:
     derived: dict[str, Int]
 
 
+def obstacle_to_sweep(network: Network) -> str | None:
+    """Why it needs whole layers at once, in words; None if it does not."""
+    if network.tied:
+        return "a global layer has a weight for each cell"
+    for feature in network.features.values():
+        if feature.border == "wrap" or any(projection.border == "wrap" for projection in feature.projections):
+            return f"{feature.name} wraps around"
+        if any(projection.pool and projection.uniform is not None for projection in feature.projections):
+            return f"{feature.name} takes the maximum of a whole layer"
+    return "a sum over a whole layer depends on its own result" if totals_in_a_row(network) is None else None
+
+
 def plan_sweep(
     analysis: Analysis,
     order: Order,
@@ -98,7 +112,7 @@ def plan_sweep(
     )
     total = minimum(TEAMS_MEMORY, machine.SWEEP_MEMORY)
     for axis, (cut, multiple) in enumerate([(SLABS, coarsest), (STRIPS, align)]):
-        base, each_step = spread(analysis.program.forward, axis)
+        base, each_step = spread(list(order.delay), axis)
         derived[str(cut.overlap)] = round_up(base + each_step * STEPS, multiple)
     derived |= _in_slabs(own_band, total, may_cut_rows) | SLABS.derive(coarsest)
     derived["band"] = select(MEMBERS >= 2, members_band * minimum(MEMBERS, machine.SWEEP_MEMBERS), own_band)
@@ -114,7 +128,7 @@ def _stack(
     """And how many bytes the stacks take."""
     stacks = defaultdict(list)
     for tensor, own in storage.items():
-        if not tensor.grid.mask:
+        if tensor.grid.scale and not tensor.grid.mask:
             stacks[own.grid, own.channels, own.order].append(tensor)
     in_flight = order.period * STEPS
     # In a recurrent network the steps under way make up most of each window, so rough ends do, and tensors share them.
@@ -160,7 +174,7 @@ def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS)
     in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
     # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
-    pause = minimum(machine.CHEAP_SLIDE * in_use // _ROW_BYTES, in_use // _STACK_BYTES)
+    pause = minimum(machine.CHEAP_SLIDE * in_use // (_ROW_BYTES * STEPS) + 1, in_use // _STACK_BYTES)
     derived = {"slide_rows": BAND * ceil_div(pause, BAND)}
     derived["steps_in_cache"] = maximum(cache // (_ROW_BYTES * WIDTH * period), 2)
     # Only steps that go down together can slide. They do if they fit the cache that way, or if nothing else fits.

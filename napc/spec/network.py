@@ -121,17 +121,6 @@ class Feature:
         return [*read, self.where] if self.where else read
 
     @property
-    def obstacle_to_locality(self) -> str | None:
-        """Why its cells may depend on far rows, or pass their values on to far rows; None if they do not."""
-        if self.scale is None:
-            return f'layer "{self.layer}" is global'
-        if self.normalize and self.normalize.over == "cells":
-            return f"{self.name} is normalised over all its cells"
-        if self.border == "wrap" or any(projection.border == "wrap" for projection in self.projections):
-            return f"{self.name} wraps around"
-        return None
-
-    @property
     def stream(self) -> int:
         """Which random numbers it draws. Normal ones also take the next stream."""
         return zlib.crc32(self.name.encode()) >> 2 << 1

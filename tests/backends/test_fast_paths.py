@@ -1,6 +1,7 @@
 """The CPU's ways of doing less: fast convolution, lists of active cells, and sweeps in strips. Each is checked
 against the plain plan, which has none of them, and against the reference."""
 
+import random
 from pathlib import Path
 
 import numpy as np
@@ -155,7 +156,33 @@ def test_threads_take_slabs_where_the_scales_do_not_divide_each_other():
     np.testing.assert_equal(*(net.run(image, every_step=True, seed=1) for net in nets))
 
 
-@pytest.mark.parametrize("spec", ["document_binarization", "contrast_norm"])
+def with_totals():
+    """A mean and a normalisation in a row, a recurrent global feature, and outputs that need none, one or all."""
+    spec = two_scales()
+    base, top = spec["layers"]
+    level = {"from": "whole.level", "weights": 1, "channelwise": True}
+    lit = {"name": "lit", "count": 2, "normalize": {"groups": 1}, "projections": {"own": "state", "level": level}}
+    base["features"].append(lit | {"combine": "own * (1 + level)"})
+    mean = {"from": "top.state", "weights": "mean", "channelwise": True}
+    whole = {"name": "level", "count": 2, "transfer": "tanh", "projections": {"mean": mean, "own": {"from": "level"}}}
+    spec["layers"] = [base, top, {"name": "whole", "scale": "global", "features": [whole]}]
+    spec["outputs"] |= {"lit": "base.lit", "level": "whole.level"}
+    return spec
+
+
+@pytest.mark.parametrize("frames", [(), (3,)], ids=["still", "sequence"])
+def test_a_sweep_sums_whole_layers_in_passes(frames):
+    layout, size = {"memory": "5 MB"}, (901, 503)
+    run = planned(with_totals(), *size, "run", layout, 3)
+    assert run.plan.kind == "sweep" and run.variables["strips"] > 1 and run.variables["slides"]
+    image = {"image": np.random.default_rng(0).random((3, *frames, 1, *size), np.float32)}
+    nets = napc.compile(with_totals(), "cpu", layout=layout, threads=2), compile_plan(with_totals(), "cpu", "columns")
+    found, expected = (net.run(image, every_step=True, return_state=True, seed=1) for net in nets)
+    for own, plain in zip(found, expected, strict=True):
+        assert all(relative_error(own[name], plain[name]) < 1e-5 for name in plain)
+
+
+@pytest.mark.parametrize("spec", ["document_binarization", "contrast_norm", "video_gru"])
 @pytest.mark.parametrize("size", [(4000, 6000), (14030, 9920), (300, 200_000)])
 def test_a_local_network_takes_at_most_256_mb_at_any_size(spec, size):
     run = planned(spec, *size, "run", steps=load_network(spec).steps, threads=16)
@@ -177,3 +204,39 @@ def test_bfloat16_stays_close_to_float32(masked):
     errors.append(relative_error(*(net.pullback(inputs, {"out": expected})[0].vector for net in (rounded, exact))))
     assert max(errors) < 2e-2
     assert (min(errors) > 1e-4) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def random_totals(seed):
+    """Features that read earlier ones, a step late or not, through means, global layers and normalisations."""
+    rng, layers = random.Random(seed), {"base": [{"name": "image", "input": True, "count": 2}], "top": [], "whole": []}
+    made = ["base.image"]
+    for number in range(7):
+        layer, projections = rng.choice(list(layers)), {}
+        for n, source in enumerate(rng.choices(made, k=2)):
+            projections[f"p{n}"] = own = {"from": source}
+            if (layer == "whole") != source.startswith("whole"):
+                own |= {"channelwise": True, "weights": "mean" if layer == "whole" else 0.7}
+            elif layer != "whole":
+                own["window"] = 3
+        feature = {"name": f"f{number}", "count": 2, "transfer": "tanh", "bias": "learn", "projections": projections}
+        if layer != "whole" and rng.random() < 0.3:
+            feature["normalize"] = {"groups": rng.choice([1, 2]), "epsilon": 0.01}
+        elif rng.random() < 0.3:
+            projections["own"] = {"from": f"f{number}"}
+        layers[layer].append(feature)
+        made.append(f"{layer}.f{number}")
+    scales = {"base": 1, "top": 2, "whole": "global"}
+    listed = [{"name": name, "scale": scales[name], "features": own} for name, own in layers.items() if own]
+    outputs = {name.partition(".")[2]: name for name in made[-3:]}
+    return {"napc": 1, "size": {"height": 8, "width": 8}, "steps": 5, "layers": listed, "outputs": outputs}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_totals_in_a_sweep(seed):
+    spec = random_totals(seed)
+    image = {"image": np.random.default_rng(seed).random((2, *[(), (5,)][seed % 2], 2, 131, 37), np.float32)}
+    net = napc.compile(spec, "cpu", layout={"cpu": {"plan": "sweep", "threads": 2, "fuse": seed % 5 != 2}})
+    expected = napc.compile(spec, "reference").run(image, every_step=True)
+    for every_step in (True, False):
+        for name, found in net.run(image, every_step=every_step).items():
+            assert relative_error(found, expected[name] if every_step else expected[name][:, -1]) < 1e-4

@@ -138,7 +138,7 @@ def test_an_impossible_layout_is_refused_with_one_that_fits(where, layout, value
 
 def test_plans_that_cannot_run_the_network():
     assert errors({"cpu": {"plan": "sweep"}}, load_network(pyramid(border="wrap"))) == [
-        "layout.cpu.plan: a sweep needs cells that read nearby rows alone, and camera.image wraps around; columns fits"
+        "layout.cpu.plan: a sweep holds only a few rows at a time, and camera.image wraps around; columns fits"
     ]
     (message,) = errors({"cuda": {"plan": "resident"}}, load_network(pyramid(size={"height": 480, "width": 640})))
     assert re.fullmatch(
@@ -150,7 +150,10 @@ def test_plans_that_cannot_run_the_network():
     with_top["layers"].append(
         {"name": "top", "scale": "global", "features": [{"name": "f", "projections": {"p": {"from": "below.state"}}}]}
     )
-    assert 'and layer "top" is global; columns fits' in errors({"cpu": {"plan": "sweep"}}, load_network(with_top))[0]
+    assert (
+        "and a global layer has a weight for each cell; columns fits"
+        in errors({"cpu": {"plan": "sweep"}}, load_network(with_top))[0]
+    )
     scanned = yaml.safe_load(ADDER)
     scanned["layers"][0]["features"][1]["update"] = "scan"
     for own in ({"plan": "sweep"}, {"channel_order": "hwc"}):
