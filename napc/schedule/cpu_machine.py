@@ -64,7 +64,7 @@ LIST_GAP = 16  # channels
 SCRATCH_GAP = 16 << 10  # floats
 
 # Zen 5, in multiply-adds for one channel of a vector of Winograd's squares, with its trips through the second cache:
-SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 190, 150
+SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 360, 280
 WINOGRAD_MARGIN = 1.15  # by which it has to win
 
 

@@ -12,7 +12,7 @@ import shlex
 import stat
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -34,12 +34,8 @@ _SLOW_SECONDS = 2.0
 _slow_build_displays: list[Callable[[], AbstractContextManager[object]]] = []
 
 
-def build(source: str | Sequence[str], *, language: Language = "c", flags: Iterable[str] = ()) -> ctypes.CDLL:
-    """Load `source` as a shared library, compiling it unless the cache has it.
-
-    Several sources are compiled side by side, on the usable cores, and linked into one library.
-    """
-    sources = [source] if isinstance(source, str) else list(source)
+def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -> ctypes.CDLL:
+    """Load `source` as a shared library, compiling it unless the cache has it."""
     command, options = compiler(language), list(flags)
     if language == "c":
         options = [*C_FLAGS, *_C_DIALECT, *options, *_words("NAPC_CFLAGS")]
@@ -47,36 +43,15 @@ def build(source: str | Sequence[str], *, language: Language = "c", flags: Itera
         raise BackendError(f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC")
 
     def produce(library: Path) -> None:
-        scratch, suffix = library.parent, ".c" if language == "c" else ".cpp"
-        files = [scratch / f"source{number or ''}{suffix}" for number in range(len(sources))]
-        for file, text in zip(files, sources, strict=True):
-            file.write_text(text, encoding="utf-8")
-        if len(files) > 1:
-            files = _compile_objects(command, options, files)
-        run([*command, "-shared", "-fPIC", *map(str, files), "-o", str(library), *options, "-lm"], scratch)
+        file = library.with_name("source.c" if language == "c" else "source.cpp")
+        file.write_text(source, encoding="utf-8")
+        run([*command, "-shared", "-fPIC", str(file), "-o", str(library), *options, "-lm"], library.parent)
 
-    path = cached([*sources, language, *map(_stamp, command), *options, _processor()], ".so", produce)
+    path = cached([source, language, *map(_stamp, command), *options, _processor()], ".so", produce)
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BackendError(f"cannot load {error}; NAPC_CACHE_DIR must allow execution") from None
-
-
-def _compile_objects(command: list[str], options: list[str], files: list[Path]) -> list[Path]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from napc_runtime.limits import usable_cores
-
-    def compile_object(file: Path) -> None:
-        run([*command, "-c", "-fPIC", str(file), "-o", str(file.with_suffix(".o")), *options], file.parent)
-
-    executor = ThreadPoolExecutor(usable_cores())
-    try:
-        # The longest first, so that the cores finish at about the same time.
-        list(executor.map(compile_object, sorted(files, key=lambda file: -file.stat().st_size)))
-    finally:
-        executor.shutdown(wait=False, cancel_futures=True)  # Ctrl-C and an error do not wait for the other files
-    return [file.with_suffix(".o") for file in files]
 
 
 @contextmanager

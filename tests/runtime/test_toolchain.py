@@ -49,15 +49,6 @@ def test_builds_into_a_folder_with_spaces_and_accents(cache):
     assert [file.suffix for file in cache.glob("*/*")] == [".so"]
 
 
-def test_several_sources_make_one_library(cache):
-    caller = "int value(void); static int own(void) { return 10; } int sum(void) { return own() + value(); }"
-    assert toolchain.build([caller, SOURCE], flags=["-DVALUE=3"]).sum() == 13
-    assert toolchain.build([caller, SOURCE.replace("1", "2")]).sum() == 12
-    assert [file.suffix for file in cache.glob("*/*")] == [".so", ".so"]
-    with pytest.raises(BackendError, match=r"source1\.c:1:.*misspelt"):
-        toolchain.build([SOURCE, "int f(void) { return misspelt; }"])
-
-
 def test_a_strict_standard_gives_a_result_or_a_message(monkeypatch):
     source = '#include <string.h>\nint first(void) { return *(char *)strdup("a"); }'
     monkeypatch.setenv("CC", "cc -std=c99")
