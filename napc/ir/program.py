@@ -325,11 +325,6 @@ class Program:
                 found[tensor].append((operation, read))
         return found
 
-    @property
-    def is_total(self) -> bool:
-        """Whether it adds up all its cells; see totals.py."""
-        return self.grid.scale is not None and any(tensor.grid.scale is None for tensor in self.tensors)
-
     @cached_property
     def arrays(self) -> list[Array]:
         stored = [place for update in self.updates for place in update.stores]

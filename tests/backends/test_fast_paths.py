@@ -44,7 +44,7 @@ def convolutions(border):
 
     first = feature("first", 16, p={"from": "image", "window": 3})
     state = feature("state", 24, p={"from": ["first", "state"], "window": 3}, old="state")
-    wide = feature("wide", 13, p={"from": "state", "window": 3, "dilation": 2}, q={"from": "first", "window": 5})
+    wide = feature("wide", 15, p={"from": "state", "window": 3, "dilation": 2}, q={"from": "first", "window": 5})
     return one_layer(first, state, wide, height=32, width=64, steps=2, border=border)
 
 
