@@ -20,9 +20,10 @@ def test_a_spec_with_its_weights_and_layout():
     assert net.run(INPUTS)["state"] == pytest.approx(EXPECTED["state"], abs=1e-5)
 
 
+@pytest.mark.parametrize("archive", ["bundle.tar.xz", "bundle2.tar.xz"])
 @pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
-def test_a_bundle(backend, tmp_path):
-    shutil.unpack_archive(STORED / "bundle.tar.xz", tmp_path)
+def test_a_bundle(archive, backend, tmp_path):
+    shutil.unpack_archive(STORED / archive, tmp_path)
     net = napc_runtime.load(tmp_path / "bundle", backend)
     stream = net.stream()
     for outputs in (net.run(INPUTS), [stream.step(INPUTS) for _ in range(net.steps)][-1]):
