@@ -88,7 +88,8 @@ def _update(
 ) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
     may_be_fast = kind != "examples" and layout.of(update.grid.layer).is_automatic
-    if may_be_fast and (fast := winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes)):
+    fast = winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes) if may_be_fast else None
+    if fast and not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells)):
         return UpdateSchedule(Tile(1, fast.cells, fast.outputs), (), winograd=fast)
     is_product = len(summed.sums) == 1 and update.stage in (None, "list") and _gains_by_rounding(summed.windows)
     rounded = may_round and may_be_fast and is_product and not update.order and update.grid.columns.value is None
@@ -101,6 +102,12 @@ def _update(
         tile = register_tile(analysis, update, layout, core)
     loops = tuple(window_loops(window, tile, update.grid.columns.value, None) for window in summed.windows)
     return UpdateSchedule(tile, loops, rounded=rounded)
+
+
+def _lags_too_far(analysis: Analysis, update: Update, rows: int) -> bool:
+    """Each step of a recurrent sweep trails the one before by the heights of its tiles, and keeps all those rows."""
+    is_recurrent = any(other.is_start for other in analysis.program.forward)
+    return is_recurrent and rows * (update.grid.scale or 1) > machine.SWEEP_SQUARE
 
 
 def _gains_by_rounding(windows: Sequence[Window]) -> bool:

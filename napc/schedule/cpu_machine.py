@@ -19,6 +19,7 @@ _SOURCE_LOAD = 2  # Zen 5: a shifted load straddles two cache lines, and a group
 _LOAD_BESIDE_WORK = 0.15  # Zen 5
 _TILE_ROWS, _TILE_COLUMNS = 8, 14  # no larger tile was ever the fastest
 _SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover; each adds to the sweep's lag
+SWEEP_SQUARE = 32  # Zen 5: the same for Winograd's squares, in a recurrent network
 
 # Zen 5, in vector operations:
 BARRIER_COST = 1500  # a team's barrier, its waiting included
@@ -47,6 +48,7 @@ SWEEP_MEMORY = 224 << 20  # bytes that a sweep keeps to, where strips and slidin
 CHEAP_SLIDE = 16  # rows that are written for each that a slide copies, from which it costs next to nothing
 WINDOW_UNITS = 4  # into which the rows of all steps are cut, to round the ends of a tensor's window
 SPARE_ROWS = 32  # of pixels, for halos and the last tiles' reads
+LEAST_ROOM = 4  # a stack has room to move by at least one part in so many of its size
 CHEAP_SLAB = 12  # rows for each row of overlap, from which slabs are quicker than a team that shares its rows
 CHEAP_STRIP = 64  # overlaps in a strip, from which they cost less than leaving the cache does
 GRADIENT_BLOCK = 128  # vectors of cells that a weight gradient goes over again and again, from the cache

@@ -174,7 +174,10 @@ def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS)
     in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
     # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
-    pause = minimum(machine.CHEAP_SLIDE * in_use // (_ROW_BYTES * STEPS) + 1, in_use // _STACK_BYTES)
+    # It waits less where that spares the image a cut into strips.
+    spare = memory // (WIDTH + 3 * align) - in_use - (_ROW_BYTES * machine.SPARE_ROWS + _STACK_BYTES * BAND)
+    room = select(spare * machine.LEAST_ROOM >= in_use, minimum(spare, in_use), in_use)
+    pause = minimum(machine.CHEAP_SLIDE * in_use // (_ROW_BYTES * STEPS) + 1, room // _STACK_BYTES + 1)
     derived = {"slide_rows": BAND * ceil_div(pause, BAND)}
     derived["steps_in_cache"] = maximum(cache // (_ROW_BYTES * WIDTH * period), 2)
     # Only steps that go down together can slide. They do if they fit the cache that way, or if nothing else fits.
