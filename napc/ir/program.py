@@ -309,6 +309,11 @@ class Program:
     def updates(self) -> tuple[Update, ...]:
         return self.forward + self.backward
 
+    @cached_property
+    def has_globals(self) -> bool:
+        """Whether some update is of a single cell for the whole image."""
+        return any(update.grid.scale is None for update in self.forward)
+
     @property
     def operations(self) -> tuple[Operation, ...]:
         return self.forward + self.backward + self.weight_gradients

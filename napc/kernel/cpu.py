@@ -125,7 +125,7 @@ class _Main:
 
     def in_passes(self, slab: Int) -> None:
         b, schedule = self.b, self.schedule
-        if not schedule.has_globals:
+        if not schedule.program.has_globals:
             self.sweep(slab, Int(0))
             return
         count = max((last + 1 for _, last in schedule.passes.values()), default=0)

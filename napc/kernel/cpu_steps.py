@@ -75,7 +75,7 @@ class Step:
             first = unit[0]
             height = self.schedule.updates[first].tile.rows * (first.grid.scale or 1)
             runs, tiles, work = self.prepare(unit)
-            if self.schedule.has_globals:
+            if self.schedule.program.has_globals:
                 firsts, lasts = zip(*(self.schedule.passes[update] for update in unit), strict=True)
                 runs &= (min(firsts) <= _PASS) & (max(lasts) >= _PASS)
             top = _FRONT - self.schedule.orders[0].delay[first]

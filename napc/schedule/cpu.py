@@ -30,10 +30,6 @@ class CpuSchedule(Schedule):
     phases: tuple[Phases, Phases]  # of a step forward and of a step back, outside a sweep
     memory: Memory
 
-    @property
-    def has_globals(self) -> bool:
-        return not all(update.grid.scale for update in self.program.forward)
-
     @cached_property
     def passes(self) -> dict[Update, Pair]:
         """Of a sweep over the image: the first and the last that each update takes part in."""

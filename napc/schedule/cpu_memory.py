@@ -67,8 +67,8 @@ def plan_memory(
         derived = share_out(analysis, layout, Int(0), thread_bytes, vector_columns, group)
         derived[str(WHOLE_MEMBERS)] = derived.pop("members")
         derived[str(WHOLE_TEAMS)] = derived.pop("teams").substitute({"members": WHOLE_MEMBERS})
-        is_local = all(update.grid.scale for update in program.forward)
-        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, is_local and layout.cpu.threads is None)
+        may_cut_rows = layout.cpu.threads is None and not program.has_globals  # a total is one team's
+        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, may_cut_rows)
         storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived | {str(SEGMENT): STEPS}
         homes = {tensor: stacked[tensor].home if tensor in stacked else tensor for tensor in storage}
         team_cells = {tensor: own.slots.count * own.size for tensor, own in storage.items() if not tensor.grid.scale}
