@@ -14,7 +14,7 @@ from napc.bundle.plan import Plan
 from napc.emit.printer import INDENT, Printer, literal
 from napc.ir.index import Int, variable
 from napc.kernel.tree import For, If, Launch, Let, Statement
-from napc.schedule.cpu_machine import BUNDLED_LANES
+from napc.schedule.cpu_machine import ALL_LANES
 
 _ARRAY = re.compile(r"(input|output|target|(?:input_|state_|next_state_)gradient|state|next_state)(\d+)(_frames)?")
 _PER_LINE = 16
@@ -75,9 +75,9 @@ class PlanPrinter:
 
     def add_entry(self, offered: Sequence[Plan]) -> None:
         """The plans of one entry point that some vector width can reach; napc-request.h picks the width."""
-        reached = {width: _reachable(offered, width) for width in BUNDLED_LANES}
+        reached = {width: _reachable(offered, width) for width in ALL_LANES}
         for plan in offered:
-            if widths := {width for width in BUNDLED_LANES if plan.name in reached[width]}:
+            if widths := {width for width in ALL_LANES if plan.name in reached[width]}:
                 self.plans.setdefault(plan.entry, []).append(self._plan(plan, widths))
 
     def _plan(self, plan: Plan, widths: set[int]) -> PrintedPlan:
@@ -190,4 +190,4 @@ def _reachable(offered: Sequence[Plan], width: int) -> list[str]:
 
 
 def _condition(widths: Collection[int]) -> str:
-    return " || ".join(f"NAPC_LANES == {width}" for width in sorted(widths)) if len(widths) < len(BUNDLED_LANES) else ""
+    return " || ".join(f"NAPC_LANES == {width}" for width in sorted(widths)) if len(widths) < len(ALL_LANES) else ""
