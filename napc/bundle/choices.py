@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from math import lcm
+from functools import cache, cached_property, partial
+from math import inf, lcm
 
 from napc.bundle.plan import Plan
 from napc.ir.index import TRUE, Int, ceil_div, minimum, round_up, select, variable
@@ -22,7 +22,7 @@ from napc.schedule.cpu import CpuSchedule, schedule_cpu
 from napc.schedule.cuda import CudaSchedule, schedule_cuda
 from napc.schedule.cuda_regions import regions_fit
 from napc.schedule.history import memory_limit
-from napc.schedule.layout import Layout
+from napc.schedule.layout import Case, Layout
 from napc.schedule.schedule import BATCH, Kind
 from napc.schedule.storage import FLOAT_BYTES
 from napc.schedule.sweep import obstacle_to_sweep
@@ -31,6 +31,8 @@ from napc.spec.network import Network
 
 LANES, PROCESSORS = variable("lanes"), variable("processors")
 HAS_TENSOR_CORES = variable("shared_limit") >= gpu.LEAST_SHARED_WITH_MMA
+Passes = tuple[Pass, ...]
+_Analyser = Callable[[Entry, Size, frozenset[str], Passes], Analysis]
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,36 @@ def choices(
     network: Network, layout: Layout, lanes: Sequence[int] = cpu.BUNDLED_LANES, entries: Sequence[Entry] = ENTRIES
 ) -> list[Plan]:
     """The last of the vector widths serves every processor that has none of the others."""
-    chooser, plans = _Chooser(network, layout), list[Plan]()
+    analysis, plans = cache(partial(_analysis, network)), list[Plan]()
+    choosers = {target: list(_choosers(network, layout, target, analysis)) for target in ("cpu", "cuda")}
     for entry in ("run",) if network.is_serial else entries:
         for width in lanes:
-            plans += chooser.cpu(entry, width, TRUE if width == lanes[-1] else LANES.equals(width))
-        plans += chooser.cuda(entry)
+            for chooser in (chooser for chooser in choosers["cpu"] if chooser.serves(entry, width)):
+                plans += chooser.cpu(entry, width, TRUE if width == lanes[-1] else LANES.equals(width))
+        for chooser in (chooser for chooser in choosers["cuda"] if chooser.serves(entry)):
+            plans += chooser.cuda(entry)
     return plans
 
 
+def _analysis(network: Network, entry: Entry, size: Size, unfused: frozenset[str], optional: Passes) -> Analysis:
+    program = build_program(network, entry, size, lambda grid: grid.layer not in unfused, optional)
+    return Analysis(program, network.size, network.steps)
+
+
+def _choosers(network: Network, layout: Layout, target: str, analysis: _Analyser) -> Iterator[_Chooser]:
+    """One for each of the layout's cases, and one for all other calls."""
+    for number, case in enumerate(layout.of(target).calls, 1):
+        yield _Chooser(network, layout.on(target, case.layout), analysis, case, f"_case{number}")
+    yield _Chooser(network, layout, analysis, Case(None, {}, layout.of(target)), "")
+
+
 class _Chooser:
-    def __init__(self, network: Network, layout: Layout) -> None:
-        self.network, self.layout = network, layout
-        self.analysis = cache(self._analysis)
+    def __init__(self, network: Network, layout: Layout, analysis: _Analyser, case: Case, suffix: str) -> None:
+        self.network, self.layout, self.analysis, self.case, self.suffix = network, layout, analysis, case, suffix
+        self.with_winograd = cache(self._with_winograd)
+        self.guard = TRUE
+        for name, (least, most) in case.ranges.items():
+            self.guard &= (variable(name) >= least) & (variable(name) <= most)
         height, width = network.size_seen(network.size)
         fits = TRUE if network.tied else HEIGHT.equals(height) & WIDTH.equals(width)
         self.usual = _Sizes("usual", (Int(height), Int(width)), fits)
@@ -68,26 +88,26 @@ class _Chooser:
             self.channels[feature.scale] += feature.count
             self.work[feature.scale] += feature.count * (each + cpu.FEATURE_OVERHEAD)
 
-    def _analysis(
-        self, entry: Entry, size: Size, unfused: frozenset[str], optional: tuple[Pass, ...], fast: bool
-    ) -> Analysis:
-        """With `fast`, Winograd's windows get updates of their own."""
-        if fast:
-            plain = self.analysis(entry, size, unfused, optional, False)
-            if (program := winograd.separate(plain.program, plain.likely_shape)) is plain.program:
-                return plain
-        else:
-            program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused, optional)
-        return Analysis(program, self.network.size, self.network.steps)
+    def serves(self, entry: Entry, lanes: int | None = None) -> bool:
+        least, most = self.case.ranges.get("lanes", (0, inf))
+        return self.case.gradient in (None, entry == "gradient") and (lanes is None or least <= lanes <= most)
 
-    def optional(self, entry: Entry, kind: Kind) -> tuple[Pass, ...]:
+    def _with_winograd(self, plain: Analysis) -> Analysis:
+        """Winograd's windows get updates of their own."""
+        program = winograd.separate(plain.program, plain.likely_shape)
+        return plain if program is plain.program else Analysis(program, self.network.size, self.network.steps)
+
+    def optional(self, entry: Entry, kind: Kind) -> Passes:
         """Only those that may change something, so that plans share their program where they can."""
         features, in_columns = self.network.features.values(), kind in ("columns", "sweep")
         has_phases = any(p.direction == "backward" and min(p.window) > 1 for f in features for p in f.projections)
         is_cuda_run = entry == "run" and kind in ("tiled", "latency")
+        own = self.case.layout
+        is_fused = not own.unfused(self.network)
+        may_unshuffle, may_compact = (is_fused if asked is None else asked for asked in (own.unshuffle, own.compact))
         wanted: dict[Pass, bool] = {
-            "unshuffle": in_columns and has_phases,
-            "compact": (in_columns or is_cuda_run) and any(f.where for f in features),
+            "unshuffle": may_unshuffle and in_columns and has_phases,
+            "compact": may_compact and (in_columns or is_cuda_run) and any(f.where for f in features),
             "totals": kind == "sweep" and any(f.scale is None or f.normalize for f in features),
         }
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)
@@ -110,9 +130,9 @@ class _Chooser:
     def stored(self, size: Size) -> Int:
         """Those values that have a place for every cell, which the lists under a mask do not."""
         optional = self.optional("run", "sweep")
-        if "compact" not in optional or self.layout.cpu.unfused(self.network):
+        if "compact" not in optional:
             return self.values(size)
-        program = self.analysis("run", size, frozenset(), optional, False).program
+        program = self.analysis("run", size, self.layout.cpu.unfused(self.network), optional).program
         return sum((t.channels * t.grid.rows * t.grid.columns for t in program.tensors if not t.grid.mask), Int(0))
 
     def products(self, size: Size, lanes: int = 1) -> Int:
@@ -134,26 +154,26 @@ class _Chooser:
     def plan(
         self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0, mma: bool = False
     ) -> Plan:
-        unfused = self.layout.of(target).unfused(self.network)
-        optional = tuple(name for name in self.optional(entry, kind) if name == "totals" or not unfused)
+        unfused, optional = self.layout.of(target).unfused(self.network), self.optional(entry, kind)
         if (
             target == "cuda"
             and optional
-            and not regions_fit(self.analysis(entry, sizes.size, unfused, optional, False).program)
+            and not regions_fit(self.analysis(entry, sizes.size, unfused, optional).program)
         ):
             optional = ()
 
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))
-            analysis = self.analysis(entry, sizes.size, unfused, optional, kind in ("columns", "sweep") and not unfused)
+            analysis = self.analysis(entry, sizes.size, unfused, optional)
+            if kind in ("columns", "sweep") and not unfused:
+                analysis = self.with_winograd(analysis)
             if target == "cuda":
                 return schedule_cuda(analysis, layout, kind, mma)
             return schedule_cpu(analysis, layout, kind, lanes, self.network.precision == "bfloat16")
 
-        name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}{'_mma' if mma else ''}"
-        return Plan(
-            self.network.name, name, target, entry, kind, lanes, sizes.size, optional, guard & sizes.guard, decide
-        )
+        name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}{'_mma' if mma else ''}{self.suffix}"
+        guard &= sizes.guard & self.guard
+        return Plan(self.network.name, name, target, entry, kind, lanes, sizes.size, optional, guard, decide)
 
     def cpu(self, entry: Entry, lanes: int, fits: Int) -> Iterator[Plan]:
         wanted = self.layout.cpu.plan
@@ -193,9 +213,11 @@ class _Chooser:
         is_stencils = not self.network.parameters and values.constant >= gpu.LARGE_IMAGE_VALUES
         tiled = [] if self.network.tied or is_stencils else [(usual, TRUE)]
         tiled += [(each, _over_cells(self.channels, each.size, gpu.CHUNK) < 2**31) for each in self.general(entry)]
+        if wanted == "latency" and entry == "run":
+            yield self.plan("cuda", entry, "latency", usual, TRUE)
         if self.has_bfloat16_matrices:
             yield from (self.plan("cuda", entry, "tiled", s, fits & HAS_TENSOR_CORES, mma=True) for s, fits in tiled)
-        if entry == "run":
+        if wanted != "latency" and entry == "run":
             yield self.plan("cuda", entry, "latency", usual, BATCH * values <= gpu.LATENCY_UP_TO)
         yield from (self.plan("cuda", entry, "tiled", sizes, fits) for sizes, fits in tiled)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from math import ceil, prod
 from os import PathLike
 from pathlib import Path
@@ -12,13 +12,17 @@ from typing import Any
 
 from napc.bundle.layout_limits import Keys, faults
 from napc.schedule.gpu_machine import MOST_THREADS, TILED_THREADS, WARP
-from napc.schedule.layout import LayerLayout, Layout, TargetLayout
+from napc.schedule.layout import GRADIENT_KEYS, LAYER_KEYS, SCOPES, UPDATE_KEYS, Case, Layout, Settings, TargetLayout
+from napc.schedule.sites import GRADIENT_OF, PASSES
 from napc.spec.errors import Place, Report, quoted, suggest
 from napc.spec.network import Network
 
 LayoutSource = str | PathLike[str] | Mapping[str, Any] | Layout
 
+VERSION = 2  # version 1 has fewer keys, with the same meaning
 TARGETS = ("cpu", "cuda")
+_SETTINGS = [each.name for each in fields(Settings)]
+_PLAN_KEYS = [each.name for each in fields(TargetLayout) if each.name not in ("default", "calls", *SCOPES)]
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -37,8 +41,7 @@ def load_layout(network: Network, layout: LayoutSource | None = None) -> Layout:
     reader = _Reader(network, places)
     result = reader.layout(written)
     for keys, message in [] if reader.report.errors else faults(network, result):
-        # A plan that another setting selects is written nowhere.
-        reader.report.add(places.get(reader.origins.get(keys, keys), places[keys[:1]]), message)
+        reader.fault(reader.origins.get(keys, keys), message)
     if reader.report.errors:
         raise reader.report.error()
     return result
@@ -46,17 +49,29 @@ def load_layout(network: Network, layout: LayoutSource | None = None) -> Layout:
 
 def as_written(layout: Layout) -> dict[str, Any]:
     """The mapping that `load_layout` reads back as this layout."""
+    sections = {target: _section(layout.of(target)) for target in TARGETS}
+    return _given({"history": layout.history, "memory": layout.memory, **sections})
 
-    def given(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items() if v not in (None, {})}
 
-    def section(own: TargetLayout) -> dict[str, Any]:
-        layers = given({name: given(asdict(layer)) for name, layer in own.layers.items()})
-        whole = {"plan": own.plan, "threads": own.threads, "history": own.history}
-        return given({**whole, **asdict(own.default), "layers": layers})
+def settings_as_written(settings: Settings) -> dict[str, Any]:
+    return _given({k: settings_as_written(v) if isinstance(v, Settings) else v for k, v in settings.given.items()})
 
-    sections = {target: section(layout.of(target)) for target in TARGETS}
-    return given({"history": layout.history, "memory": layout.memory, **sections})
+
+def _section(own: TargetLayout) -> dict[str, Any]:
+    written = {key: getattr(own, key) for key in _PLAN_KEYS} | settings_as_written(own.default)
+    for scope in SCOPES:
+        written[scope] = _given({name: settings_as_written(each) for name, each in getattr(own, scope).items()})
+    written["calls"] = [{"when": _when(case), **_section(case.layout)} for case in own.calls]
+    return _given(written)
+
+
+def _when(case: Case) -> dict[str, Any]:
+    ranges = {name: least if least == most else (least, most) for name, (least, most) in case.ranges.items()}
+    return _given({"gradient": case.gradient, **ranges})
+
+
+def _given(written: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in written.items() if v not in (None, {}, [])}
 
 
 def _read(source: str | PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, Any], dict[Keys, Place]]:
@@ -67,17 +82,22 @@ def _read(source: str | PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, An
 
     report = Report()
     if isinstance(source, str | PathLike):
-        root = read_yaml(Path(source), report, 'the layout is empty; it needs at least "napc: 1"')
+        root = read_yaml(Path(source), report, 'the layout is empty; it needs at least "napc: 2"')
         if isinstance(root.data, dict) and "outputs" in root.data:
             raise report.stop(root.place, "this is a spec, not a layout; a layout file has the keys cpu and cuda")
         if isinstance(root.data, dict) and "napc" not in root.data:
-            report.add(root.place, 'the key "napc" is missing; start the file with "napc: 1", its version')
+            report.add(root.place, 'the key "napc" is missing; start the file with "napc: 2", its version')
     else:
         root = from_mapping({"layout": source}, report)["layout"]
     check_schema(root, "layout")
     if report.errors:
         raise report.error()
-    return root.plain(), root.places()
+    places = root.places()
+    for target in (target for target in TARGETS if (target, "calls") in places):
+        for number, case in enumerate(root[target]["calls"].data):
+            keys = target, "calls", str(number)
+            places |= {keys: case.place, **case.places(*keys)}
+    return root.plain(), places
 
 
 class _Reader:
@@ -87,52 +107,121 @@ class _Reader:
         self.network, self.places, self.report = network, places, Report()
         self.origins: dict[Keys, Keys] = {}  # where a level's setting is written
 
+    def fault(self, keys: Keys, message: str) -> None:
+        """At the nearest key that is written, which a plan that another setting selects is not."""
+        while keys not in self.places:
+            keys = keys[:-1]
+        self.report.add(self.places[keys], message)
+
     def layout(self, written: Mapping[str, Any]) -> Layout:
-        cpu, cuda = (self.target(target, written.get(target, {})) for target in TARGETS)
-        return Layout(cpu, cuda, _whole(written.get("history")), self.memory(written.get("memory")))
+        cpu, cuda = (self.target((target,), written.get(target, {})) for target in TARGETS)
+        return Layout(cpu, cuda, _value(written.get("history")), self.memory(written.get("memory")))
 
     def memory(self, written: int | str | None) -> int | None:
         if not isinstance(written, str):
-            return _whole(written)
+            return written and int(written)
         match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([a-z]*)", written.lower())
         if match and match[2] in _UNITS:
             return int(float(match[1]) * _UNITS[match[2]])
         units = "write a number and one of kB, MB, GB, KiB, MiB or GiB, as in 512 MB"
-        self.report.add(self.places["memory",], f"{quoted(written)} is not an amount of memory; {units}")
+        self.fault(("memory",), f"{quoted(written)} is not an amount of memory; {units}")
         return None
 
-    def target(self, target: str, written: Mapping[str, Any]) -> TargetLayout:
-        default, layers = _layer(written), self.layers(target, written.get("layers", {}))
-        plan, threads = written.get("plan"), _whole(written.get("threads"))
+    def target(self, keys: Keys, written: Mapping[str, Any]) -> TargetLayout:
+        if "when" in written and len(keys) == 1:
+            self.fault((*keys, "when"), '"when" belongs in an item of "calls"; write calls: [{when: ..., ...}]')
+        default = self.settings(keys, written, "layer")
+        layers, features = self.named(keys, written, "layer"), self.named(keys, written, "feature")
+        operations = {
+            name: self.settings((*keys, "operations", name), own, _kind_of_operation(name))
+            for name, own in written.get("operations", {}).items()
+        }
+        own = {key: _value(written.get(key)) for key in _PLAN_KEYS}
         # A setting that belongs to one plan selects it, or some calls would go without it.
-        if tiles := [prod(layer.tile) for layer in (default, *layers.values()) if layer.tile]:
-            plan = plan or "tiled"
-            threads = threads or min(max(ceil(max(tiles) / WARP) * WARP, TILED_THREADS), MOST_THREADS)
-        if target == "cpu" and any(layer.channel_order == "hwc" for layer in (default, *layers.values())):
-            plan = plan or "examples"
-        return TargetLayout(plan, threads, default, layers, _whole(written.get("history")))
+        scopes = default, *layers.values(), *features.values(), *operations.values()
+        everywhere = [scope.in_pass(name) for scope in scopes for name in PASSES]
+        if tiles := [prod(each.tile) * (each.channel_tiles or 1) for each in everywhere if each.tile]:
+            own["plan"] = own["plan"] or "tiled"
+            own["threads"] = own["threads"] or min(max(ceil(max(tiles) / WARP) * WARP, TILED_THREADS), MOST_THREADS)
+        if keys[0] == "cpu" and any(scope.channel_order == "hwc" for scope in scopes):
+            own["plan"] = own["plan"] or "examples"
+        calls = tuple(self.case((*keys, "calls", str(n)), case) for n, case in enumerate(written.get("calls", ())))
+        return TargetLayout(
+            **own, default=default, layers=layers, features=features, operations=operations, calls=calls
+        )
 
-    def layers(self, target: str, written: Mapping[str, Any]) -> dict[str, LayerLayout]:
-        """A level's own settings go before those for all levels."""
-        names = [name for layer in self.network.layers for name in (layer.repeat_of, layer.name) if name]
-        for name in written:
-            if name not in names:
-                fix = suggest(name, dict.fromkeys(names))
-                self.report.add(self.places[target, "layers", name], f"there is no layer {quoted(name)}; {fix}")
-        layers = {}
+    def case(self, keys: Keys, written: Mapping[str, Any]) -> Case:
+        if "when" not in written:
+            self.fault(keys, 'the key "when" is missing; say which calls this is for, as in when: {batch: [1, 4]}')
+        if "calls" in written:
+            self.fault((*keys, "calls"), 'an item of "calls" has no "calls" of its own; list them side by side')
+        when = {key: _value(value) for key, value in written.get("when", {}).items()}
+        gradient = when.pop("gradient", None)
+        ranges = {key: value if isinstance(value, tuple) else (value, value) for key, value in when.items()}
+        for key, (least, most) in ranges.items():
+            if least > most:
+                self.fault((*keys, "when", key), f"no {key} lies from {least} to {most}; write [{most}, {least}]")
+        return Case(gradient, ranges, self.target(keys, written))
+
+    def named(self, keys: Keys, section: Mapping[str, Any], kind: str) -> dict[str, Settings]:
+        """Of layers or of features. A level's own settings go before those for all levels."""
+        keys, written, names = (*keys, f"{kind}s"), section.get(f"{kind}s", {}), {}
         for layer in self.network.layers:
-            origin = {key: name for name in (layer.repeat_of, layer.name) if name for key in written.get(name, {})}
-            self.origins |= {(target, "layers", layer.name, k): (target, "layers", n, k) for k, n in origin.items()}
-            if origin:
-                layers[layer.name] = _layer({key: written[name][key] for key, name in origin.items()})
-        return layers
+            for name in layer.features if kind == "feature" else (layer.name,):
+                for_all_levels = (layer.repeat_of or layer.name) + name.removeprefix(layer.name)
+                names[name] = for_all_levels, name
+        known = dict.fromkeys(name for pair in names.values() for name in pair)
+        for name in (name for name in written if name not in known):
+            self.fault((*keys, name), f"there is no {kind} {quoted(name)}; {suggest(name, known)}")
+        read = {name: self.settings((*keys, name), own, kind) for name, own in written.items()}
+        found = {}
+        for name, (for_all_levels, _) in names.items():
+            general, own = read.get(for_all_levels, Settings()), read.get(name, Settings())
+            passes = {p: getattr(general, p) | getattr(own, p) for p in PASSES if getattr(general, p)}
+            if (merged := general | own | Settings(**passes)).given:
+                found[name] = merged
+            prefix = *keys, for_all_levels
+            inherited = (
+                (place, (*keys, name, *place[len(prefix) :])) for place in self.places if place[: len(prefix)] == prefix
+            )
+            self.origins |= {level: place for place, level in inherited if level not in self.places}
+        return found
+
+    def settings(self, keys: Keys, written: Mapping[str, Any], kind: str) -> Settings:
+        """`kind` is layer, feature, update or weight gradient."""
+        values = {key: _value(written[key]) for key in _SETTINGS if key in written}
+        for key, value in list(values.items()):
+            if problem := _misplaced(key, value, kind):
+                self.fault((*keys, key), problem)
+                del values[key]
+            elif key in PASSES:
+                values[key] = self.settings((*keys, key), value, "weight gradient" if key == PASSES[2] else "update")
+        return Settings(**values)
 
 
-def _layer(written: Mapping[str, Any]) -> LayerLayout:
-    lists: dict[str, Any] = {key: tuple(map(int, written[key])) for key in ("registers", "tile") if key in written}
-    return LayerLayout(**lists, channel_order=written.get("channel_order"), fuse=written.get("fuse"))
+def _kind_of_operation(name: str) -> str:
+    return "weight gradient" if name.startswith(GRADIENT_OF) else "update"
 
 
-def _whole(number: float | None) -> int | None:
+def _misplaced(key: str, value: Any, kind: str) -> str | None:
+    is_gradient = kind == "weight gradient"
+    if key in LAYER_KEYS and kind != "layer":
+        return f'"{key}" holds for whole layers; move it under "layers"'
+    if key in PASSES and kind not in ("layer", "feature"):
+        return f'these settings are for one pass already; move "{key}" to a feature or a layer'
+    if key in GRADIENT_KEYS and not is_gradient:
+        return f'"{key}" is for weight gradients; move it under "weight_gradient"'
+    if key in UPDATE_KEYS and is_gradient:
+        return f'"{key}" is for updates, and not for weight gradients; remove it'
+    if key == "registers" and is_gradient and len(value) != 4:
+        return "a weight gradient's registers are channels, source channels, rows and columns, as in [4, 2, 1, 3]"
+    if key == "registers" and not is_gradient and len(value) != 3:
+        return 'an update\'s registers are channels, rows and columns; a list of 4 belongs under "weight_gradient"'
+    return None
+
+
+def _value(written: Any) -> Any:
     """The schema lets 64.0 pass for 64."""
-    return None if number is None else int(number)
+    if isinstance(written, list):
+        return tuple(map(_value, written))
+    return int(written) if isinstance(written, float) else written

@@ -40,11 +40,13 @@ _STOP = Pointer("stop", Type.INT, const=True)
 _PARAMETERS = CALL, Local("thread", Type.IDX)
 
 
-def build_cpu(schedule: CpuSchedule) -> Module:
+def build_cpu(schedule: CpuSchedule, profiled: bool = False) -> Module:
+    """If `profiled`, each thread adds up the time that it spends in each operation."""
     program, fast = schedule.program, {update: own.winograd for update, own in schedule.updates.items()}
     transformed: dict[Operation, int] = {u: transformed_size(schedule, u, own) for u, own in fast.items() if own}
     transformed |= {update: paired_size(schedule, update) for update, own in schedule.updates.items() if own.rounded}
     module = ModuleBuilder(schedule, transformed)
+    module.timers = {} if profiled else None
     module.kernels["napc_main"] = dict.fromkeys(program.operations)
     module.from_call(TEAMS * MEMBERS)
     module.buffers[BARRIERS] = CACHE_LINE_PAIR * TEAMS * (MEMBERS + 2)

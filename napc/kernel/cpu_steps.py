@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import chain
@@ -133,7 +134,7 @@ class Step:
             sizes |= {"pitch": storage.pitch, "rows": storage.stack_rows, "shift": SLIDE_ROWS // (home.grid.scale or 1)}
             cells = Pointer(self.module.symbols[home], Type.CELL, TEAM * self.known(f"{layer}_size", storage.size))
             calls.append((self.module.field(cells), *(self.known(f"{layer}_{n}", size) for n, size in sizes.items())))
-        with self.b.phase(CREW) as member:
+        with self.b.phase(CREW) as member, self.timed("sliding the rows in use"):
             for arguments in calls:
                 self.b.call("slide", CREW, member, *arguments)
         return self.finish("slide_all", "Makes room for the next rows, and keeps those that are still to be read.")
@@ -203,7 +204,23 @@ class Step:
             return argument if argument in _OPEN else self.known(f"{layer}_{name}", argument)
 
         function, arguments = module.invoke(operation, partial(build_operation, self.schedule, operation), bind)
-        return lambda values: self.b.call(function, *(values.get(a, a) if isinstance(a, Int) else a for a in arguments))
+
+        def call(values: Mapping[Int, Int]) -> None:
+            with self.timed(operation):
+                self.b.call(function, *(values.get(a, a) if isinstance(a, Int) else a for a in arguments))
+
+        return call
+
+    @contextmanager
+    def timed(self, what: Operation | str) -> Iterator[None]:
+        """Within a phase. It adds nothing, unless the module is for profiling."""
+        if (timers := self.module.timers) is None:
+            yield
+            return
+        timer = self.thread(), Int(timers.setdefault(what, len(timers)))
+        self.b.call("start_timer", *timer)
+        yield
+        self.b.call("stop_timer", *timer)
 
     def outlives_chunk(self, tensor: Tensor) -> bool:
         """If not, every chunk of this list takes the same place, which stays in the first cache."""
@@ -247,7 +264,8 @@ class Step:
         def work(begin: Int, end: Int) -> None:
             blocks, header = self.scratch(Type.INT), 2 * (end - begin + 1)
             arguments = blocks, blocks.plus(header), cells, *shape, Int(machine.LIST_CELLS), begin, end
-            count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
+            with self.timed("listing the active cells"):
+                count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
             b.add(Let(str(_INDEX), header - 2 * begin * across))
             with b.loop("block", 0, count) as block:
                 entries = (Load(blocks.plus(2 * block + n), Type.IDX) for n in range(3))

@@ -55,6 +55,7 @@ class Module:
     transformed: int  # floats at the start of the weights, which the kernel `napc_prepare` derives from the others
     weights: tuple[tuple[Weights, Packing], ...]  # one after another
     partial_sums: tuple[PartialSums, ...]
+    timers: tuple[Operation | str, ...] = ()  # in a module for profiling, what each of a thread's timers measures
 
     @property
     def partials(self) -> int:
@@ -85,6 +86,7 @@ class ModuleBuilder:
         self.pointers: dict[str, Pointer] = {}
         self.integers: dict[str, None] = {}
         self.kernels: dict[str, dict[Operation, None]] = defaultdict(dict)
+        self.timers: dict[Operation | str, int] | None = None  # their numbers, in a module for profiling
         self._names = Names(*self.derived)
         self.symbols = {place: self._names.new(_buffer_name(place)) for place in schedule.buffers}
         self._sizes: dict[Int, Int] = {}
@@ -212,6 +214,7 @@ class ModuleBuilder:
             self._transformed_size,
             tuple(self._weights),
             tuple(self._partial_sums.values()),
+            tuple(self.timers or ()),
         )
 
 

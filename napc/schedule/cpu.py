@@ -3,24 +3,27 @@ their caches; the team's members share the rows of each operation."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import ceil
 
-from napc.ir.program import Update, WeightGradient
+from napc.ir.index import Int
+from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.totals import passes_of
 from napc.ir.window import SAME, Window
 from napc.schedule import cpu_machine as machine
 from napc.schedule import winograd
 from napc.schedule.analysis import Analysis
 from napc.schedule.cpu_memory import Memory, plan_memory
-from napc.schedule.layout import Layout, TargetLayout
+from napc.schedule.layout import Layout, Settings
 from napc.schedule.order import in_sweep
 from napc.schedule.phases import Phases, in_phases
 from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSchedule, phase_shape, register_tile
+from napc.schedule.sweep import BAND, SLABS, STRIPS, SWEEP_STEPS
+from napc.schedule.teams import MEMBERS
 from napc.schedule.tile_costs import choose_weight_tile, shape_of
-from napc.schedule.tiles import Tile, WeightTile, window_loops
+from napc.schedule.tiles import Tile, WeightTile, largest_divisor, weight_tile, window_loops
 from napc.spec.network import Pair
 
 
@@ -49,14 +52,29 @@ class CpuSchedule(Schedule):
         """The active cells that go through a region's list updates together."""
         return machine.PRODUCT_VECTORS * self.lanes
 
+    def settings(self, operation: Operation) -> Settings:
+        own = self.of(operation)
+        if operation.stage in ("compact", "expand"):
+            return Settings()
+        if isinstance(own, GradientSchedule) and not (own.winograd or operation.mask):
+            return replace(own.settings, rows_at_once=own.rows_at_once, deferred=own.deferred)
+        return super().settings(operation)
+
+    def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
+        sizes = {"threads": MEMBERS}
+        if self.kind == "sweep":
+            sizes |= {"steps_in_tile": SWEEP_STEPS, "band": BAND, "strips": STRIPS.count, "slabs": SLABS.count}
+        return {key: value(size) for key, size in sizes.items()}
+
 
 def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may_round: bool) -> CpuSchedule:
     program, forms = analysis.program, analysis.forms
     may_round = may_round and lanes == machine.BFLOAT16_LANES and kind != "examples"
-    of_update = cache(lambda update: _update(analysis, update, layout.cpu, kind, lanes, may_round))
-    of_gradient = cache(lambda gradient: _gradient(analysis, gradient, layout.cpu, kind, lanes, may_round))
-    updates = {update: of_update(forms[update].model) for update in program.updates}
-    gradients = {gradient: of_gradient(forms[gradient].model) for gradient in program.weight_gradients}
+    asked = layout.cpu.settings(program)
+    of_update = cache(lambda update, own: _update(analysis, update, own, kind, lanes, may_round))
+    of_gradient = cache(lambda gradient, own: _gradient(analysis, gradient, own, kind, lanes, may_round))
+    updates = {update: of_update(forms[update].model, asked[update]) for update in program.updates}
+    gradients = {gradient: of_gradient(forms[gradient].model, asked[gradient]) for gradient in program.weight_gradients}
     forward, backward = analysis.in_order
     if kind == "sweep":
         forward = in_sweep(
@@ -80,22 +98,27 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
 
 
 def _update(
-    analysis: Analysis, update: Update, layout: TargetLayout, kind: Kind, lanes: int, may_round: bool
+    analysis: Analysis, update: Update, own: Settings, kind: Kind, lanes: int, may_round: bool
 ) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
-    may_be_fast = kind != "examples" and layout.of(update.grid.layer).is_automatic
+    may_be_fast = kind != "examples" and own.allows(own.winograd)
     fast = winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes) if may_be_fast else None
-    if fast and not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells)):
+    if fast and (own.winograd or not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells))):
+        if own.registers:
+            fast = replace(fast, channels=min(own.registers[0], update.channels), vectors=own.registers[2])
         return UpdateSchedule(Tile(1, fast.cells, fast.outputs), (), winograd=fast)
     is_product = len(summed.sums) == 1 and update.stage in (None, "list") and _gains_by_rounding(summed.windows)
-    rounded = may_round and may_be_fast and is_product and not update.order and update.grid.columns.value is None
+    may_round = may_round and own.allows(own.bfloat16)
+    rounded = may_round and is_product and not update.order and update.grid.columns.value is None
     if update.stage == "list" or rounded:
         channels = machine.product_channels(update.channels, lanes) // max(len(summed.sums), 1) if summed.sums else 1
+        if summed.sums and own.registers:
+            channels = min(own.registers[0], update.channels)
         tile = Tile(max(channels, 1), 1, machine.PRODUCT_VECTORS)
     elif update.stage:  # a vector at a time, since any may be empty
         tile = Tile()
     else:
-        tile = register_tile(analysis, update, layout, core)
+        tile = register_tile(analysis, update, own, core)
     loops = tuple(window_loops(window, tile, update.grid.columns.value, None) for window in summed.windows)
     return UpdateSchedule(tile, loops, rounded=rounded)
 
@@ -114,16 +137,22 @@ def _gains_by_rounding(windows: Sequence[Window]) -> bool:
 
 
 def _gradient(
-    analysis: Analysis, gradient: WeightGradient, layout: TargetLayout, kind: Kind, lanes: int, may_round: bool
+    analysis: Analysis, gradient: WeightGradient, own: Settings, kind: Kind, lanes: int, may_round: bool
 ) -> GradientSchedule:
-    may_be_fast = kind != "examples" and layout.of(gradient.grid.layer).is_automatic
+    window, may_be_fast = gradient.window, kind != "examples" and own.allows(own.winograd)
     if may_be_fast and (fast := winograd.choose_for_gradient(gradient, analysis.likely_shape(gradient.grid), lanes)):
+        if own.registers:
+            vectors = largest_divisor(ceil(window.channels / lanes), own.registers[0])
+            fast = replace(fast, error_vectors=vectors, channels=largest_divisor(window.depth, own.registers[1]))
         return GradientSchedule(WeightTile(lanes, 1, (fast.axis.taps, fast.axis.taps)), deferred=False, winograd=fast)
-    tile = choose_weight_tile(shape_of(gradient.window), machine.core(kind, lanes))
+    if own.registers:
+        tile = weight_tile(window, own.registers)
+    else:
+        tile = choose_weight_tile(shape_of(window), machine.core(kind, lanes))
     if gradient.mask:
-        return GradientSchedule(
-            tile, deferred=False, rows_at_once=1, rounded=may_round and _gains_by_rounding([gradient.window])
-        )
+        rounded = may_round and own.allows(own.bfloat16) and _gains_by_rounding([window])
+        return GradientSchedule(tile, deferred=False, rows_at_once=1, rounded=rounded)
     rows, columns = map(analysis.usual, phase_shape(gradient))
     vectors = columns if kind == "examples" else ceil(columns / lanes)
-    return GradientSchedule(tile, rows * vectors < machine.FEW_CELLS, max(machine.GRADIENT_BLOCK // vectors, 1))
+    deferred = rows * vectors < machine.FEW_CELLS if own.deferred is None else own.deferred
+    return GradientSchedule(tile, deferred, own.rows_at_once or max(machine.GRADIENT_BLOCK // vectors, 1))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +10,10 @@ from napc.ir.index import Int, ceil_div, variable
 from napc.ir.program import Operation, Program, Update, WeightGradient
 from napc.ir.window import Tensor
 from napc.schedule.analysis import Analysis
-from napc.schedule.layout import TargetLayout
+from napc.schedule.layout import Settings, TargetLayout
 from napc.schedule.order import Order
 from napc.schedule.storage import Storage
-from napc.schedule.tile_costs import Core, choose_tile, interleave, shape_of
+from napc.schedule.tile_costs import Core, choose_tile, interleave, interleaved_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, WindowLoops, fit
 from napc.schedule.winograd import Winograd
 
@@ -39,6 +39,18 @@ class UpdateSchedule:
     winograd: Winograd | None = None  # CPU; `tile` is then one channel of a row of its squares
     rounded: bool = False  # CPU: the operands of its one sum are bfloat16, where the processor has that
 
+    @property
+    def settings(self) -> Settings:
+        """Those that give this schedule, if the update has sums."""
+        if self.winograd:
+            return Settings((self.winograd.channels, 1, self.winograd.vectors), winograd=True)
+        tile, per_vector = self.tile.interleaved or self.tile, self.tile.channels_per_vector
+        return Settings(
+            (tile.channels, tile.rows, tile.columns),
+            bfloat16=self.rounded or None,
+            channels_per_vector=per_vector if per_vector > 1 else None,
+        )
+
     def __str__(self) -> str:
         if self.winograd:
             return str(self.winograd)
@@ -56,6 +68,14 @@ class GradientSchedule:
     slices: int = 1  # CUDA: of the cells, each with partial sums of its own
     winograd: Winograd | None = None  # CPU; `tile` is then only the order of the partial sums
     rounded: bool = False  # CPU: as in an update
+
+    @property
+    def settings(self) -> Settings:
+        """Those that give this schedule."""
+        if self.winograd:
+            return Settings((self.winograd.error_vectors, self.winograd.channels, 1, 1), winograd=True)
+        registers = self.tile.channels, self.tile.depth, *self.tile.taps
+        return Settings(registers, bfloat16=self.rounded or None)
 
     def __str__(self) -> str:
         if self.winograd:
@@ -86,6 +106,17 @@ class Schedule:
     def of(self, operation: Operation) -> UpdateSchedule | GradientSchedule:
         return self.updates[operation] if isinstance(operation, Update) else self.gradients[operation]
 
+    def settings(self, operation: Operation) -> Settings:
+        """What a layout has to say of the operation to give it this schedule; nothing if there is no choice."""
+        has_choice = isinstance(operation, WeightGradient) or (
+            self.analysis.summed(operation).sums and not operation.order
+        )
+        return self.of(operation).settings if has_choice else Settings()
+
+    def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
+        """The same for the keys of a `TargetLayout`, in a call for which `value` works out a size."""
+        return {}
+
     def place(self, tensor: Tensor) -> str:
         return str(self.storage[tensor])
 
@@ -115,16 +146,22 @@ def phase_shape(gradient: WeightGradient) -> tuple[Int, Int]:
     return rows, columns
 
 
-def register_tile(analysis: Analysis, update: Update, layout: TargetLayout, core: Core) -> Tile:
+def register_tile(analysis: Analysis, update: Update, own: Settings | TargetLayout, core: Core) -> Tile:
     """The layout's, or else the cheapest."""
     if update.order:
         return Tile(unroll=False)
+    own = own.of(update.grid.layer) if isinstance(own, TargetLayout) else own
     summed = analysis.summed(update)
-    if summed.sums and (chosen := layout.of(update.grid.layer).registers):
-        sides = zip(chosen[1:], update.grid.extents, strict=True)
-        rows, columns = (min(side, cells.value or side) for side, cells in sides)
-        tile = Tile(min(chosen[0], update.channels), rows, columns)
-        return fit(tile, len(summed.sums), core.registers) or tile
     windows, size = tuple(map(shape_of, summed.windows)), analysis.usual_shape(update.grid)
+    may_interleave = update.grid.columns.value is not None and own.channels_per_vector != 1
+    if may_interleave and own.channels_per_vector:
+        asked = interleaved_tile(own.channels_per_vector, windows, update.channels, size, core, own.registers)
+        if asked:
+            return asked[0]
+    if summed.sums and own.registers:
+        sides = zip(own.registers[1:], update.grid.extents, strict=True)
+        rows, columns = (min(side, cells.value or side) for side, cells in sides)
+        tile = Tile(min(own.registers[0], update.channels), rows, columns)
+        return fit(tile, len(summed.sums), core.registers) or tile
     tile = choose_tile(windows, len(summed.sums), update.channels, size, core)
-    return interleave(tile, windows, update.channels, size, core) if update.grid.columns.value else tile
+    return interleave(tile, windows, update.channels, size, core) if may_interleave else tile

@@ -92,23 +92,39 @@ def interleave(plain: Tile, windows: tuple[WindowShape, ...], channels: int, siz
     It is where rows leave much of their last register empty. The sums are sorted back into one channel a register
     before they are finished, so nothing else knows of it.
     """
-    if not windows or any(window.channelwise for window in windows):  # a register's channels share their sources
-        return plain
-    costs = {plain: tile_cost(plain, windows, 1, channels, size, core)}
-    for per_vector in (2**n for n in range(1, core.vector_columns.bit_length())):
-        columns, groups = core.vector_columns // per_vector, ceil(channels / per_vector)
-        shapes = tuple((rows, ceil(size[1] / columns)) for rows, _ in core.shapes)
-        if shapes[0][1] > core.registers - 2:
-            break
-        load = core.load + 1 if columns > 1 else 1  # a source that spans several columns takes a shuffle
-        most = core.channels // per_vector
-        narrow = replace(core, vector_columns=columns, shapes=shapes, channels=most, load=load, latency=1)
-        inner = choose_tile(windows, 1, groups, size, narrow)
-        inner = replace(inner, chains=max(core.latency // (inner.channels * inner.cells), 1))
-        tile = Tile(inner.channels * per_vector, inner.rows, ceil(size[1] / core.vector_columns), interleaved=inner)
-        sorting = channels * size[0] * (inner.columns + _SORT * tile.columns)
-        costs[tile] = tile_cost(inner, windows, 1, groups, size, narrow) + sorting
+    options = (
+        interleaved_tile(2**n, windows, channels, size, core) for n in range(1, core.vector_columns.bit_length())
+    )
+    costs = {plain: tile_cost(plain, windows, 1, channels, size, core), **dict(filter(None, options))}
     return min(costs, key=costs.__getitem__)
+
+
+def interleaved_tile(
+    per_vector: int,
+    windows: tuple[WindowShape, ...],
+    channels: int,
+    size: Pair,
+    core: Core,
+    registers: Sequence[int] | None = None,
+) -> tuple[Tile, float] | None:
+    """And its cost; None if a register cannot hold so many channels, or a row would take too many registers."""
+    if not windows or any(window.channelwise for window in windows):  # a register's channels share their sources
+        return None
+    columns, groups = core.vector_columns // per_vector, ceil(channels / per_vector)
+    if not columns or (across := ceil(size[1] / columns)) > core.registers - 2:
+        return None
+    load = core.load + 1 if columns > 1 else 1  # a source that spans several columns takes a shuffle
+    shapes, most = tuple((rows, across) for rows, _ in core.shapes), core.channels // per_vector
+    narrow = replace(core, vector_columns=columns, shapes=shapes, channels=most, load=load, latency=1)
+    if registers:
+        inner = Tile(min(registers[0], groups), min(registers[1], size[0]), across)
+        inner = fit(inner, 1, core.registers) or inner
+    else:
+        inner = choose_tile(windows, 1, groups, size, narrow)
+    inner = replace(inner, chains=max(core.latency // (inner.channels * inner.cells), 1))
+    tile = Tile(inner.channels * per_vector, inner.rows, ceil(size[1] / core.vector_columns), interleaved=inner)
+    sorting = channels * size[0] * (inner.columns + _SORT * tile.columns)
+    return tile, tile_cost(inner, windows, 1, groups, size, narrow) + sorting
 
 
 def tile_cost(tile: Tile, windows: Sequence[WindowShape], sums: int, channels: int, size: Pair, core: Core) -> float:

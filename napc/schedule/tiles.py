@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import TYPE_CHECKING, Literal
@@ -122,9 +123,9 @@ def window_loops(window: Window, tile: Tile, columns: int | None, stage: Stage |
         axis.taps // (axis.stride if axis.stride and axis.taps % axis.stride == 0 else 1) if unrolled else 1
         for axis, unrolled in zip(window.axes, tile.unrolls(window), strict=True)
     )
-    chains = _largest_divisor(depth, tile.chains)
+    chains = largest_divisor(depth, tile.chains)
     body = tile.channels * tile.cells * down * across * chains
-    unroll_by = _largest_divisor(depth // chains, ceil(_LOOP_PRODUCTS / body))
+    unroll_by = largest_divisor(depth // chains, ceil(_LOOP_PRODUCTS / body))
     rows, columns = (0 if axis.taps else _BLOCK_TAPS for axis in window.axes)
     block = (1, 0) if window.products > _LONGEST_SUM and not rows + columns else (rows, columns)
     return WindowLoops("loops", (down, across), chains, unroll_by, block, stage)
@@ -141,8 +142,16 @@ def _is_literal(window: Window, tile: Tile) -> bool:
     return tile.channels >= window.channels and array.size <= MOST_LITERALS
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if number % n == 0)
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, min(most, number) + 1) if number % n == 0)
+
+
+def weight_tile(window: Window, registers: Sequence[int], rows: int = 1) -> WeightTile:
+    """The one that a layout asks for, cut so that whole tiles cover the source channels and the taps."""
+    channels, depth, *taps = registers
+    down, across = (largest_divisor(axis.taps, most) for axis, most in zip(window.axes, taps, strict=True))
+    channels = 1 if window.span else min(channels, window.channels)
+    return WeightTile(channels, largest_divisor(window.depth, depth), (down, across), rows)
 
 
 def fit(tile: Tile, sums: int, registers: int) -> Tile | None:

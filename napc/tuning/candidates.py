@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Update
 from napc.schedule.cuda import CudaSchedule
-from napc.schedule.layout import LayerLayout, TargetLayout
+from napc.schedule.layout import Settings, TargetLayout
 from napc.schedule.staging import can_stage
 from napc.schedule.tiles import Tile
 from napc.tuning.costs import costs
@@ -74,7 +74,7 @@ def _single_layers(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Cand
         if isinstance(schedule, CudaSchedule) and own.plan == "tiled" and can_stage(windows):
             changes[2:2] = [("tile", (schedule.threads // width, width)) for width in _BLOCK_WIDTHS]
         for position, (key, value) in enumerate(changes):
-            layers = {**own.layers, layer: replace(own.layers.get(layer, LayerLayout()), **{key: value})}
+            layers = {**own.layers, layer: replace(own.layers.get(layer, Settings()), **{key: value})}
             yield share / (1 + position), Candidate(f"{layer}: {key} {list(value)}", replace(own, layers=layers))
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from napc.bundle.layout_file import as_written
+from napc.bundle.layout_file import VERSION, as_written
 from napc.schedule.layout import Layout
 
 _PLANS = {
@@ -32,7 +32,7 @@ def layout_text(layout: Layout, targets: Iterable[str], heading: Iterable[str]) 
     """These targets' sections are written even if they are empty, so that they replace the spec's."""
     written = as_written(layout)
     written |= {target: {} for target in targets if target not in written}
-    lines = list(_lines({"napc": 1, **written}, ()))
+    lines = list(_lines({"napc": VERSION, **written}, ()))
     width = max(len(line) for line, note in lines if note)
     body = (f"{line:{width}}  # {note}" if note else line for line, note in lines)
     return "".join(f"{line}\n" for line in (*(f"# {line}" for line in heading), *body))

@@ -9,7 +9,7 @@ import napc
 from commands import ADDER, refusal, write_spec
 from napc.bundle.choices import choices
 from napc.bundle.layout_file import as_written, load_layout
-from napc.schedule.layout import LayerLayout, Layout, TargetLayout
+from napc.schedule.layout import Layout, Settings, TargetLayout
 from napc.spec import load_network
 from napc.tuning.layout_text import layout_text
 
@@ -30,8 +30,8 @@ def errors(layout, network=NETWORK):
 
 def test_a_mapping_a_file_a_section_and_a_layout_are_the_same(tmp_path):
     expected = Layout(
-        TargetLayout("examples", 2, LayerLayout((4, 1, 3), channel_order="hwc"), history=3),
-        TargetLayout("tiled", 64, LayerLayout(fuse=False), {"level1": LayerLayout(tile=(2, 8))}),
+        TargetLayout("examples", 2, Settings((4, 1, 3), channel_order="hwc"), history=3),
+        TargetLayout("tiled", 64, Settings(fuse=False), {"level1": Settings(tile=(2, 8))}),
         history=2,
         memory=8_000_000,
     )
@@ -53,9 +53,9 @@ def test_an_argument_replaces_the_sections_that_it_has():
 def test_a_level_overrides_its_repeated_layer_and_that_the_whole_network():
     layers = {"level1": {"registers": [1, 2, 1]}, "level": {"registers": [2, 2, 1], "fuse": False}}
     own = load_layout(NETWORK, {"cpu": {"registers": [4, 1, 1], "channel_order": "chw", "layers": layers}}).cpu
-    assert own.of("camera") == LayerLayout((4, 1, 1), None, "chw", None)
-    assert own.of("level0") == LayerLayout((2, 2, 1), None, "chw", False)
-    assert own.of("level1") == LayerLayout((1, 2, 1), None, "chw", False)
+    assert own.of("camera") == Settings((4, 1, 1), channel_order="chw")
+    assert own.of("level0") == Settings((2, 2, 1), channel_order="chw", fuse=False)
+    assert own.of("level1") == Settings((1, 2, 1), channel_order="chw", fuse=False)
 
 
 def test_a_setting_that_belongs_to_one_plan_selects_it():
@@ -197,9 +197,9 @@ def test_history_on_the_cpu_goes_with_a_resident_gpu():
     [
         ("napc: 1\ncuda:\n  threads: 50\n", ":3:3: a block's threads are a multiple of 32 up to 1024, not 50; 64 fits"),
         ("napc: 1\ncpu: {plan: colums}\n", ':2:13: "plan" must be examples, columns or sweep, not "colums"; did you'),
-        ("cpu: {}\n", ':1:1: the key "napc" is missing; start the file with "napc: 1"'),
-        ("napc: 2\n", ':1:7: "napc" must be 1, the only version of layouts that this napc reads'),
-        ("", ':1:1: the layout is empty; it needs at least "napc: 1"'),
+        ("cpu: {}\n", ':1:1: the key "napc" is missing; start the file with "napc: 2"'),
+        ("napc: 3\n", ':1:7: "napc" must be 1 or 2, the versions of layouts that this napc reads'),
+        ("", ':1:1: the layout is empty; it needs at least "napc: 2"'),
         (ADDER, ":1:1: this is a spec, not a layout"),
         (None, ": cannot be read: No such file or directory"),
     ],
