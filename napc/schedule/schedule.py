@@ -159,9 +159,11 @@ def register_tile(analysis: Analysis, update: Update, own: Settings | TargetLayo
         if asked:
             return asked[0]
     if summed.sums and own.registers:
-        sides = zip(own.registers[1:], update.grid.extents, strict=True)
-        rows, columns = (min(side, cells.value or side) for side, cells in sides)
-        tile = Tile(min(own.registers[0], update.channels), rows, columns)
+        channels, rows, columns = own.registers
+        if (rows, columns) not in core.shapes:  # the compiler's own may be larger than a small layer
+            sides = zip((rows, columns), update.grid.extents, strict=True)
+            rows, columns = (min(side, cells.value or side) for side, cells in sides)
+        tile = Tile(min(channels, update.channels), rows, columns)
         return fit(tile, len(summed.sums), core.registers) or tile
     tile = choose_tile(windows, len(summed.sums), update.channels, size, core)
     return interleave(tile, windows, update.channels, size, core) if may_interleave else tile
