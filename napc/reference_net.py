@@ -22,6 +22,9 @@ class ReferenceNet(Net):
         super().__init__(bundle, "cpu", weights, threads=1)
         self.backend, self._network = "reference", network
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReferenceNet, (self._network, *self._as_it_stands())
+
     def _run(
         self,
         inputs: Arrays,

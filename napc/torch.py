@@ -214,11 +214,8 @@ class _Kernels:
     def __deepcopy__(self, memo: dict[int, Any]) -> _Kernels:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a napc module cannot be pickled, as its kernels are built for this process; "
-            "save its state_dict(), and load that into a new Module(napc.compile(spec))"
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kernels, (self.net,)  # a key holds in one process
 
 
 _living: weakref.WeakValueDictionary[str, _Kernels] = weakref.WeakValueDictionary()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, checksum, source_file
+from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, checksum, file_checksum, source_file
 from napc_runtime.errors import ArgumentError, BundleError
 from napc_runtime.files import replacing
 from napc_runtime.parameters import Parameters
@@ -67,6 +67,7 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None, over
             if weights:
                 files[WEIGHTS] = weights.read_bytes()
             _fill(new, files, folder)
+            _remove_empty_folders(new, generated)
             if weights:
                 shutil.copymode(weights, new / WEIGHTS)  # as private as the original
             _swap(new, place, Path(scratch, "old"))
@@ -82,7 +83,7 @@ def check_weights(bundle: Bundle, weights: Path) -> None:
 
 def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, and each generated file by its path in the folder."""
-    files: dict[str, bytes] = {}
+    files = dict(bundle.binaries)
     plans = []
     tables = {f"start/{name}": array for name, array in bundle.start.items()}
     for plan in bundle.manifest["plans"]:
@@ -92,7 +93,7 @@ def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, 
         files |= {path: text.encode() for path, text in code.files.items()}
         tables |= {f"{target}/{name}/{key}": table for key, table in code.tables.items()}
     files[TABLES] = _npz(tables)
-    sums = {name: checksum(content) for name, content in files.items()}
+    sums = {name: file_checksum(name, content) for name, content in files.items()}
     manifest = {**bundle.manifest, "plans": plans, "trained": trained, "files": sums}
     manifest["checksum"] = checksum(manifest)
     return manifest, {**files, MANIFEST: _json(manifest).encode()}
@@ -141,7 +142,10 @@ def _is_edited(folder: Path, name: str, generated: Mapping[str, str], files: Map
     path = folder / name
     if not path.is_file():
         return os.path.lexists(path)
-    return checksum(path.read_bytes()) not in (generated.get(name), checksum(files.get(name, b"")))
+    return file_checksum(name, path.read_bytes()) not in (
+        generated.get(name),
+        file_checksum(name, files.get(name, b"")),
+    )
 
 
 def _free_name(folder: Path, name: str) -> str:
@@ -159,6 +163,13 @@ def _fill(new: Path, files: Mapping[str, bytes], folder: Path) -> None:
                 file.write(content)
     except ArgumentError as error:
         raise ArgumentError(str(error).replace(str(new), str(folder))) from None
+
+
+def _remove_empty_folders(new: Path, generated: Collection[str]) -> None:
+    """Those that held only files of the earlier compilation, such as prebuilt kernels."""
+    for parent in sorted({parent for name in generated for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):
+            (new / parent).rmdir()
 
 
 def _copy_except(source: Path, copy: Path, left: Collection[str]) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 from numpy.typing import NDArray
 
 from napc.bundle.choices import choices
+from napc.bundle.plan import Plan
 from napc.ir.lower import carried, optional_inputs
 from napc.ir.pipeline import ENTRIES, Entry
 from napc.schedule.cpu_machine import BUNDLED_LANES
@@ -26,11 +30,7 @@ def make_bundle(
 ) -> Bundle:
     """A plan is generated when it is first asked for. `start` holds the untrained parameters, and `seed` is
     that of the first call that draws random numbers."""
-    offered = {(plan.target, plan.name): plan for plan in choices(network, layout, lanes, entries)}
-
-    def code(target: str, name: str) -> Code:
-        plan = offered[target, name]
-        return Code({**plan.manifest, "sources": list(plan.files)}, plan.files, plan.tables)
+    plans = _Plans(network, layout, tuple(lanes), tuple(entries), os.urandom(16))
 
     def array(feature: Feature, channels: int | None = None) -> dict[str, Any]:
         return {"channels": channels or feature.count, "scale": feature.scale, "range": list(feature.range)}
@@ -65,8 +65,47 @@ def make_bundle(
         # What the layout asks for and a call may be unable to have; the runtime then warns.
         "asked": {"resident": layout.cuda.plan == "resident", "memory": layout.memory},
         "plans": [
-            {"name": c.name, "target": c.target, "entry": c.entry, "kind": c.kind, "guard": c.guard.bare("python")}
-            for c in offered.values()
+            {
+                "name": plan.name,
+                "target": plan.target,
+                "entry": plan.entry,
+                "kind": plan.kind,
+                "lanes": plan.lanes,
+                "guard": plan.guard.bare("python"),
+            }
+            for plan in plans.offered.values()
         ],
     }
-    return Bundle(manifest, code, start)
+    return Bundle(manifest, plans.code, start)
+
+
+@dataclass(frozen=True)
+class _Plans:
+    """A pickle holds only what they are generated from. Its copies are equal, by their `identity`."""
+
+    network: Network = field(compare=False)
+    layout: Layout = field(compare=False)
+    lanes: tuple[int, ...]
+    entries: tuple[Entry, ...]
+    identity: bytes
+
+    @cached_property
+    def offered(self) -> dict[tuple[str, str], Plan]:
+        return {(plan.target, plan.name): plan for plan in choices(self.network, self.layout, self.lanes, self.entries)}
+
+    def code(self, target: str, name: str) -> Code:
+        plan = self.offered[target, name]
+        return Code({**plan.manifest, "sources": list(plan.files)}, plan.files, plan.tables)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.network, self.layout, self.lanes, self.entries, self.identity)
+
+
+def _unpickled(*fields: Any) -> _Plans:
+    return _first_copy(_Plans(*fields))
+
+
+@lru_cache(8)
+def _first_copy(plans: _Plans) -> _Plans:
+    """A pool's worker may get the network with every task, and so generates its kernels only for the first."""
+    return plans

@@ -12,19 +12,36 @@ import typer
 from napc.bundle.folder import check_weights, write_bundle
 from napc.bundle.layout_file import load_layout
 from napc.bundle.manifest import make_bundle
+from napc.bundle.prebuild import builds_of, destinations_of, lanes_for, usual_destinations, with_prebuilt
 from napc.cli import options
 from napc.cli.options import counted
+from napc.cli.terminal import progress
 from napc.ir.pipeline import ENTRIES
 from napc.spec import Network, find_weights, initial_parameters, shipped_weights
 from napc.spec.network import Feature
 from napc_runtime import BundleError
-from napc_runtime.bundle import MANIFEST, TABLES, WEIGHTS, Bundle, source_file
+from napc_runtime.bundle import MANIFEST, POOL, PREBUILT, TABLES, WEIGHTS, Bundle, source_file
 
 Folder = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="DIR", help="The bundle's folder; by default build/NAME.")
 ]
 Gradient = Annotated[
     bool, typer.Option("--gradient", help="Include the backward pass even without parameters, for inputs' gradients.")
+]
+Prebuild = Annotated[
+    bool,
+    typer.Option(
+        "--prebuild", help="Add built kernels, so that running needs no compiler: for AVX2 and AVX-512, or on ARM NEON."
+    ),
+]
+PrebuildFor = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--prebuild-for",
+        metavar="NAMES",
+        help="Add built kernels for these: sse2, avx2, avx512, avx512bf16 or neon, each of which may follow linux- or "
+        "macos-, or a card such as sm_90. Repeatable, or with commas.",
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Drop generated files that have been edited.")]
 
@@ -38,20 +55,27 @@ def compile(
     precision: options.Precision = None,
     seed: options.Seed = 0,
     gradient: Gradient = False,
+    prebuild: Prebuild = False,
+    prebuild_for: PrebuildFor = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Writes a bundle: a folder with the network's CUDA and C kernels, forward and backward, and its weights.
 
-    This needs neither a GPU nor a C compiler. An earlier bundle in the folder is replaced, but its weights
+    This needs no GPU, and a C compiler only to prebuild. An earlier bundle in the folder is replaced, but its weights
     and any files that you added or edited are kept.
     """
     network = options.read_network(spec, settings, precision)
     folder = out or Path("build", network.name)
     entries = ENTRIES if gradient or network.parameters else ENTRIES[:1]
-    bundle = make_bundle(
-        network, load_layout(network, layout), initial_parameters(network, seed), seed, entries=entries
-    )
+    named = [name.strip() for names in prebuild_for or () for name in names.split(",")]
+    destinations = destinations_of([*named, *usual_destinations(network)] if prebuild else named)
+    start = initial_parameters(network, seed)
+    bundle = make_bundle(network, load_layout(network, layout), start, seed, lanes_for(destinations), entries)
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
+    if destinations:
+        builds = builds_of(bundle, destinations, _cubin)
+        with progress("Building kernels", len(builds)) as advance:
+            bundle = with_prebuilt(bundle, builds, advance)
     manifest, set_aside = write_bundle(bundle, folder, chosen, overwrite)
 
     print(options.summarise(network))
@@ -62,6 +86,12 @@ def compile(
         print(f"\n{what} now {now}.")
     if network.parameters and not manifest["trained"]:
         print("\nThe bundle has no weights yet: run `napc train`, then compile again with --weights.")
+
+
+def _cubin(source: str, card: str) -> bytes:
+    from napc.tuning.nvrtc import compile_cuda
+
+    return compile_cuda(source, card).cubin
 
 
 def _default_weights(spec: str, bundle: Bundle, folder: Path) -> Path | None:
@@ -108,6 +138,8 @@ def _files(manifest: Mapping[str, Any], folder: Path, weights: Path | None) -> I
             size(*{path for plan in plans for path in plan["sources"]}),
             f"{counted(kernels, 'kernel')} in {counted(len(plans), 'plan')}: {entries}",
         )
+    for name, paths in manifest.get("prebuilt", {}).items():
+        yield f"{PREBUILT}/{name}/", size(*paths.values()), f"{counted(len(paths.keys() - {POOL}), 'plan')}, built"
     yield TABLES, size(TABLES), "fixed weights, and where the kernels keep each parameter"
     if manifest["trained"]:
         yield WEIGHTS, size(WEIGHTS), f"a copy of {weights}" if weights else "the weights that were there"

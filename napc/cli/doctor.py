@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import shlex
 import textwrap
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ import typer
 
 import napc
 from napc_runtime import BackendError
-from napc_runtime.toolchain import cache_directory
+from napc_runtime.toolchain import cache_directory, compiler
 
 _BACKENDS = {
     "cpu": "SIMD C",
@@ -64,10 +65,11 @@ def doctor() -> None:
     threads = f", threads: {default.threads}" if default.backend == "cpu" else ""
     _report("auto", f"chooses {default.backend}{threads}")
     print()
-    try:
-        _report("cache", str(cache_directory()))
-    except BackendError as error:
-        _report("cache", str(error))
+    for subject, find in (("compiler", lambda: shlex.join(compiler("c"))), ("cache", cache_directory)):
+        try:
+            _report(subject, str(find()))
+        except BackendError as error:
+            _report(subject, str(error))
     for package, title in _EXTRAS.items():
         _report(title, version(package) if find_spec(package) else f"optional: pip install {package}")
     if default.backend not in working:

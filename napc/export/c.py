@@ -27,7 +27,7 @@ from napc_runtime.parameters import FORMAT, Parameters, WeightsSource
 from napc_runtime.toolchain import C_FLAGS
 
 # What the templates set in a request, whether or not a plan reads it.
-_GIVEN = (*Sizes._fields, "first_output", "has_sequence_input", "return_state", "memory")
+_GIVEN = (*Sizes._fields, "first_output", "has_sequence_input", "states_given", "return_state", "pullback", "memory")
 _FACTS = {"cpu": ("threads", "lanes"), "cuda": ("processors", "shared_limit")}
 
 
@@ -121,7 +121,7 @@ def _runtime_context() -> dict[str, Any]:
         "most_steps": MOST_STEPS,
         "most_threads": MOST_THREADS,
         "weights_format": FORMAT,
-        "flags": [flag for flag in C_FLAGS if not flag.startswith("-march")],
+        "flags": C_FLAGS,
     }
 
 

@@ -16,6 +16,9 @@ from napc_runtime.errors import BundleError
 
 FORMAT = 2
 MANIFEST, TABLES, WEIGHTS = "manifest.json", "tables.npz", "weights.safetensors"
+PREBUILT, POOL = "prebuilt", "pool"  # the folder of built code; the key of the thread pool among the `source_key`s
+
+Prebuilt = Mapping[str, Mapping[str, bytes]]  # by processor or card, then by `source_key`
 
 
 class Code(NamedTuple):
@@ -33,6 +36,12 @@ class Bundle(NamedTuple):
     code: Callable[[str, str], Code]  # of a target's plan
     start: Mapping[str, NDArray[Any]]  # the parameters before training
     weights: Path | None = None
+    binaries: Mapping[str, bytes] = {}  # the prebuilt files, by their paths
+
+    @property
+    def prebuilt(self) -> Prebuilt:
+        listed = self.manifest.get("prebuilt", {})
+        return {name: {key: self.binaries[path] for key, path in paths.items()} for name, paths in listed.items()}
 
 
 def source_file(target: str, plan: str) -> str:
@@ -43,6 +52,15 @@ def checksum(content: bytes | Mapping[str, Any]) -> str:
     """Of a file, whatever became of its line ends; or of a manifest, however it is indented."""
     data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def file_checksum(name: str, content: bytes) -> str:
+    """Built code has no lines, so every byte of it counts."""
+    return hashlib.sha256(content).hexdigest() if name.startswith(f"{PREBUILT}/") else checksum(content)
+
+
+def source_key(source: str) -> str:
+    return checksum(source.encode())
 
 
 def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -86,19 +104,27 @@ def read_bundle(folder: Path) -> Bundle:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BundleError(f"{folder / MANIFEST} is damaged ({error!r}); {fix}") from None
     for name, content in files.items():
-        if checksum(content) != manifest["files"][name]:
+        if file_checksum(name, content) != manifest["files"][name]:
             raise BundleError(f"{folder / name} is damaged: its checksum does not match; {fix}")
     weights = folder / WEIGHTS
     if manifest["trained"] and not weights.exists():
         raise BundleError(f"{folder} is not a whole bundle: {weights} is missing; {fix}")
+    binaries = {name: files.pop(name) for name in list(files) if name.startswith(f"{PREBUILT}/")}
+    stored = _Stored(manifest["plans"], files)
+    return Bundle(manifest, stored.code, stored.tables("start/"), weights if weights.exists() else None, binaries)
 
-    def tables(prefix: str) -> dict[str, NDArray[Any]]:
-        with np.load(io.BytesIO(files[TABLES])) as stored:
+
+class _Stored(NamedTuple):
+    """Unlike a closure, it can be pickled."""
+
+    plans: list[Mapping[str, Any]]
+    files: Mapping[str, bytes]
+
+    def tables(self, prefix: str) -> dict[str, NDArray[Any]]:
+        with np.load(io.BytesIO(self.files[TABLES])) as stored:
             return {key.removeprefix(prefix): stored[key] for key in stored.files if key.startswith(prefix)}
 
-    def code(target: str, name: str) -> Code:
-        (plan,) = (p for p in manifest["plans"] if (p["target"], p["name"]) == (target, name))
+    def code(self, target: str, name: str) -> Code:
+        (plan,) = (p for p in self.plans if (p["target"], p["name"]) == (target, name))
         paths = plan.get("sources", [source_file(target, name)])
-        return Code(plan, {path: files[path].decode() for path in paths}, tables(f"{target}/{name}/"))
-
-    return Bundle(manifest, code, tables("start/"), weights if weights.exists() else None)
+        return Code(plan, {path: self.files[path].decode() for path in paths}, self.tables(f"{target}/{name}/"))

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from napc_runtime import pool, toolchain
 from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
+from napc_runtime.prebuilt import Libraries
 
 _QUICK_SECONDS = 0.1  # a call that Ctrl-C can wait for; starting a thread costs a thousandth of that
 _STOPPING_SECONDS = 0.5  # after which kernels that are deep in one step are left to stop by themselves
@@ -18,12 +18,20 @@ _STOPPING_SECONDS = 0.5  # after which kernels that are deep in one step are lef
 
 class Cpu(Device):
     name, target, integer = "cpu", "cpu", "l"
+    _libraries: Libraries | None = None
+
+    @property
+    def libraries(self) -> Libraries:
+        """Made by the first call. `cached_property` has a lock in Python 3.11, which a fork could find held."""
+        if self._libraries is None:
+            self._libraries = Libraries(self.prebuilt)
+        return self._libraries
 
     def facts(self) -> dict[str, int]:
-        return {"threads": self.threads, "lanes": pool.library().napc_lanes(), "shared_limit": 0}
+        return {"threads": self.threads, "lanes": self.libraries.lanes, "shared_limit": 0}
 
     def load(self, source: str, shared: int) -> Launcher:
-        library, parallel = toolchain.build(source), pool.library().napc_parallel
+        library, parallel = self.libraries.kernels(source), self.libraries.pool.napc_parallel
 
         def launch(kernel: str, blocks: int, threads: int, shared: int, call: bytes) -> None:
             if error := parallel(getattr(library, kernel), call, threads):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from napc_runtime import limits
 from napc_runtime.arguments import MOST_THREADS, whole_number
+from napc_runtime.bundle import Prebuilt
 
 Launcher = Callable[[str, int, int, int, bytes], None]  # kernel, blocks, threads, shared bytes, struct Call
 
@@ -22,6 +24,7 @@ class Device(ABC):
     integer: str  # the struct code of the kernels' idx
     xp: Any = np
     pooled = True  # buffers are cut from one allocation
+    prebuilt: Prebuilt = MappingProxyType({})  # of the network's bundle
 
     def __init__(self, threads: int | None) -> None:
         self.threads = limits.usable_cores() if threads is None else whole_number("threads", threads, MOST_THREADS)

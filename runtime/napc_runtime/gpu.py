@@ -13,6 +13,7 @@ import numpy as np
 
 from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
+from napc_runtime.prebuilt import as_file, cubin_for
 
 _INSTALL = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
 _BUSY_SECONDS, _POLL_SECONDS = (
@@ -75,8 +76,12 @@ class Gpu(Device):
     def load(self, source: str, shared: int) -> Launcher:
         # The errors of the driver, of the CUDA runtime and of NVRTC are all RuntimeErrors.
         faults = (self.xp.cuda.compiler.CompileException, RuntimeError)
+        cubin = cubin_for(self.prebuilt, source, int(self.xp.cuda.Device().compute_capability))
         try:
-            module = self.xp.RawModule(code=source, options=("--std=c++17",))
+            if cubin:
+                module = self.xp.RawModule(path=str(as_file(cubin, ".cubin")))
+            else:
+                module = self.xp.RawModule(code=source, options=("--std=c++17",))
             module.compile()
         except faults as error:
             raise BackendError(f"cannot build the kernels for this GPU: {str(error)[:4000]}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Net:
         self.bundle, manifest = bundle, bundle.manifest
         # A serial network updates a cell at a time, which would leave a GPU to a single thread.
         self._device = open_device("cpu" if backend == "auto" and manifest["serial"] else backend, threads)
+        self._device.prebuilt, self._asked = bundle.prebuilt, (backend, threads)
         self.backend, self.threads = self._device.name, self._device.threads
         self.name: str = manifest["name"]
         self.steps: int = manifest["steps"]
@@ -254,8 +255,16 @@ class Net:
     def __repr__(self) -> str:
         return f"<napc network {self.name} on {self.backend}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a network cannot be pickled or copied; compile or load another, with weights=net.parameters")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens a device of its own, so `auto` and the default number of threads are decided where it lands."""
+        backend, threads = self._asked
+        bundle, weights = self._as_it_stands()
+        return Net, (bundle, backend, weights, threads)
+
+    def _as_it_stands(self) -> tuple[Bundle, WeightsSource | None]:
+        """What gives another network these parameters, and the random numbers that this one would draw next."""
+        manifest = {**self.bundle.manifest, "seed": self._caller.first_seed(None, 0, 0)}
+        return self.bundle._replace(manifest=manifest), None if self._parameters.untrained else dict(self._parameters)
 
     def _compiled(self) -> Caller:
         return self._caller

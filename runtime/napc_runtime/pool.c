@@ -224,8 +224,10 @@ int napc_parallel(pool_work *work, const void *call, long threads) {
 }
 
 int napc_lanes(void) {
-#ifdef __AVX512F__
+#if defined(__AVX512F__)
     return 16;
+#elif defined(__aarch64__)
+    return 4;
 #else
     return 8;
 #endif

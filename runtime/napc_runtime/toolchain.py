@@ -1,4 +1,4 @@
-"""Builds C and C++ with the system's compiler, and caches the results on disk.
+"""Builds C and C++ with the system's compiler, or C with Zig's, and caches the results on disk.
 
 Slow modules are imported where they are used, so that a warm start does not pay for them.
 """
@@ -12,18 +12,24 @@ import shlex
 import stat
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from napc_runtime.errors import BackendError
+from napc_runtime.processors import this_machine, this_system
 
 Language = Literal["c", "c++"]
 
-C_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno")
+C_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno")
+# NEON is part of ARM's baseline, and Apple's compiler has not always known this flag there.
+NATIVE = () if this_machine() == "aarch64" else ("-march=native",)
+ZIG = "ziglang"  # the package of the extra "cc", and the value of CC that asks for its compiler
 # These follow CC's own words. A strict standard hides POSIX functions, and calling an undeclared one cuts its pointer.
 _C_DIALECT = ("-std=gnu11", "-Werror=implicit-function-declaration")
+_STANDING_FLAGS = {"c": (*C_FLAGS, *_C_DIALECT), "c++": ()}
+_VARIABLES = {"c": "CC", "c++": "CXX"}
 # These drop the handling of NaN, and loading such a library changes the whole process's arithmetic.
 _FAST_MATH = {"-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math-optimizations"}
 
@@ -34,24 +40,47 @@ _SLOW_SECONDS = 2.0
 _slow_build_displays: list[Callable[[], AbstractContextManager[object]]] = []
 
 
+class _NoCompilerError(BackendError):
+    pass
+
+
 def build(source: str, *, language: Language = "c", flags: Iterable[str] = ()) -> ctypes.CDLL:
-    """Load `source` as a shared library, compiling it unless the cache has it."""
-    command, options = compiler(language), list(flags)
+    """Load `source` as a shared library for this processor, compiling it unless the cache has it."""
+    options = list(flags)
     if language == "c":
-        options = [*C_FLAGS, *_C_DIALECT, *options, *_words("NAPC_CFLAGS")]
-    if unsafe := _FAST_MATH.intersection(command + options):
+        options = [*NATIVE, *options, *_words("NAPC_CFLAGS")]
+    try:
+        path = shared_library(source, compiler(language), options, language)
+    except _NoCompilerError:
+        key = _library_key(source, _words(_VARIABLES[language]), options, language)
+        if (earlier := _intact(_cache_folder(key, ".so"), "*.so")) is None:  # by any compiler
+            raise
+        path = earlier
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BackendError(f"cannot load {error}; NAPC_CACHE_DIR must allow execution") from None
+
+
+def shared_library(source: str, command: Sequence[str], options: Sequence[str], language: Language = "c") -> Path:
+    """The cached file that this compiler makes of `source`."""
+    if unsafe := _FAST_MATH.intersection([*command, *options]):
         raise BackendError(f"{min(unsafe)} changes what the kernels compute; remove it from NAPC_CFLAGS or CC")
 
     def produce(library: Path) -> None:
         file = library.with_name("source.c" if language == "c" else "source.cpp")
         file.write_text(source, encoding="utf-8")
-        run([*command, "-shared", "-fPIC", str(file), "-o", str(library), *options, "-lm"], library.parent)
+        words = ["-shared", "-fPIC", str(file), "-o", str(library), *_STANDING_FLAGS[language], *options, "-lm"]
+        run([*command, *words], library.parent)
 
-    path = cached([source, language, *map(_stamp, command), *options, _processor()], ".so", produce)
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise BackendError(f"cannot load {error}; NAPC_CACHE_DIR must allow execution") from None
+    maker = zlib.crc32(ascii([*map(_stamp, command)]).encode())
+    return cached(_library_key(source, command, options, language), ".so", produce, f".{maker:08x}")
+
+
+def _library_key(source: str, command: Sequence[str], options: Sequence[str], language: Language) -> list[str]:
+    """All that decides a library but for the compiler itself, so that it is found once that has gone."""
+    own = [word for word in command if word.startswith("-")]
+    return [source, language, *own, *_STANDING_FLAGS[language], *options, _processor()]
 
 
 @contextmanager
@@ -83,25 +112,50 @@ def _shown_if_slow() -> Iterator[None]:
 
 
 def compiler(language: Language) -> list[str]:
-    """The words that start the compiler: CC or CXX, else the system's own."""
+    """The words that start the compiler: CC or CXX, else the system's own, else for C that of the extra "cc"."""
     import shutil
 
-    variable, default, package = ("CC", "cc", "gcc") if language == "c" else ("CXX", "c++", "g++")
-    value = os.environ.get(variable, "").strip() or default
+    variable, default = _VARIABLES[language], "cc" if language == "c" else "c++"
+    value = os.environ.get(variable, "").strip()
     words = [value] if shutil.which(value) else _words(variable) or [default]
-    if not shutil.which(words[0]):
-        raise BackendError(
-            f'this backend needs a {language.upper()} compiler, and "{words[0]}" was not found; install one '
-            f"(apt install {package}, or xcode-select --install) or name yours in {variable}"
-        )
-    return [shutil.which(word) or word for word in words]
+    if (program := shutil.which(words[0])) and not _is_apples_stub(program):
+        return [shutil.which(word) or word for word in words]
+    if language == "c" and (not value or words[0] == ZIG) and (zig := zig_compiler()):
+        return [*zig, *words[1:]]
+    package = "gcc, pip install ziglang" if language == "c" else "g++"
+    raise _NoCompilerError(
+        f'this backend needs a {language.upper()} compiler, and "{words[0]}" was not found; install one '
+        f"(apt install {package}, or xcode-select --install) or name yours in {variable}"
+    )
+
+
+def zig_compiler() -> list[str] | None:
+    """Zig's clang, which brings the headers of each system's C library."""
+    from importlib.util import find_spec
+
+    package = find_spec(ZIG)
+    return [str(Path(package.origin).with_name("zig")), "cc"] if package and package.origin else None
+
+
+def _is_apples_stub(program: str) -> bool:
+    """macOS has a /usr/bin/cc even without the developer tools, which then only offers to install them."""
+    if this_system() != "macos" or not program.startswith("/usr/bin/"):
+        return False
+    try:
+        return not Path(run(["xcode-select", "--print-path"]).strip()).is_dir()
+    except BackendError:
+        return True
 
 
 def run(command: list[str], scratch: Path | None = None) -> str:
     """What a build tool prints; its failure is a BackendError. Its temporary files go into `scratch`."""
     import subprocess
 
-    environment = None if scratch is None else os.environ | {"TMPDIR": str(scratch)}
+    environment = dict(os.environ)
+    if scratch is not None:
+        environment |= {"TMPDIR": str(scratch), "ZIG_LOCAL_CACHE_DIR": str(scratch)}
+        # Zig's own cache is in the home folder, which there may not be.
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(cache_directory() / "zig"))
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
     except OSError as error:
@@ -111,35 +165,46 @@ def run(command: list[str], scratch: Path | None = None) -> str:
     return done.stdout
 
 
-def cached(key_parts: Iterable[str], suffix: str, produce: Callable[[Path], object]) -> Path:
+def cached(key_parts: Iterable[str], suffix: str, produce: Callable[[Path], object], maker: str = "") -> Path:
     """The cached file for a key. On a miss, `produce(path)` writes it at `path`, in a scratch folder.
+    `maker` is a further suffix, which tells apart the files that different tools made for one key.
 
     A file is named after its checksum and arrives by one rename. So a damaged file is never returned,
     and processes need no lock that a killed one could leave behind.
     """
-    folder = cache_directory() / hashlib.sha256(ascii([*key_parts, suffix]).encode()).hexdigest()[:32]
+    folder, limit = _cache_folder(key_parts, suffix), _cache_limit()
+    if file := _intact(folder, maker + suffix):
+        return file
+    import tempfile
 
-    def proper_name(file: Path) -> Path:
-        return folder / f"{zlib.crc32(file.read_bytes()):08x}{suffix}"
-
-    limit = _cache_limit()
-    with suppress(OSError):  # not there yet, or read-only
-        os.utime(folder)  # its date is that of its last use
     try:
-        for file in folder.glob("?" * 8 + suffix):
-            if file == proper_name(file):
-                return file
-        import tempfile
-
         _trim(folder.parent, limit)
         folder.mkdir(0o700, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", dir=folder, ignore_cleanup_errors=True) as scratch:
             file = Path(scratch, f"result{suffix}")
             with _shown_if_slow():
                 produce(file)
-            return file.replace(proper_name(file))
+            return file.replace(folder / f"{_checksum(file)}{maker}{suffix}")
     except OSError as error:
         raise BackendError(f"cannot use the cache: {error}; set NAPC_CACHE_DIR to a writable folder") from None
+
+
+def _cache_folder(key_parts: Iterable[str], suffix: str) -> Path:
+    return cache_directory() / hashlib.sha256(ascii([*key_parts, suffix]).encode()).hexdigest()[:32]
+
+
+def _intact(folder: Path, ending: str) -> Path | None:
+    with suppress(OSError):  # not there yet, or read-only
+        os.utime(folder)  # its date is that of its last use
+    with suppress(OSError):
+        for file in sorted(folder.glob("?" * 8 + ending)):
+            if file.name.startswith(_checksum(file)):
+                return file
+    return None
+
+
+def _checksum(file: Path) -> str:
+    return f"{zlib.crc32(file.read_bytes()):08x}"
 
 
 def _trim(cache: Path, limit: int) -> None:
@@ -154,7 +219,7 @@ def _trim(cache: Path, limit: int) -> None:
         with suppress(OSError):  # another process may be trimming too
             used, contents = folder.stat().st_mtime, list(folder.iterdir())
             for path in contents:
-                if re.fullmatch(r"[0-9a-f]{8}\.\w+", path.name):
+                if re.fullmatch(r"([0-9a-f]{8}\.){1,2}\w+", path.name):
                     results.append((used, path.stat().st_size, path))
                 elif re.fullmatch(r"tmp\w+\.partial", path.name) and now - path.stat().st_mtime > _ABANDONED_SECONDS:
                     shutil.rmtree(path)

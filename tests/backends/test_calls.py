@@ -4,7 +4,6 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -121,8 +120,6 @@ def test_what_a_network_cannot_be_made_from(net):
     for options, message in (({"seed": -1}, "from 0 up"), ({"seed": None}, "got None"), ({"weights": net}, "by name")):
         with pytest.raises(napc.ArgumentError, match=message):
             napc.compile(SPEC, "cpu", **options)
-    with pytest.raises(TypeError, match=r"cannot be pickled or copied; .* weights=net\.parameters"):
-        deepcopy(net)
 
 
 def test_auto_keeps_a_cell_by_cell_update_off_the_gpu(monkeypatch):

@@ -13,7 +13,8 @@ def test_the_backends_that_need_no_gpu_work():
     assert re.search(r"(?m)^auto +chooses (cpu|cuda)", out)
 
 
-def test_each_missing_tool_comes_with_its_fix(monkeypatch):
+def test_each_missing_tool_comes_with_its_fix(monkeypatch, tmp_path):
+    monkeypatch.setenv("NAPC_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "absent")
     monkeypatch.setenv("CXX", "absent")
     monkeypatch.setitem(sys.modules, "cupy", None)

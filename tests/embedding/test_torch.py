@@ -235,9 +235,12 @@ def test_a_copy_has_parameters_of_its_own(net):
     assert_close(arrays(twin(inputs)), net.run(arrays(inputs)))
 
 
-def test_pickling_says_what_to_save(module):
-    with pytest.raises(TypeError, match=r"cannot be pickled.*save its state_dict\(\)"):
-        torch.save(module, io.BytesIO())
+def test_a_whole_module_is_saved_and_loaded(module):
+    inputs = random_inputs(2)
+    torch.save(module, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert list(loaded.state_dict()) == list(module.state_dict())
+    assert_close(arrays(loaded(inputs)), arrays(module(inputs)))
 
 
 def test_keep_signs(net, module):

@@ -3,6 +3,7 @@ made: when an array is next touched, or someone waits."""
 
 import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,8 +111,8 @@ def install(monkeypatch):
         synchronize = staticmethod(drain)
 
     class RawModule:
-        def __init__(self, code, options):
-            self.code = code
+        def __init__(self, code=None, options=(), path=None):
+            self.code = code or Path(path).read_text()  # a test's cubin is source
 
         def compile(self):
             if "__global__" not in self.code:
@@ -131,6 +132,7 @@ def install(monkeypatch):
 
     class Device(str):
         attributes = {"MultiProcessorCount": 132, "MaxSharedMemoryPerBlockOptin": 227 << 10}  # noqa: RUF012
+        compute_capability = "86"
         mem_info = (1 << 30, 1 << 30)
 
     def from_dlpack(foreign):

@@ -240,8 +240,49 @@ def test_a_cache_that_cannot_be_made(cache):
 def test_no_compiler(tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(BackendError, match=r'needs a C compiler, and "cc" was not found.*apt install gcc.* CC'):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(BackendError, match=r'needs a C compiler, and "cc" was not found.*gcc.*install ziglang.* CC'):
         toolchain.build(SOURCE)
+
+
+def test_a_warm_cache_needs_no_compiler_and_serves_only_its_processor_and_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -DVALUE=8")
+    toolchain.build(SOURCE)
+    monkeypatch.delenv("CC")
+    toolchain.build(SOURCE)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert toolchain.build(SOURCE).value() == 1
+    monkeypatch.setenv("CC", "cc -DVALUE=8")
+    assert toolchain.build(SOURCE).value() == 8
+    monkeypatch.setattr(toolchain, "_processor", lambda: "another model")
+    with pytest.raises(BackendError, match="needs a C compiler"):
+        toolchain.build(SOURCE)
+
+
+def test_zig_stands_in_for_the_systems_compiler_but_not_for_a_named_one(tmp_path, monkeypatch):
+    pytest.importorskip("ziglang")
+    monkeypatch.setenv("CC", "ziglang -DVALUE=9")
+    assert toolchain.compiler("c") == [*toolchain.zig_compiler(), "-DVALUE=9"]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", "gcc")
+    with pytest.raises(BackendError, match='"gcc" was not found'):
+        toolchain.compiler("c")
+    monkeypatch.delenv("CC")
+    assert toolchain.compiler("c") == toolchain.zig_compiler()
+
+
+def test_a_mac_without_the_developer_tools_has_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "this_system", lambda: "macos")
+    monkeypatch.setattr("shutil.which", {"cc": "/usr/bin/cc"}.get)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    write_compiler(tmp_path / "xcode-select", "echo /")
+    assert toolchain.compiler("c") == ["/usr/bin/cc"]
+    write_compiler(tmp_path / "xcode-select", "exit 2")
+    with pytest.raises(BackendError, match="xcode-select --install"):
+        toolchain.compiler("c")
 
 
 def test_a_failed_build_shows_the_compilers_words_and_caches_nothing(cache):
