@@ -66,6 +66,10 @@ class Settings:
             return Settings(**{key: getattr(self, key) for key in METHODS}, fuse=self.fuse) | own
         return replace(self, forward=None, backward=None, weight_gradient=None) | own
 
+    def unmet(self, other: Settings) -> int:
+        """How many of its keys the other has another value for."""
+        return sum(getattr(other, key) not in (None, value) for key, value in self.given.items())
+
     def allows(self, method: bool | None) -> bool:
         """Whether its sums may take this method. Unless that is asked for, `registers` means a plain tile."""
         return self.registers is None and self.fuse is not False if method is None else method
