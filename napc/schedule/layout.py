@@ -89,6 +89,10 @@ class Case:
     ranges: Mapping[str, Pair]  # the least and the most of a call's batch, height, width, steps, threads or lanes
     layout: TargetLayout
 
+    def holds(self, gradient: bool, sizes: Mapping[str, int]) -> bool:
+        is_within = all(least <= sizes[name] <= most for name, (least, most) in self.ranges.items())
+        return is_within and self.gradient in (None, gradient)
+
 
 @dataclass(frozen=True)
 class TargetLayout:
