@@ -14,12 +14,13 @@ from benchmarks.sass import Trace, trace
 from benchmarks.workloads import TEN
 from napc.bench.workload import Workload
 from napc.ir.window import Tensor
+from napc.schedule.cuda_halos import HaloUpdate
 from napc.schedule.gpu_machine import CARDS
 from napc.schedule.layout import Layout
 from napc.schedule.storage import FLOAT_BYTES
 from napc.spec import Network, load_network
 from napc.tuning.explain import kernels_of, plan_call
-from napc.tuning.nvrtc import compile_cuda, disassemble
+from napc.tuning.nvrtc import Compiled, compile_cuda, disassemble
 from napc_runtime.launch import Launch
 
 ARCH = "sm_90"
@@ -57,7 +58,7 @@ class Inspection:
     @cached_property
     def launches(self) -> list[Traced]:
         """Those that differ in their step alone share one trace."""
-        code, traces, found = disassemble(self.compiled.cubin), {}, []
+        code, traces, found = disassemble(self._traceable().cubin), {}, []
         for launch in self.run.launches():
             if launch.kernel != "napc_reduce":  # whose loops follow tables
                 key = launch.kernel, launch.blocks, *map(bool, launch.integers)
@@ -65,6 +66,11 @@ class Inspection:
                     traces[key] = trace(code[launch.kernel], self._call(launch), launch.blocks, launch.threads)
                 found.append(Traced(launch.kernel, launch.blocks, traces[key]))
         return found
+
+    def _traceable(self) -> Compiled:
+        """The loops of a masked region follow its mask, which the trace does not have. It takes half of the cells."""
+        half = "return blockDim.y * cells / 2;"  # which the compiler cannot know to be constant
+        return compile_cuda(self.run.plan.source.replace("return list_tables()[4 + 2 * cells];", half), ARCH)
 
     def _call(self, launch: Launch) -> bytes:
         module = self.run.plan.module
@@ -87,8 +93,9 @@ class Inspection:
     def staging_cost(self) -> float | None:
         """Instructions for each float that the passes stage, in blocks at the border too."""
         passes = self.total(False)
-        is_staged = passes.staged_floats and self.run.plan.kind != "resident"
-        return passes.staging_instructions / passes.staged_floats if is_staged else None
+        updates = self.run.plan.schedule.updates.values()
+        is_staged = any(isinstance(own, HaloUpdate) or any(loops.stage for loops in own.windows) for own in updates)
+        return passes.staging_instructions / passes.staged_floats if is_staged and passes.staged_floats else None
 
     @property
     def fewest_blocks(self) -> int:
@@ -101,7 +108,7 @@ class Inspection:
     def history_bytes(self) -> int:
         """Of all that weight gradients read, each value once."""
         run, channels = self.run, defaultdict[Tensor, int](int)
-        for gradient in run.program.weight_gradients:
+        for gradient in (gradient for gradient in run.program.weight_gradients if not gradient.mask):
             steps = sum(run.value(gradient.active, t=t) for t in range(run.variables["steps"] + 1))
             for tensor, _ in gradient.reads:
                 own = steps if run.value(run.plan.schedule.storage[tensor].slots.varies) else min(steps, 1)
@@ -119,19 +126,17 @@ class Inspection:
             f"{max(each.registers for each in used)} ({sum(each.spill_bytes for each in used)})",
             f"{sum(kernel.cost.bytes for kernel in self.kernels) / 1e9:.2f}",
             str(max((place.channels for place in schedule.buffers), default=0)),
-            *(self._of_regions() if any(update.mask for update in schedule.updates) else self._traced()),
+            *self._traced(),
         ]
-
-    def _of_regions(self) -> list[str]:
-        """Their loops follow a mask, which the trace does not have."""
-        has_mma = any("HMMA" in code for code in disassemble(self.compiled.cubin).values())
-        return ["has HMMA" if has_mma else "", "", "", "", ""]
 
     def _traced(self) -> list[str]:
         passes, products, history = self.total(False), f"{self.share('FFMA'):.0%}", ""
         if passes.executed["HMMA"]:
             products += f", HMMA {self.share('HMMA'):.0%}"
-        if self.run.program.weight_gradients:
+        learned = [gradient for gradient in self.run.program.weight_gradients if gradient.window.source]
+        if learned and all(gradient.mask for gradient in learned):
+            history = "none"  # the passes sum them, from lists in shared memory
+        elif self.run.program.weight_gradients:
             read, staged = (_moved(self.total(True), *names) for names in (("LDG", "LDGSTS"), ("LDGSTS",)))
             history = f"{read / self.history_bytes:.1f} ({staged / read:.0%})"
             products += f", weights {self.share('FFMA', of_weights=True):.0%}"

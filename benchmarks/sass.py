@@ -19,6 +19,7 @@ from napc.schedule.gpu_machine import WARP
 
 _SAMPLED_WARPS = 192
 _PARAMETERS_AT = 0x210  # in constant bank 0
+_BLOCK_ROWS = "c[0x0][0x4]"  # blockDim.y
 _WORD, _ONE, _DONE = 0xFFFFFFFF, 0x3F800000, 1 << 30
 _LINE = re.compile(r"(?:(\.L_\w+):|/\*\w+\*/\s+(?:@(\S+) )?([\w.]+)(.*);)")
 _COMPARE = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "EQ", "NE")}
@@ -101,6 +102,7 @@ class _Threads:
     def __init__(self, call: bytes, block: Any, thread: Any) -> None:
         self.shape = thread.shape
         self.values: dict[str, Any] = {"SR_CTAID.X": block, "SR_TID.X": thread, "PT": 1, "UPT": 1}
+        self.values[_BLOCK_ROWS] = 1
         for number, word in enumerate(np.frombuffer(call, np.uint32)):
             self.values[f"c[0x0][{_PARAMETERS_AT + 4 * number:#x}]"] = int(word)
 
@@ -207,6 +209,8 @@ class _Threads:
                 return {target: _COMBINE[flags[-1]](np.int64(holds), v[3])}
             case "SEL":
                 return {target: np.where(v[2], v[0], v[1])}
+            case "POPC":
+                return {target: np.bitwise_count(v[0]).astype(np.int64)}
             case "IABS":
                 return {target: abs(_signed(v[0]))}
             case "SGXT":

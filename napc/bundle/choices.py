@@ -101,13 +101,12 @@ class _Chooser:
         """Only those that may change something, so that plans share their program where they can."""
         features, in_columns = self.network.features.values(), kind in ("columns", "sweep")
         has_phases = any(p.direction == "backward" and min(p.window) > 1 for f in features for p in f.projections)
-        is_cuda_run = entry == "run" and kind in ("tiled", "latency")
         own = self.case.layout
         is_fused = not own.unfused(self.network)
         may_unshuffle, may_compact = (is_fused if asked is None else asked for asked in (own.unshuffle, own.compact))
         wanted: dict[Pass, bool] = {
             "unshuffle": may_unshuffle and in_columns and has_phases,
-            "compact": may_compact and (in_columns or is_cuda_run) and any(f.where for f in features),
+            "compact": may_compact and kind not in ("examples", "resident") and any(f.where for f in features),
             "totals": kind == "sweep" and any(f.scale is None or f.normalize for f in features),
         }
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import groupby
+from functools import cache, partial, reduce
+from operator import or_
 from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, round_up, select, variable, wide
-from napc.ir.program import STEPS, Operation, T, Update
+from napc.ir.program import STEPS, Operation, T, Update, WeightGradient
+from napc.ir.window import Tensor
 from napc.kernel.access import Own, StepOf
 from napc.kernel.builder import Builder
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, SHARED
@@ -17,8 +19,9 @@ from napc.kernel.cuda_operations import BLOCK, EXAMPLE, ITEM, THREAD, build_oper
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
-from napc.kernel.tree import Apply, Barrier, Function, Launch, Let, Operand, Pointer, Return, Type
+from napc.kernel.tree import ZERO, Apply, Barrier, Function, Launch, Let, Operand, Pointer, Return, Store, Type
 from napc.schedule.cuda import PORTION, CudaSchedule, staged_bytes
+from napc.schedule.cuda_regions import RegionGradient
 from napc.schedule.gpu_machine import GRADIENT_BLOCKS_AT_ONCE, GRADIENT_THREADS, WARP
 from napc.schedule.schedule import BATCH
 from napc.schedule.storage import FLOAT_BYTES
@@ -40,6 +43,15 @@ def build_cuda(schedule: CudaSchedule) -> Module:
     return _Host(schedule).build()
 
 
+def _stores(operation: Operation, tensor: Tensor) -> bool:
+    return isinstance(operation, Update) and tensor in operation.stores
+
+
+def _only_stores_lists(operation: Operation) -> bool:
+    """Such an update may run whenever its region does, which the one that lists the active cells has to."""
+    return isinstance(operation, Update) and operation.grid.mask is not None
+
+
 class _Host:
     def __init__(self, schedule: CudaSchedule) -> None:
         self.schedule, self.module, self.b = schedule, ModuleBuilder(schedule), Builder()
@@ -47,6 +59,8 @@ class _Host:
 
     def build(self) -> Module:
         b, module, program = self.b, self.module, self.schedule.program
+        if any(gradient.mask for gradient in program.weight_gradients):
+            self.clear_partials()
         with b.loop("portions_done", 0, ceil_div(BATCH, PORTION)) as done:
             b.add(Let("first_example", done * PORTION))
             b.add(Let("examples", minimum(PORTION, BATCH - FIRST_EXAMPLE)))
@@ -65,6 +79,16 @@ class _Host:
             max(len(getattr(each, kind)) for each in self.launches) for kind in ("tensors", "integers")
         )
         return module.finish(b.body, tensors, integers)
+
+    def clear_partials(self) -> None:
+        """Regions add to theirs at every step at which a block has active cells."""
+        b, count = Builder("call"), self.module.partials
+        place = b.let("place", _BLOCK_INDEX * GRADIENT_THREADS + _THREAD_INDEX)
+        with b.when(place < count):
+            b.add(Store(self.module.field(Pointer("partials", Type.PARTIAL, place)), ZERO))
+        comment, bounds = ("Sets the partial sums to zero.",), (GRADIENT_THREADS, 1)
+        name = self.module.add(Function("clear", comment, (CALL,), b.body, role="kernel", launch_bounds=bounds))
+        self.b.add(Launch(name, ceil_div(count, GRADIENT_THREADS), Int(GRADIENT_THREADS)))
 
     def waves(
         self, b: Builder, is_forward: bool, first: Int, last: Int, known: Callable[[Int, Int], Int]
@@ -86,7 +110,12 @@ class _Host:
 
             for wave in order.waves():
                 lags = [(update, order.delay[update] // order.period) for update in reversed(wave)]
-                yield [_Work(update, step(behind), runs(behind, update.active)) for update, behind in lags]
+                gradients = {g: behind for update, behind in lags for g in self.gradients_beside(update)}
+                yield [_Work(op, step(behind), runs(behind, op.active)) for op, behind in (*lags, *gradients.items())]
+
+    def gradients_beside(self, update: Update) -> list[WeightGradient]:
+        phases = self.schedule.groups.get(update, ())
+        return [operation for phase in phases for operation in phase if isinstance(operation, WeightGradient)]
 
     def bind(self, operation: Operation, known: Callable[[str, Int], Int], name: str, argument: Any) -> Operand:
         """A tensor is left as a pointer to its buffer by name. `known` gives a number as the caller can read it."""
@@ -119,8 +148,9 @@ class _Host:
         schedule, is_update = self.schedule, isinstance(operation, Update)
         resident = schedule.resident[operation not in schedule.orders[0].delay] if is_update else {}
         places = tuple((t in resident, t in schedule.buffers) for t in schedule.analysis.forms[operation].tensors)
+        in_place = tuple(schedule.storage[t].slots.depth == 1 for t, _ in operation.reads if _stores(operation, t))
         build = partial(build_operation, schedule, operation, resident)
-        return self.module.invoke(operation, build, partial(self.bind, operation, known), places)
+        return self.module.invoke(operation, build, partial(self.bind, operation, known), (places, in_place))
 
     def tiled(self, is_forward: bool, first: Int, last: Int) -> None:
         schedule, known = self.schedule, cache(self._on_host)
@@ -131,13 +161,19 @@ class _Host:
             self.weight_gradients()
 
     def weight_gradients(self) -> None:
-        if work := [_Work(gradient, FALSE, TRUE) for gradient in self.schedule.gradients]:
+        if work := [_Work(gradient, FALSE, TRUE) for gradient, own in self.schedule.gradients.items() if own.deferred]:
             self.launch("weight_gradients", work, (GRADIENT_THREADS, GRADIENT_BLOCKS_AT_ONCE), cache(self._on_host))
 
     def _on_host(self, layer: str, step: Int, hint: str, value: Int) -> Int:
         if value.variables.isdisjoint(_CHANGING):
             return self.module.size(f"{identifier(layer)}_{hint}", value)
         return self.b.let(hint, value.substitute({"t": step}))
+
+    def groups(self, wave: Sequence[_Work]) -> list[list[list[_Work]]]:
+        """The phases of the operations that share their blocks, and of each other one by itself."""
+        works = {work.operation: work for work in wave}
+        groups = dict.fromkeys(self.schedule.groups.get(operation, ((operation,),)) for operation in works)
+        return [[[works[operation] for operation in phase] for phase in phases] for phases in groups]
 
     def launch(self, name: str, wave: Sequence[_Work], bounds: tuple[int, int], known: Callable[..., Int]) -> None:
         """A kernel whose blocks are shared out among operations. The host tells it where each one's end."""
@@ -151,31 +187,45 @@ class _Host:
             if isinstance(operand, Pointer):
                 return replace(operand, offset=number(operand.offset)) if operand.offset != FALSE else operand
             assert isinstance(operand, Int)
-            own = {BLOCK: block - start, THREAD: _THREAD_INDEX}
+            own = {BLOCK: block, THREAD: thread}
             return own[operand] if operand in own else number(operand)
 
         def number(value: Int) -> Int:
             return variable(f"call->integer[{integers.setdefault(value, len(integers))}]")
 
-        block, start, blocks, shared = _BLOCK_INDEX, FALSE, FALSE, 0
-        # The updates of a masked region share their blocks, and follow one another.
-        groups = [list(group)[::-1] for _, group in groupby(wave, lambda work: work.operation.mask or work.operation)]
-        for group in groups:
-            first, is_last = group[0], group is groups[-1]
+        block, thread, start, blocks, shared = _BLOCK_INDEX, _THREAD_INDEX, FALSE, FALSE, 0
+        groups = self.groups(wave)
+        for phases in groups:
+            works, is_last = [work for phase in phases for work in phase], phases is groups[-1]
+            first, runs = works[0], reduce(or_, dict.fromkeys(work.runs for work in works))
             at_step = partial(known, first.operation.grid.layer, first.step)
             count = at_step("blocks", ceil_div(threads_of(self.schedule, first.operation), bounds[0]))
-            blocks = self.b.let("blocks", blocks + select(first.runs, count, 0))
-            calls = [self.invoke(work.operation, at_step) for work in group]
+            # The blocks of a region with weight gradients take turns on its runs, as each has partial sums.
+            schedules = [self.schedule.of(work.operation) for work in works]
+            slices = max((own.slices for own in schedules if isinstance(own, RegionGradient)), default=0)
+            own_blocks = minimum(count, slices) if slices else count
+            blocks = self.b.let("blocks", blocks + select(runs, own_blocks, 0))
             end = FALSE if is_last else number(blocks)
-            with b.when(TRUE if is_last else block < end):
-                for function, arguments in calls:
-                    b.call(function, *map(passed, arguments))
+            with b.when(TRUE if is_last else end > _BLOCK_INDEX):
+                with ExitStack() as turns:
+                    block, thread = _BLOCK_INDEX - start, _THREAD_INDEX
+                    if slices:
+                        block = turns.enter_context(b.loop("run", block, number(count), slices, unroll_by=1))
+                        thread = b.let_index("thread", Apply("opaque", (thread,), Type.IDX))
+                    for phase in phases:
+                        for work in phase:
+                            function, arguments = self.invoke(work.operation, at_step)
+                            is_needed = work.runs == runs or _only_stores_lists(work.operation)
+                            with b.when(TRUE if is_needed else number(work.runs)):
+                                b.call(function, *map(passed, arguments))
+                        if phase is not phases[-1]:
+                            b.add(Barrier())
                 if not is_last:
                     b.add(Return())
-            start, shared = end, max(shared, staged_bytes(self.schedule.of(first.operation)))
+            start, shared = end, max(shared, *map(staged_bytes, schedules))
         comment = ("Operations that run side by side, each on a range of blocks.",)
         name = module.add(Function(name, comment, (CALL,), b.body, role="kernel", launch_bounds=bounds))
-        module.kernels[name].update(dict.fromkeys(work.operation for work in wave))
+        module.kernels[name].update(dict.fromkeys(work.operation for own in groups for phase in own for work in phase))
         self.launches.append(Launch(name, blocks, Int(bounds[0]), shared, tuple(tensors), tuple(integers)))
         self.b.add(self.launches[-1])
 

@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import gcd
 
-from napc.ir.index import TRUE, Index, Int, minimum, variable, wide
+from napc.ir.index import FALSE, TRUE, Index, Int, minimum, variable, wide
 from napc.ir.program import Array, T, Update
 from napc.ir.window import SAME, Tensor, Window
 from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
-from napc.kernel.cuda_staging import Mapped, PatchCopy, bordered, finish_copies, from_chunk, map_border
+from napc.kernel.cuda_staging import Mapped, PatchCopy, bordered, finish_copies, from_chunk, map_border, staged_view
 from napc.kernel.tree import Barrier, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.cuda import CudaSchedule
+from napc.schedule.cuda_updates import Held
 from napc.schedule.gpu_machine import CHUNK
+from napc.schedule.staging import staged_depth
 from napc.schedule.tiles import WindowLoops
 from napc.spec.network import Border
 
@@ -27,6 +29,7 @@ SHARED = Pointer("shared", Type.CELL)
 class Patch:
     """The cells that a block covers, whose sources its threads stage in shared memory."""
 
+    channel: Int
     row: Int
     column: Int
     thread: Int
@@ -54,6 +57,24 @@ class Threads(Access):
         pointer = b.let_pointer(f"{pointer.name}_own", pointer.plus(wide(plane) * size))
         return View(pointer, self.strides(tensor), bordered=tensor)
 
+    @property
+    def own_held(self) -> Held | None:
+        return self.schedule.updates[self.operation].held if isinstance(self.operation, Update) else None
+
+    def held(self, tensor: Tensor, lag: int) -> View:
+        """Its patch that the block keeps in shared memory."""
+        held, patch = self.own_held, self.patch
+        assert held and patch
+        place = dict(held.places)[self.schedule.analysis.forms[self.operation].tensors.index(tensor), lag]
+        top, left = patch.row + held.corner[0], patch.column + held.corner[1]
+        return staged_view(held.stage, SHARED.plus(place), FALSE, top, left)
+
+    def source(self, window: Window) -> View:
+        assert window.source is not None
+        if self.schedule.is_held(self.operation, window):
+            return self.held(window.source, window.lag)
+        return super().source(window)
+
     def store_targets(self, tensor: Tensor) -> Iterator[View]:
         if tensor in self.resident:
             yield self._view(tensor, 0, shared=True)
@@ -69,7 +90,10 @@ class Threads(Access):
         """Whether nothing in the running kernel changes what this function reads of it."""
         if not isinstance(self.operation, Update):
             return True
-        return self.schedule.kind != "resident" and tensor not in self.operation.stores
+        if self.schedule.kind == "resident":
+            return False
+        has_other_slot = self.schedule.storage[tensor].slots.depth > 1 and not self.operation.order
+        return has_other_slot or tensor not in self.operation.stores
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
         if (tensor := view.bordered) is None:
@@ -131,14 +155,17 @@ class Threads(Access):
             return
         assert window.source is not None
         corner = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
-        with b.loop("round", 0, window.depth // stage.channels, unroll_by=1) as turn:
-            if self._stage_in_use or stage.channels < window.depth:
+        depth = staged_depth(window, stage)
+        with b.loop("round", 0, window.depth // depth, unroll_by=1) as turn:
+            if self._stage_in_use or depth < window.depth:
                 b.add(Barrier())
             self._stage_in_use = True
-            first, extents = turn * stage.channels + window.first, self.extents(window.source.grid)
-            view = PatchCopy(
-                b, stage, whole, extents, first, *corner, SHARED, patch.thread, self.schedule.threads
-            ).build()
+            first, extents = (
+                (patch.channel if window.span else turn * depth) + window.first,
+                self.extents(window.source.grid),
+            )
+            to = SHARED.plus(self.own_held.floats if self.own_held else 0)
+            PatchCopy(b, stage, [(whole, to)], extents, first, *corner, patch.thread, self.schedule.threads).build()
             finish_copies(b)
             with b.when(patch.is_busy):
-                yield view, turn * stage.channels, stage.channels
+                yield staged_view(stage, to, first, *corner), turn * depth, depth

@@ -11,7 +11,7 @@ from napc.ir.window import Window
 from napc.kernel.access import Own, View
 from napc.kernel.builder import Builder, Registers
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, SHARED, Threads
-from napc.kernel.cuda_staging import PatchCopy, finish_copies, from_chunk
+from napc.kernel.cuda_staging import PatchCopy, finish_copies, from_chunk, staged_view
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.tree import ZERO, Barrier, Load, Local, Store, Type, apply
 from napc.schedule.cuda_gradients import StagedGradient, phase_axes
@@ -106,10 +106,9 @@ def _stage(
         assert read.source is not None
         whole, extents = access.view(read.source, read.lag), access.extents(read.source.grid)
         top, left = axes[0].source(corner[0]), axes[1].source(corner[1])
-        copy = PatchCopy(
-            access.b, stage, whole, extents, first, top, left, SHARED.plus(place), thread, GRADIENT_THREADS
-        )
-        views.append(copy.build())
+        to = SHARED.plus(place)
+        PatchCopy(access.b, stage, [(whole, to)], extents, first, top, left, thread, GRADIENT_THREADS).build()
+        views.append(staged_view(stage, to, first, top, left))
     finish_copies(access.b)
     return views
 

@@ -13,7 +13,8 @@ from napc.kernel.contraction import Place
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, Patch, Threads
 from napc.kernel.cuda_chunks import build_chunk_tile
 from napc.kernel.cuda_gradient import add_partial_sums, build_staged_gradient
-from napc.kernel.cuda_regions import RegionThreads, build_region_update, region_blocks
+from napc.kernel.cuda_halos import build_halo_update
+from napc.kernel.cuda_regions import RegionThreads, build_in_region, region_blocks
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import Return
@@ -21,7 +22,8 @@ from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
 from napc.schedule.cuda import CudaSchedule
 from napc.schedule.cuda_gradients import StagedGradient
-from napc.schedule.cuda_regions import RegionUpdate
+from napc.schedule.cuda_halos import HaloUpdate
+from napc.schedule.cuda_regions import RegionGradient, RegionUpdate
 from napc.schedule.cuda_updates import tile_counts
 from napc.schedule.gpu_machine import GRADIENT_BAND, GRADIENT_THREADS, MMA_COLUMNS, MMA_TILES, WARP
 from napc.schedule.schedule import Block, phase_shape
@@ -38,7 +40,7 @@ def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
             return Int(own.blocks * GRADIENT_THREADS)
         return Int(own.lanes * own.tile.count(operation.window) * own.slices)
     if isinstance(region := schedule.updates[operation], RegionUpdate):
-        return region_blocks(operation, region) * schedule.threads * EXAMPLES
+        return region_blocks(operation, region.lists) * schedule.threads * EXAMPLES
     tile, block = schedule.updates[operation].tile, schedule.updates[operation].block
     across, down, deep = tile_counts(operation, tile)
     if block:
@@ -50,9 +52,9 @@ def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
 def build_operation(
     schedule: CudaSchedule, operation: Operation, resident: Mapping[Tensor, int], b: Builder, packed: PackedWeights
 ) -> None:
-    if isinstance(operation, Update) and operation.mask:
+    if isinstance(schedule.of(operation), RegionUpdate | RegionGradient):
         numbers = b.given("block", BLOCK), b.given("thread", THREAD, below=schedule.threads)
-        build_region_update(RegionThreads(b, schedule, operation, packed, FIRST_EXAMPLE), operation, *numbers)
+        build_in_region(RegionThreads(b, schedule, operation, packed, FIRST_EXAMPLE), *numbers)
         return
     access = Threads(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
     if isinstance(operation, WeightGradient):
@@ -66,7 +68,9 @@ def build_operation(
     block = schedule.updates[operation].block
     place = _in_patches(access, operation, block) if block else _in_line(access, operation)
     access.open_views()
-    if operation.order:
+    if isinstance(with_halo := schedule.updates[operation], HaloUpdate):
+        build_halo_update(access, operation, with_halo)
+    elif operation.order:
         build_ordered(access, operation)
     elif schedule.updates[operation].float4:
         build_chunk_tile(access, operation, place)
@@ -103,7 +107,7 @@ def _in_patches(access: Threads, update: Update, block: Block) -> Place:
     is_busy = active  # the same in a whole warp, if that multiplies matrices
     if (update.grid.rows % (block.rows * tile.rows)).value != 0:
         is_busy &= row < access.extents(update.grid)[0]
-    access.patch = Patch(top, left, thread, is_busy)
+    access.patch = Patch(block_k * block.channels * tile.channels, top, left, thread, is_busy)
     if deep % block.channels:
         k, active = b.let("tile_k", minimum(k, deep - 1)), active & (k < deep)
     return Place(k, row, column, active=active, may_be_out_of_bounds=True, lane=thread % WARP if has_mma else FALSE)

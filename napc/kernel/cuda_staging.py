@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -60,27 +60,33 @@ def finish_copies(b: Builder) -> None:
     b.forget()
 
 
+def _first_copied(stage: Stage, left: Int) -> Int:
+    before = ceil(stage.reach[1][0] / stage.width) * stage.width  # since what is divided must not be negative
+    return (left + before) // stage.width * stage.width - before
+
+
+def staged_view(stage: Stage, place: Pointer, first: Int, top: Int, left: Int) -> View:
+    """Of a patch whose first channel, row and needed column are these."""
+    return View(place, (Int(stage.plane), Int(stage.pitch), Int(1)), (first, top, _first_copied(stage, left)))
+
+
 @dataclass(frozen=True)
 class PatchCopy:
     b: Builder
     stage: Stage
-    source: View
-    extents: tuple[Int, Int]  # of the source
+    copies: Sequence[tuple[View, Pointer]]  # from where to where; several share the work of finding their cells
+    extents: tuple[Int, Int]  # of the sources
     first: Int  # channel
     top: Int
     left: Int  # the first column that is needed
-    to: Pointer
     thread: Int
     threads: int
 
     @property
     def origin(self) -> Int:
-        """The first column that is copied."""
-        width = self.stage.width
-        before = ceil(self.stage.reach[1][0] / width) * width  # since what is divided must not be negative
-        return (self.left + before) // width * width - before
+        return _first_copied(self.stage, self.left)
 
-    def build(self) -> View:
+    def build(self) -> None:
         stage, (rows, columns) = self.stage, self.extents
         interior = FALSE
         if stage.has_interior:
@@ -94,7 +100,6 @@ class PatchCopy:
             self.at_border()
             if stage.edge_share:
                 self.edges(stage.edge_share)
-        return View(self.to, (Int(stage.plane), Int(stage.pitch), Int(1)), (self.first, self.top, self.origin))
 
     @contextmanager
     def own_columns(self, share: Share, count: int) -> Iterator[list[Int]]:
@@ -157,9 +162,10 @@ class PatchCopy:
         count = stage.channels // share.channels
         with b.loop("c", 0, count, unroll=count <= _MOST_UNROLLED, unroll_by=4) as c:
             channel = group * count + c
-            to = self.to.plus(channel * stage.plane + y * stage.pitch + index(x))
-            source = self.source.at(self.first + channel, row.place, column.place)
-            if is_copied(stage.border):
-                b.call(f"copy_{4 * width}_bytes", to, source, row.inside & column.inside)
-            else:
-                b.add(Store(to, bordered(Load(source, Type.REAL), stage.border, row, column)))
+            for view, place in self.copies:
+                to = place.plus(channel * stage.plane + y * stage.pitch + index(x))
+                source = view.at(self.first + channel, row.place, column.place)
+                if is_copied(stage.border):
+                    b.call(f"copy_{4 * width}_bytes", to, source, row.inside & column.inside)
+                else:
+                    b.add(Store(to, bordered(Load(source, Type.REAL), stage.border, row, column)))

@@ -11,7 +11,7 @@ from math import prod
 from napc.ir.index import Int
 from napc.ir.program import Fold, Operation, Program, Update, When
 from napc.ir.window import Axis, Grid, Tensor, Weights, Window
-from napc.schedule.order import Order, in_order, in_waves
+from napc.schedule.order import Order, in_order
 from napc.schedule.sums import Summed, gather_sums
 from napc.spec.algebra import Call, Expr, walk
 from napc.spec.network import Pair
@@ -34,7 +34,7 @@ class Form:
 class Analysis:
     def __init__(self, program: Program, usual_size: Pair, usual_steps: int) -> None:
         """Choices that a call's own sizes cannot make are made for the spec's usual ones."""
-        self.program, self.usual_steps = program, usual_steps
+        self.program, self.usual_size, self.usual_steps = program, usual_size, usual_steps
         self._usual_size = {"height": usual_size[0], "width": usual_size[1], "active_cells": prod(usual_size)}
         self.summed = cache(self._summed)
 
@@ -93,10 +93,6 @@ class Analysis:
     def in_order(self) -> tuple[Order, Order]:
         """Going forward and going back."""
         return in_order(self.program.forward), in_order(self.program.backward)
-
-    @cached_property
-    def in_waves(self) -> tuple[Order, Order]:
-        return in_waves(self.program.forward, forward=True), in_waves(self.program.backward, forward=False)
 
 
 def _structure(operation: Operation) -> tuple[Hashable, tuple[Tensor, ...], tuple[Weights, ...]]:

@@ -11,16 +11,18 @@ from math import ceil
 from typing import TypeVar
 
 from napc.ir.index import Int, maximum, minimum, variable
-from napc.ir.program import STEPS, Operation, Program, Update
-from napc.ir.window import Grid, Tensor, Window
+from napc.ir.program import STEPS, Operation, Program, Update, WeightGradient
+from napc.ir.window import SAME, Grid, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
-from napc.schedule.cuda_regions import regions_of, schedule_region
+from napc.schedule.cuda_halos import HaloUpdate, pointwise_sources, schedule_with_halo
+from napc.schedule.cuda_inlining import inline_shifted
+from napc.schedule.cuda_regions import Phases, RegionGradient, RegionUpdate, mask_update, regions_of, schedule_region
 from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler
 from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
 from napc.schedule.layout import ChannelOrder, Layout
-from napc.schedule.order import Order
+from napc.schedule.order import Order, in_waves
 from napc.schedule.schedule import BATCH, GradientSchedule, Kind, Schedule, UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, INT_BYTES, Storage
 
@@ -37,6 +39,18 @@ class CudaSchedule(Schedule):
     blocks_at_once: int  # that a multiprocessor has to have registers for
     resident: tuple[Mapping[Tensor, int], Mapping[Tensor, int]]  # in each pass, where tensors lie in shared memory
     shared_bytes: int  # the most that a launch asks for
+    groups: Mapping[Operation, Phases]  # for each operation that shares its blocks with others: all of them
+
+    def is_held(self, operation: Operation, read: Window) -> bool:
+        """Whether it reads a patch that its block keeps in shared memory."""
+        if not isinstance(operation, Update) or not (held := self.updates[operation].held) or not read.source:
+            return False
+        number = self.analysis.forms[operation].tensors.index(read.source)
+        return number == held.computed or (read.axes == (SAME, SAME) and (number, read.lag) in dict(held.places))
+
+    def is_staged_earlier(self, operation: Operation, read: Window) -> bool:
+        """Whether an earlier update of its block has brought what it reads into shared memory."""
+        return self.is_held(operation, read) and not isinstance(self.of(operation), HaloUpdate)
 
     def place(self, tensor: Tensor) -> str:
         if tensor.grid.mask:
@@ -44,20 +58,30 @@ class CudaSchedule(Schedule):
         places = [f"shared memory at {offsets[tensor]}" for offsets in self.resident if tensor in offsets]
         if tensor in self.buffers:
             places.append("global memory")
-        return f"{super().place(tensor)}, in {' and '.join(places)}"
+        return f"{super().place(tensor)}, in {' and '.join(places)}" if places else "patches in shared memory"
 
 
 def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: bool = False) -> CudaSchedule:
     """`latency` is tiled, for so few cells that small register tiles finish sooner."""
-    program, forms, orders = analysis.program, analysis.forms, analysis.in_waves
-    slots = keep_history(program, {**orders[0].depth, **orders[1].depth}, program.weight_gradients)
+
+    def may_fuse(grid: Grid) -> bool:
+        return kind != "resident" and layout.cuda.of(grid.layer).fuse is not False
+
+    analysis = _with_fewest_waves(analysis, may_fuse)
+    program, forms = analysis.program, analysis.forms
 
     @cache
     def store(grid: Grid, layer: str, channels: int, own: Slots) -> Storage:
         order = layout.cuda.of(layer).channel_order or "chw"
         return Storage(grid, channels, order, own, alignment=_alignment(grid, order, kind))
 
-    storage = {t: store(t.grid, t.grid.layer, t.channels, slots[t]) for t in program.tensors}
+    def stored_for(orders: tuple[Order, Order]) -> dict[Tensor, Storage]:
+        deferred = [gradient for gradient in program.weight_gradients if not gradient.mask]
+        slots = keep_history(program, {**orders[0].depth, **orders[1].depth}, deferred)
+        return {t: store(t.grid, t.grid.layer, t.channels, slots[t]) for t in program.tensors}
+
+    groups = _region_groups(program)
+    storage = stored_for(orders := _orders(program, groups))
 
     resident: tuple[dict[Tensor, int], dict[Tensor, int]] = {}, {}
     floats, threads = 0, machine.TILED_THREADS
@@ -76,16 +100,35 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         decided = {key: decide(operation) for key, operation in {key: op for op, key in keys.items()}.items()}
         return {operation: decided[key] for operation, key in keys.items()}
 
-    updates = each_once((update for update in program.updates if not update.mask), scheduler.schedule)
+    in_regions: dict[Operation, RegionUpdate | RegionGradient] = {}
     for region in regions_of(program):
-        updates.update(schedule_region(analysis, region, threads, tensor_cores))
-    gradients = each_once(program.weight_gradients, lambda gradient: schedule_gradient(analysis, gradient, storage))
+        in_regions.update(schedule_region(analysis, region, mask_update(program, region), threads, tensor_cores))
+    updates = each_once((update for update in program.updates if update not in in_regions), scheduler.schedule)
+    updates |= {op: own for op, own in in_regions.items() if isinstance(op, Update) and isinstance(own, RegionUpdate)}
+    # Those of regions come first, which keeps their partial sums at multiples of 16 bytes.
+    gradients: dict[WeightGradient, GradientSchedule] = {
+        op: own for op, own in in_regions.items() if isinstance(op, WeightGradient) and isinstance(own, RegionGradient)
+    }
+    deferred = (gradient for gradient in program.weight_gradients if not gradient.mask)
+    gradients |= each_once(deferred, lambda gradient: schedule_gradient(analysis, gradient, storage))
+
+    with_halos: set[Tensor] = set()
+    for source, reader in pointwise_sources(program) if kind == "tiled" else ():
+        is_free = may_fuse(reader.grid) and source not in in_regions and reader not in in_regions
+        if is_free and (found := schedule_with_halo(scheduler, source, reader)):
+            updates[source], updates[reader] = found
+            groups.append(((source,), (reader,)))
+            with_halos.update(source.tensors)
+    if with_halos:
+        storage = stored_for(orders := _orders(program, groups))
     shared_bytes = max(
         [FLOAT_BYTES * floats, *map(staged_bytes, updates.values()), *map(staged_bytes, gradients.values())]
     )
 
     # It keeps within the memory by taking the batch in portions, and only then by keeping less history.
-    in_shared = resident[0].keys() | resident[1].keys() | {tensor for tensor in storage if tensor.grid.mask}
+    in_shared = (
+        resident[0].keys() | resident[1].keys() | with_halos | {tensor for tensor in storage if tensor.grid.mask}
+    )
     stored = {t: own for t, own in storage.items() if t not in in_shared or own.slots.outlives_its_pass}
     counts = Counter(stored.values())
     sizes = {own: FLOAT_BYTES * own.slots.count * own.size for own in counts}
@@ -109,7 +152,35 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         (machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE) // threads, 1
     )
     common = analysis, kind, orders, updates, gradients, storage, derived, buffers
-    return CudaSchedule(*common, threads, at_once, resident, shared_bytes)
+    group_of = {operation: phases for phases in groups for phase in phases for operation in phase}
+    return CudaSchedule(*common, threads, at_once, resident, shared_bytes, group_of)
+
+
+def _with_fewest_waves(analysis: Analysis, may_fuse: Callable[[Grid], bool]) -> Analysis:
+    """Of the program with small updates inlined, if a step then takes fewer launches."""
+    inlined = inline_shifted(analysis.program, may_fuse)
+    if inlined.forward == analysis.program.forward:
+        return analysis
+    before, after = (_orders(program, _region_groups(program))[0].period for program in (analysis.program, inlined))
+    return Analysis(inlined, analysis.usual_size, analysis.usual_steps) if after < before else analysis
+
+
+def _region_groups(program: Program) -> list[Phases]:
+    """The update of a mask joins the first phase, since listing the active cells ends at a barrier of its own."""
+    groups = []
+    for region in regions_of(program):
+        (first, *others), mask = region.phases, mask_update(program, region)
+        groups.append(((mask, *first), *others) if mask else region.phases)
+    return groups
+
+
+def _orders(program: Program, groups: Iterable[Phases]) -> tuple[Order, Order]:
+    members = [[op for phase in phases for op in phase if isinstance(op, Update)] for phases in groups]
+
+    def order(updates: tuple[Update, ...], forward: bool) -> Order:
+        return in_waves(updates, forward, [group for group in members if group[0] in updates])
+
+    return order(program.forward, True), order(program.backward, False)
 
 
 def _place(analysis: Analysis, order: Order, offsets: dict[Tensor, int], storage: Mapping[Tensor, Storage]) -> int:

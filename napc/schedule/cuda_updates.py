@@ -16,7 +16,7 @@ from napc.schedule.analysis import Analysis
 from napc.schedule.gpu_machine import CHUNK, MMA_COLUMNS, MMA_DEPTH, MMA_TILES, WARP
 from napc.schedule.layout import TargetLayout
 from napc.schedule.schedule import Block, Kind, UpdateSchedule, register_tile
-from napc.schedule.staging import Stage, can_stage, is_aligned, stage_window
+from napc.schedule.staging import Stage, can_stage, is_aligned, stage_window, staged_depth
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, WindowShape, candidate_tiles, excess_loads, shape_of, tile_cost
 from napc.schedule.tiles import Tile, WindowLoops, window_loops
@@ -24,8 +24,20 @@ from napc.spec.network import Pair
 
 
 @dataclass(frozen=True)
+class Held:
+    """The patches that a block keeps in shared memory from one update to the next; see cuda_halos.py."""
+
+    stage: Stage  # one channel of one
+    corner: Pair  # from the block's first cell to their first
+    places: tuple[tuple[Pair, int], ...]  # by a tensor's number in the update's form, and the lag
+    computed: int  # the number of the tensor that exists nowhere else
+    floats: int
+
+
+@dataclass(frozen=True)
 class CudaUpdate(UpdateSchedule):
     float4: bool = False  # a tile is four columns wide, and loads and stores them at once
+    held: Held | None = None
 
     @property
     def has_mma(self) -> bool:
@@ -34,7 +46,11 @@ class CudaUpdate(UpdateSchedule):
 
     @property
     def staged_floats(self) -> int:
-        return max((loops.stage.floats for loops in self.windows if loops.stage), default=0)
+        return self.held_floats + max((loops.stage.floats for loops in self.windows if loops.stage), default=0)
+
+    @property
+    def held_floats(self) -> int:
+        return self.held.floats if self.held else 0
 
     def __str__(self) -> str:
         if self.has_mma:
@@ -126,7 +142,10 @@ class UpdateScheduler:
         if not summed.windows:
             values = update.channels * prod(size) * (self.batch or inf)
             rows = CHUNK if size[0] >= CHUNK and values >= CHUNK * machine.DEVICE_THREADS else 1
-            return CudaUpdate(Tile(columns=CHUNK) if float4 else Tile(rows=rows), (), float4=float4)
+            # Channels that read the same cells share their loads, and what is computed from those.
+            shared = sum(isinstance(read, Window) and read.span is None for _, read in update.reads)
+            channels = gcd(update.channels, CHUNK) if shared > CHUNK else 1
+            return CudaUpdate(Tile(channels, columns=CHUNK) if float4 else Tile(channels, rows), (), float4=float4)
         shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size
         tile, block = _quickest(*shape, core, can_stage(summed.windows), self.threads, self.batch)
         loops = map(unrolled, summed.windows, self.with_loops(update, tile, block).windows, repeat(tile))
@@ -141,10 +160,10 @@ class UpdateScheduler:
     def stage(self, update: Update, window: Window, tile: Tile, block: Block, mma: bool = False) -> Stage | None:
         assert window.source is not None
         cells, aligned = (block.rows * tile.rows, block.columns * tile.columns), is_aligned(self.storage[window.source])
+        patch = window, update.grid, cells, block.channels * tile.channels, aligned, self.threads
         if mma:  # a warp loads eight columns of four channels at once, each from a bank of its own
-            bank = MMA_COLUMNS, 2 * MMA_COLUMNS
-            return stage_window(window, update.grid, cells, aligned, self.threads, machine.MMA_STAGE_FLOATS, bank)
-        stage = stage_window(window, update.grid, cells, aligned, self.threads, machine.STAGE_FLOATS)
+            return stage_window(*patch, machine.MMA_STAGE_FLOATS, (MMA_COLUMNS, 2 * MMA_COLUMNS))
+        stage = stage_window(*patch, machine.STAGE_FLOATS)
         return replace(stage, has_interior=False) if stage and self.kind == "latency" else stage
 
     def on_tensor_cores(self, update: Update) -> CudaUpdate:
@@ -191,7 +210,7 @@ def unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
     """Over more channels, since counting and stepping pointers take the multipliers' turns."""
     if loops.method != "loops" or not (loops.stage or tile.columns == CHUNK):
         return loops
-    depth = loops.stage.channels if loops.stage else gcd(window.depth, CHUNK)
+    depth = staged_depth(window, loops.stage) if loops.stage else gcd(window.depth, CHUNK)
     taps, phases = prod(loops.unrolled), min(window.axes[0].ratio, tile.rows)
     loads = tile.cells + taps * (tile.channels * phases + window.axes[0].stride)
     most = max(min(machine.LOOP_PRODUCTS // (tile.channels * tile.cells * taps), machine.LOOP_LOADS // loads), 1)

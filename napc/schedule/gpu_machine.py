@@ -77,6 +77,7 @@ LEAST_SHARED_WITH_MMA = 99 << 10  # bytes for a block: every card from sm_80 on 
 
 REGION_CELLS = (WARP, 2 * WARP, 4 * WARP)  # that a block of a masked region may take
 REGION_FLOATS = (64 << 10) // 4  # of shared memory for its lists; every card has them
+REGION_SLICES = 528  # the most blocks of a region with weight gradients: four for each multiprocessor
 
 _REGISTER_UNIT, _SHARED_UNIT = 256, 128  # a warp's registers and a block's bytes are handed out in these
 _SCHEDULERS = 4  # each owns a quarter of the registers

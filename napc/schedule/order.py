@@ -7,7 +7,7 @@ one update; in waves, it is one launch or barrier; in a sweep, it is a row of pi
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -47,10 +47,15 @@ def in_order(updates: Sequence[Update]) -> Order:
     return _finish(updates, list(_edges(updates, lambda *_: (1, 0))), delay, max(len(updates), 1))
 
 
-def in_waves(updates: Sequence[Update], forward: bool) -> Order:
+def in_waves(updates: Sequence[Update], forward: bool, groups: Sequence[Sequence[Update]] = ()) -> Order:
     """Each update as early as its sources allow, so that upper layers finish a step beside lower ones that
-    have begun the next."""
-    edges = [*_edges(updates, lambda writer, *_: (0 if writer.grid.mask else 1, 0)), *_within_regions(updates)]
+    have begun the next. The updates of a group share their blocks, and so their wave."""
+    leader = {update: group[0] for group in groups for update in group}
+
+    def distance(writer: Update, reader: Update, _: Read) -> Pair:
+        return (0 if writer in leader and leader[writer] is leader.get(reader) else 1), 0
+
+    edges = [*_edges(updates, distance), *(edge for group in groups for edge in _together(pairwise(group)))]
     delay, period = _earliest(updates, edges)
     for start in (update for update in reversed(updates) if update.is_start and forward):
         # Step 0 need not be a wave of its own if it can run beside the first wave of step 1.
@@ -104,9 +109,12 @@ def spread(updates: Sequence[Update], along: int) -> Pair:
 
 def _within_regions(updates: Sequence[Update]) -> Iterator[Edge]:
     """They keep the updates of a masked region together."""
-    for pair in pairwise(updates):
-        if pair[0].mask and pair[0].mask == pair[1].mask:
-            yield from ((a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1]))
+    return _together((a, b) for a, b in pairwise(updates) if a.mask and a.mask == b.mask)
+
+
+def _together(pairs: Iterable[tuple[Update, Update]]) -> Iterator[Edge]:
+    for pair in pairs:
+        yield from ((a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1]))
 
 
 def _edges(updates: Sequence[Update], distance: Distance) -> Iterator[Edge]:

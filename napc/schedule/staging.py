@@ -80,7 +80,7 @@ def can_stage(windows: list[Window]) -> bool:
 
 
 def _has_patches(window: Window) -> bool:
-    return all(axis.taps for axis in window.axes) and not (window.span and window.channels > 1)
+    return all(axis.taps for axis in window.axes) and window.span in (None, (0, window.channels))
 
 
 def _in_chunks(floats: int) -> int:
@@ -124,16 +124,33 @@ def stage_patch(
 
 
 def stage_window(
-    window: Window, grid: Grid, cells: Pair, aligned: bool, threads: int, most: int, bank: Pair = (0, CHUNK)
+    window: Window,
+    grid: Grid,
+    cells: Pair,
+    channels: int,
+    aligned: bool,
+    threads: int,
+    most: int,
+    bank: Pair = (0, CHUNK),
 ) -> Stage | None:
-    """With as many channels at once as fit into `most` floats; None if the patch reads it directly."""
+    """For a block of so many `cells` and `channels`, with as many source channels at once as fit into `most` floats.
+    None if the block reads it directly."""
     if not is_staged(window):
         return None
     assert window.source is not None
     rest = window.source.grid, window.source.border, window.reach(grid), aligned, threads, bank
-    room = min(most // stage_patch(window.axes, cells, 1, *rest).plane, window.depth)
-    fitting = [channels for channels in range(1, room + 1) if window.depth % channels == 0]
+    room = most // stage_patch(window.axes, cells, 1, *rest).plane
+    if window.span:  # each channel reads its own, so all of the block's have to be there
+        own = min(channels, window.channels)
+        fitting = [own] if own <= room and window.channels % own == 0 else []
+    else:
+        fitting = [n for n in range(1, min(room, window.depth) + 1) if window.depth % n == 0]
     return stage_patch(window.axes, cells, fitting[-1], *rest) if fitting else None
+
+
+def staged_depth(window: Window, stage: Stage | None) -> int:
+    """How many of the source channels that one channel reads are at hand at once."""
+    return stage.channels if stage and not window.span else window.depth
 
 
 @lru_cache(1024)

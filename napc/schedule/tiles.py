@@ -113,7 +113,7 @@ class WindowLoops:
 def window_loops(window: Window, tile: Tile, columns: int | None, stage: Stage | None) -> WindowLoops:
     """For an update with so many columns, if that is known. Only the taps that share loads with their
     neighbours are unrolled: along a stride, every stride-th."""
-    depth = stage.channels if stage else window.depth
+    depth = stage.channels if stage and not window.span else window.depth
     if tile.split > 1 and columns == 1:
         return WindowLoops("split")
     if tile.split == 1 and not tile.interleaved and depth == window.depth and _is_literal(window, tile):

@@ -11,6 +11,7 @@ from napc.bundle.dry_run import DryRun
 from napc.ir.index import Int
 from napc.ir.program import Array, Fold, Operation, Update, WeightGradient, When
 from napc.ir.window import Tensor, Window
+from napc.schedule.cuda import CudaSchedule
 from napc.schedule.storage import FLOAT_BYTES
 from napc.schedule.winograd import POSITIONS
 from napc.spec.algebra import Call, Expr, walk
@@ -72,7 +73,9 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
             own = _window_flops(run, node) * (1 if node.is_single else share)
             products += own / 2
             flops += own or (operation.channels if isinstance(operation, WeightGradient) else 0)
-            if node.source is not None:
+            schedule = run.plan.schedule
+            is_staged = isinstance(schedule, CudaSchedule) and schedule.is_staged_earlier(operation, node)
+            if node.source is not None and not is_staged:
                 read = range(*node.span) if node.span else range(node.depth)
                 channels.setdefault((node.source, node.lag), set()).update(node.first + c for c in read)
         elif isinstance(node, Fold):

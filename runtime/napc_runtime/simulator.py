@@ -12,7 +12,7 @@ from napc_runtime import toolchain
 from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
 
-_FLAGS = ("-std=c++17", "-O1", "-march=native", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions")
+_FLAGS = ("-std=c++17", "-O1", *toolchain.NATIVE, "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions")
 _SANITIZERS = ("-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 _KERNEL = re.compile(r"__global__\s+void\s+__launch_bounds__\((\d+)[^)]*\)\s*(\w+)")
 # Unlike a CDLL's functions, this keeps the GIL: the scheduler runs one launch at a time.

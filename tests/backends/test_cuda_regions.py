@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import yaml
 
 import napc
 from cases import relative_error
 from napc.bundle.choices import choices
 from napc.schedule.layout import Layout
-from napc.spec import load_network
+from napc.spec import find_spec, load_network
 from plans import compile_plan, one_layer
 from random_specs import random_case
 
@@ -55,3 +56,37 @@ def test_lists_that_shared_memory_cannot_hold_leave_the_layers_dense():
     schedule = run_schedule(automaton(hidden=512))
     assert "base.hidden" in {tensor.name for tensor in schedule.buffers}
     assert schedule.shared_bytes <= 48 << 10
+
+
+@pytest.mark.parametrize(("precision", "size", "tolerance"), [("float32", (9, 37), 1e-5), ("bfloat16", None, 5e-2)])
+def test_a_gradient_computes_the_lists_again(precision, size, tolerance, monkeypatch):
+    monkeypatch.setattr("napc.schedule.gpu_machine.REGION_SLICES", 4)  # so that each block takes several runs
+    inputs, targets, weights = random_case(automaton(), 0, 3, size=size)
+    inputs["image"][1], inputs["image"][2] = 0, 1
+    expected = napc.compile(automaton(), "cpu", weights).loss_and_grad(inputs, targets)[1]
+    net = compile_plan(automaton(precision=precision), "cuda-sim", "tiled", weights=weights)
+    for order in ("forward", "reversed"):
+        monkeypatch.setenv("NAPC_SIM_ORDER", order)
+        for name, found in net.loss_and_grad(inputs, targets)[1].items():
+            assert relative_error(found, expected[name]) < tolerance, name
+
+
+@pytest.mark.parametrize("name", ["run_tiled_usual", "gradient_tiled_usual"])
+def test_a_step_with_pooled_masks_is_two_launches_each_way_and_stores_no_hidden_layer(name):
+    schedule = next(plan.schedule for plan in choices(load_network("growing_nca"), Layout()) if plan.name == name)
+    assert max(len(order.waves()) for order in schedule.orders) == 2
+    assert max(tensor.channels for tensor in schedule.buffers) == 16
+
+
+@pytest.mark.parametrize("border", [0, "wrap", "reflect"])
+def test_pooled_masks_that_are_computed_where_they_are_read_agree_with_the_cpu(border, monkeypatch):
+    spec = yaml.safe_load(find_spec("growing_nca").read_text())
+    network = load_network({**spec, "size": {"height": 11, "width": 14}, "steps": 3, "border": border})
+    inputs, targets, weights = random_case(network, 0, 2)
+    inputs["seed"] *= np.random.default_rng(0).random((2, 1, 11, 14)) < 0.05
+    cpu, net = napc.compile(network, "cpu", weights), compile_plan(network, "cuda-sim", "tiled", weights=weights)
+    expected = cpu.loss_and_grad(inputs, targets, seed=1)[1]
+    for order in ("forward", "reversed"):
+        monkeypatch.setenv("NAPC_SIM_ORDER", order)
+        for name, found in net.loss_and_grad(inputs, targets, seed=1)[1].items():
+            assert expected[name].any() and relative_error(found, expected[name]) < 1e-5, name

@@ -124,3 +124,33 @@ def test_bfloat16_kernels_use_tensor_cores_and_asynchronous_copies_from_sm_80_on
     code = "".join(nvrtc.disassemble(compiled.cubin).values())
     assert ("HMMA.16816.F32.BF16" in code) == ("LDGSTS" in code) == (arch != "sm_75")
     assert not any(used.spill_bytes for used in compiled.kernels.values())
+
+
+def normalised(border):
+    """A recurrent state, whose square goes through two stencils."""
+    blurs = {"wide": {"from": "square", "weights": "binomial(5)"}, "slope": {"from": "square", "weights": "sobel(0)"}}
+    features = [
+        {
+            "name": "square",
+            "count": 2,
+            "combine": "(s + i) * (s + i) + 0.5",
+            "projections": {"s": "state", "i": "image"},
+        },
+        {"name": "state", "count": 2, "combine": "tanh(s + 0.3 * wide - 0.1 * slope)", "projections": {"s": "state"}},
+    ]
+    features[1]["projections"] |= {name: {**blur, "channelwise": True} for name, blur in blurs.items()}
+    return load_network(one_layer(*features, height=64, width=64, steps=3, border=border))
+
+
+@pytest.mark.parametrize("border", [0.25, "wrap", "symmetric"])
+def test_a_pointwise_source_is_computed_in_the_blocks_of_its_stencils(border, monkeypatch):
+    network = normalised(border)
+    net = compile_plan(network, "cuda-sim", "tiled")
+    schedule = next(plan.schedule for plan in choices(network, Layout()) if plan.name == "run_tiled_any")
+    assert "base.square" not in {tensor.name for tensor in schedule.buffers}
+    for order, size in (("forward", (70, 201)), ("reversed", (3, 2)), ("reversed", (35, 128))):
+        monkeypatch.setenv("NAPC_SIM_ORDER", order)
+        inputs = random_case(network, 0, 2, size=size)[0]
+        expected = napc.compile(network, "reference").run(inputs)["out"]
+        assert relative_error(net.run(inputs)["out"], expected) < 1e-5
+        assert net.plan == "run_tiled_any"
