@@ -15,6 +15,7 @@ from napc.ir.prune import drop_unread, prune
 from napc.ir.simplify import simplify
 from napc.ir.totals import sum_in_passes
 from napc.ir.unshuffle import unshuffle
+from napc.ir.zeros import skip_zero_state
 from napc.spec.network import Network
 
 # `run` computes outputs; `gradient` the loss and its gradients. Both can take a state, and return one.
@@ -49,6 +50,8 @@ def passes(
     # After hoisting, which leaves features cheap whose windows read only the inputs.
     yield "inline", (program := inline(program, fuse))
     yield "merge", (program := merge(program, fuse))
+    # After merging, which looks for windows that are the same.
+    yield "skip zero state", (program := skip_zero_state(program))
     if has_regions:
         yield "flatten lists", (program := flatten_lists(program))
     if "totals" in optional:

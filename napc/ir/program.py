@@ -18,6 +18,9 @@ HEIGHT, WIDTH, STEPS = variable("height"), variable("width"), variable("steps")
 FIRST_OUTPUT = variable("first_output")  # outputs are wanted from this step on
 HAS_SEQUENCE_INPUT = variable("has_sequence_input")
 RETURN_STATE = variable("return_state")  # the state after the last step is wanted, or has a gradient
+STATES_GIVEN = variable("states_given")  # features that start from the caller's state
+# The call is one step of a stream, the last of `steps`. It finds and leaves the state as the kernels store it.
+IN_PLACE = variable("in_place")
 PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
 ACTIVE_CELLS = variable("active_cells")  # in the lists of a masked region
 Stage = Literal["compact", "list", "expand"]

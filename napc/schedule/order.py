@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import gcd
 
 from napc.ir.program import Read, Update
 from napc.ir.window import Tensor, Window
@@ -81,7 +82,10 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
         # The halo above the first row copies the rows below it, and the one below copies those above.
         ahead = max((axis.offset + axis.span - axis.stride) * scale + coarser, (before + 1) * scale - own, 0)
         behind = max(before, after + 1 if after else 0) * scale + coarser
-        return ahead + scale * tile_rows[writer] - 1, behind + own * tile_rows[reader] - 1
+        # Both finish whole tiles, whose edges meet at the multiples of `common`.
+        written, height = scale * tile_rows[writer], own * tile_rows[reader]
+        common = gcd(written, height)
+        return -(-ahead // common) * common + written - common, behind + height - 1
 
     edges = [*_edges(updates, distance), *_within_regions(updates)]
     swept, ordered = _finish(updates, edges, *_earliest(updates, edges)), in_order(updates)
