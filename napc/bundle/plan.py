@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from math import lcm
 from typing import Any
 
 from napc.bundle.tables import Tables, tables_of
 from napc.emit.source import print_module
-from napc.ir.index import Int
+from napc.ir.index import Int, ceil_div
 from napc.ir.lower import Size
 from napc.ir.pipeline import Entry, Pass
+from napc.ir.program import T
 from napc.kernel.cpu import BARRIERS, build_cpu
 from napc.kernel.cuda import build_cuda
 from napc.kernel.module import Module
 from napc.kernel.tree import Body, For, If, Launch, Let, Statement
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.cuda import CudaSchedule
-from napc.schedule.schedule import Kind
+from napc.schedule.order import spread
+from napc.schedule.schedule import BATCH, Kind
+from napc.schedule.states import states_in_place
+from napc.schedule.teams import TEAMS
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,28 @@ class Plan:
             "zeroed": self.zeroed,
             "shared": self.shared,
             "steps": _steps(module.launches),
+            **(_on_cpu(self.schedule, module) if isinstance(self.schedule, CpuSchedule) else {}),
         }
+
+
+def _on_cpu(schedule: CpuSchedule, module: Module) -> dict[str, Any]:
+    """What the runtime needs to keep a stream's state in place, and to run a large image in pieces."""
+    program, found = schedule.program, dict[str, Any]()
+    for tensor in states_in_place(schedule):
+        storage = schedule.storage[tensor]
+        place = {
+            "buffer": module.symbols[tensor],
+            "group": schedule.group,
+            "rounds": _python(ceil_div(ceil_div(BATCH, schedule.group), TEAMS)),
+            "start": _python(storage.origin + storage.slots.of(T) * storage.size),
+            "strides": [*map(_python, (schedule.memory.team_cells[tensor], *storage.strides))],
+        }
+        found.setdefault("states", []).append(place)
+    is_local = not (program.backward or program.has_globals or program.draws or any(u.order for u in program.forward))
+    if is_local and any(tensor.border == "wrap" for tensor in program.tensors):  # the others can be swept
+        unit = lcm(*(update.grid.scale or 1 for update in program.forward))
+        found["reach"] = {"unit": unit, "pixels": [list(spread(program.forward, axis)) for axis in (0, 1)]}
+    return found
 
 
 def _python(value: Int) -> str:

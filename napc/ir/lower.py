@@ -8,7 +8,7 @@ from dataclasses import replace
 from napc.ir.builder import Builder
 from napc.ir.builder import Size as Size
 from napc.ir.potentials import Potentials, borders
-from napc.ir.program import FIRST_OUTPUT, RETURN_STATE, STEPS, Array, Program, Random, T, Update, reads, when
+from napc.ir.program import FIRST_OUTPUT, IN_PLACE, RETURN_STATE, STEPS, Array, Program, Random, T, Update, reads, when
 from napc.ir.reductions import compete, normalize
 from napc.ir.window import Tensor, Window, load, ones, select_channels
 from napc.spec.algebra import ACROSS_CHANNELS, ZERO, Call, Expr, Var, X, call, substitute, walk
@@ -77,7 +77,7 @@ class _Lowering:
             output = Array("output", name, number, tensor.grid, source.stop - source.start)
             builder.store(output, select_channels(tensor, source.start, source.stop), T >= FIRST_OUTPUT)
         for name, state in states.items():
-            builder.store(replace(state, role="next_state"), load(self.tensors[name]), RETURN_STATE & T.equals(STEPS))
+            builder.store(replace(state, role="next_state"), load(self.tensors[name]), _RETURNS_STATE)
         return Program(tuple(builder.updates), sum(math.prod(p.shape) for p in network.parameters.values()))
 
     def array(self, role: str, name: str, number: int, feature: Feature, optional: bool) -> Array:
@@ -111,6 +111,7 @@ class _Lowering:
 
 
 _START = T.equals(0)
+_RETURNS_STATE = RETURN_STATE & ~IN_PLACE & T.equals(STEPS)
 
 
 def _drawn(feature: Feature) -> Expr:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, maximum, minimum, select, variable
-from napc.ir.program import STEPS, Operation
+from napc.ir.program import IN_PLACE, STEPS, Operation
 from napc.kernel.bfloat16 import build_weight_pairs, paired_size
 from napc.kernel.builder import Builder
 from napc.kernel.cpu_access import PIECE_EDGES
@@ -30,10 +30,11 @@ from napc.kernel.winograd import build_weight_transform, transformed_size
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.cpu_machine import CACHE_LINE_PAIR
 from napc.schedule.schedule import BATCH
+from napc.schedule.states import states_in_place
 from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES
 from napc.schedule.sweep import BAND, SLABS, SLIDE_ROWS, SLIDES, STRIPS, SWEEP_STEPS, Cut
 from napc.schedule.teams import MEMBERS, TEAMS
-from napc_runtime.launch import PREPARE
+from napc_runtime.launch import PREPARE, STEPS_DONE
 
 BARRIERS = "barriers"  # the one buffer that kernels expect to find as they left it, and at first all zero
 _STOP = Pointer("stop", Type.INT, const=True)
@@ -102,6 +103,10 @@ class _Main:
         else:
             with b.loop("example", self.team * schedule.group, known(BATCH), known(TEAMS) * schedule.group):
                 self.in_order()
+        if states_in_place(schedule):
+            module.buffers[STEPS_DONE] = Int(CACHE_LINE_PAIR)
+            with b.when(known(IN_PLACE) & variable("thread").equals(0)):
+                b.call("count_step", module.field(Pointer(STEPS_DONE, Type.IDX)))
         return Function("napc_main", ("One thread's share of a call.",), _PARAMETERS, b.body, role="kernel")
 
     def step(self) -> Step:
@@ -117,6 +122,8 @@ class _Main:
         b = self.b
         for is_forward, first, last in segments(b, self.schedule.program, self.known):
             if is_forward:
+                if states_in_place(self.schedule):
+                    first = b.let("first_step", self.known(select(IN_PLACE & (STEPS >= 2), STEPS, 0)))
                 with b.loop("t", first, last + 1) as t:
                     self.run(self.step().forward(), t)
                 continue

@@ -10,13 +10,13 @@ from itertools import chain
 from operator import or_
 from typing import Any
 
-from napc.ir.index import TRUE, Int, ceil_div, variable
-from napc.ir.program import ACTIVE_CELLS, STEPS, Operation, T, Update
+from napc.ir.index import TRUE, Int, ceil_div, select, variable
+from napc.ir.program import ACTIVE_CELLS, IN_PLACE, STEPS, Operation, T, Update
 from napc.ir.window import Mask, Tensor
 from napc.kernel.access import Own, StepOf
 from napc.kernel.builder import Builder
 from napc.kernel.cpu_access import IN_IMAGE, PIECE_EDGES
-from napc.kernel.cpu_operations import BEGIN, END, build_operation, tile_rows
+from napc.kernel.cpu_operations import BEGIN, END, EXAMPLE, build_operation, tile_rows
 from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
@@ -24,6 +24,7 @@ from napc.kernel.tree import Apply, Let, Literal, Load, Local, Operand, Pointer,
 from napc.schedule import cpu_machine as machine
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.phases import units
+from napc.schedule.states import states_in_place
 from napc.schedule.storage import Storage
 from napc.schedule.sweep import BAND, IN_PIECE, SLIDE_ROWS, Stacked
 from napc.schedule.teams import MEMBERS
@@ -53,6 +54,7 @@ class Step:
         self.b = Builder("call", "crew", *_OWN)
         self.facts = Facts({}, ()).assuming(T >= 0, T <= STEPS)
         self.known, self.offset = cache(self._known), cache(self._offset)
+        self.states = set(states_in_place(schedule))
 
     def forward(self) -> str:
         for phase in self.schedule.phases[0]:
@@ -151,9 +153,9 @@ class Step:
             return self.module.from_call(self.module.size(hint, value))
         return self.b.let(hint, self.module.from_call(self.facts.simplify(value), *_OWN))
 
-    def _offset(self, storage: Storage, lag: int | None, team_cells: Int, stacked: Stacked | None) -> Int:
+    def _offset(self, storage: Storage, lag: int | None, part: Int, team_cells: Int, stacked: Stacked | None) -> Int:
         layer, known = identifier(storage.grid.layer), self.known
-        offset = TEAM * known(f"{layer}_team_cells", team_cells) + known(f"{layer}_origin", storage.origin)
+        offset = part * known(f"{layer}_team_cells", team_cells) + known(f"{layer}_origin", storage.origin)
         slot = Int(0) if lag is None else known("slot", storage.slots.of(T - lag))
         if stacked is None:
             return self.b.let(f"{layer}_at", offset + slot * known(f"{layer}_size", storage.size))
@@ -166,7 +168,11 @@ class Step:
         if tensor.grid.mask:
             offset = self.thread() * self.known("list_size", storage.size)
         else:
-            offset = self.offset(storage, lag, schedule.memory.team_cells[home], schedule.memory.stacked.get(tensor))
+            # A state that stays in place has a part of its buffer for each group of examples.
+            group = select(IN_PLACE, EXAMPLE // schedule.group, TEAM)
+            part = self.known("state_part", group) if tensor in self.states else TEAM
+            memory = schedule.memory
+            offset = self.offset(storage, lag, part, memory.team_cells[home], memory.stacked.get(tensor))
         return self.module.field(Pointer(self.module.symbols[home], Type.CELL, offset))
 
     def thread(self) -> Int:

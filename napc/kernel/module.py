@@ -52,6 +52,7 @@ class Module:
     launch_integers: int
     derived: Mapping[str, Int]  # from the call's sizes, in order
     buffers: Mapping[str, Int]  # bytes
+    symbols: Mapping[Tensor | Update, str]  # the names of the schedule's buffers
     transformed: int  # floats at the start of the weights, which the kernel `napc_prepare` derives from the others
     weights: tuple[tuple[Weights, Packing], ...]  # one after another
     partial_sums: tuple[PartialSums, ...]
@@ -211,6 +212,7 @@ class ModuleBuilder:
             launch_integers,
             self.derived,
             self.buffers,
+            self.symbols,
             self._transformed_size,
             tuple(self._weights),
             tuple(self._partial_sums.values()),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from napc.ir.index import Int, ceil_div, maximum, minimum, select, variable
-from napc.ir.program import STEPS
+from napc.ir.program import IN_PLACE, STEPS
 from napc.schedule import cpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.history import memory_limit, segment_length
@@ -26,7 +26,7 @@ def share_out(
     affordable = minimum(THREADS, limit // (machine.THREADS_SHARE * thread_bytes) + 1)
     derived = {
         "work": sum(vectors, Int(0)),
-        "useful_threads": minimum(affordable, groups * STEPS * work // machine.THREAD_COST + 1),
+        "useful_threads": minimum(affordable, groups * select(IN_PLACE, 1, STEPS) * work // machine.THREAD_COST + 1),
         "teams_memory": maximum(limit - limit // machine.SLACK_SHARE - useful * thread_bytes, 0),
     }
     if program.backward:

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from napc_runtime import borrowed
+from napc_runtime import borrowed, pieces
 from napc_runtime.arguments import Arrays, Shape, Sizes, arrays_of, sizes_of, step_weights_of
 from napc_runtime.bundle import Bundle
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError, NapcError
-from napc_runtime.executor import ZEROED, BoundPlan, Executor, Executors, Held
+from napc_runtime.executor import ZEROED, BoundPlan, Executor, Executors, Held, Selected, select
 
 Kind = Literal["run", "loss", "pullback"]
 Results = dict[str, dict[str, Any]]  # by role, then by name
@@ -57,18 +57,21 @@ def call_variables(
     first_output: int = 1,
     return_state: bool = False,
     pullback: bool = False,
+    in_place: bool = False,
 ) -> dict[str, int]:
     """What plans know of a call. `frames` has the steps in each array that it reads or writes.
     `first_output` is the first step whose outputs are returned, or have a weight in the loss."""
     symbols = [f"{role}{n}" for role, entries in _LISTS.items() for n in range(len(manifest[entries]))]
+    has_sequence = any(frames.get(f"input{n}", 0) > 1 for n in range(len(manifest["inputs"])))
     return {
         **sizes._asdict(),
         **{f"{symbol}_frames": frames.get(symbol, 0) for symbol in symbols},
         "first_output": first_output,
-        "has_sequence_input": int(any(frames.get(f"input{n}", 0) > 1 for n in range(len(manifest["inputs"])))),
+        "has_sequence_input": int(in_place or has_sequence),
         "states_given": sum(f"state{n}" in frames for n in range(len(manifest["states"]))),
         "return_state": int(return_state and bool(manifest["states"])),
         "pullback": int(pullback),
+        "in_place": int(in_place),
     }
 
 
@@ -101,7 +104,7 @@ class _Prepared(NamedTuple):
     """All that follows from a call's shapes and options."""
 
     sizes: Sizes
-    plan: BoundPlan | None  # None for an empty batch
+    plan: BoundPlan | pieces.InPieces | None  # None for an empty batch
     constants: dict[str, Any]
     roles: tuple[str, ...]  # of the results
     results: list[_Result]
@@ -156,7 +159,9 @@ class Caller:
                     del executor.prepared[next(iter(executor.prepared))]
             if self.draws:
                 seed = self.first_seed(seed, steps_before, prepared.sizes.steps)
-                read["seed"] = np.array([seed], np.uint32)
+                # A step in place goes by a later number, and draws what it would as step 1.
+                skipped = max(held.step - 1, 0) if held else 0
+                read["seed"] = np.array([(seed - skipped * self.bundle.manifest["seed_per_step"]) % SEEDS], np.uint32)
             if self.device.xp is np:
                 results, on_host = self._execute(prepared, weights, read, held), True
             else:
@@ -210,7 +215,7 @@ class Caller:
             for role in ("input", "target", "state", "next_state_gradient")
         )
         what = "output gradient" if pullback else "target"
-        sizes = sizes_of(manifest, inputs, targets, steps, what, state, state_gradients)
+        sizes = sizes_of(manifest, inputs, targets, steps, what, (held and held.shapes) or state, state_gradients)
 
         shapes: dict[str, dict[str, Shape]] = {}
         if kind == "run":
@@ -239,11 +244,44 @@ class Caller:
             count = sum(math.prod(entry["shape"]) for entry in manifest["parameters"])
             results.append(_Result("gradient", "vector", "gradient", (count + 1,), not sizes.batch))  # and the loss
             roles += ("gradient",)
-        plan = None
-        if sizes.batch:
-            variables = call_variables(
-                manifest, sizes, frames, first_output, return_state or bool(held or state_gradients), pullback
-            )
-            size = 4 * sum(math.prod(result.shape) for result in results)
-            self.plan, plan = executor.bind("run" if kind == "run" else "gradient", variables, size)
+        if not sizes.batch:
+            return _Prepared(sizes, None, constants, roles, results)
+        return_state = return_state or bool(held or state_gradients)
+        step = held.step if held else 0
+        numbered = sizes._replace(steps=step) if step else sizes
+        variables = call_variables(manifest, numbered, frames, step or first_output, return_state, pullback, step > 0)
+        selected = select(self.bundle, self.device, "run" if kind == "run" else "gradient", variables)
+        self.plan, size = selected.entry["name"], 4 * sum(math.prod(result.shape) for result in results)
+        limit = min(pieces.MOST_BYTES, manifest["asked"]["memory"] or pieces.MOST_BYTES)
+        plan: BoundPlan | pieces.InPieces
+        if "reach" in selected.code.plan and selected.bytes > limit:
+            plan = self._in_pieces(executor, selected, variables, arrays, size, limit)
+        else:
+            plan = executor.bind(selected, size)
         return _Prepared(sizes, plan, constants, roles, results)
+
+    def _in_pieces(
+        self,
+        executor: Executor,
+        whole: Selected,
+        variables: Mapping[str, int],
+        arrays: Mapping[str, Shape],
+        results: int,
+        limit: int,
+    ) -> pieces.InPieces:
+        shape = variables["height"], variables["width"]
+        each_pixel = 4 * sum(map(math.prod, arrays.values())) / math.prod(shape)
+
+        def of_piece(height: int, width: int) -> Selected:
+            return select(self.bundle, self.device, "run", {**variables, "height": height, "width": width})
+
+        def fits(height: int, width: int) -> bool:
+            return of_piece(height, width).bytes + each_pixel * height * width <= limit
+
+        down, across = pieces.cut(whole.code.plan["reach"], shape, variables["steps"], fits)
+        scales = {
+            symbol: self.described[role][name]["scale"]
+            for role, symbols in self.symbols.items()
+            for name, symbol in symbols.items()
+        }
+        return pieces.InPieces(executor.bind(of_piece(down[0].size, across[0].size), results), down, across, scales)

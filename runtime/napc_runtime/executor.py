@@ -7,11 +7,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from napc_runtime.arguments import Arrays
+from napc_runtime.arguments import Arrays, Shape
 from napc_runtime.bundle import Bundle, Code
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError
@@ -28,11 +28,15 @@ _ALIGNMENT = 128
 
 
 class Held:
-    """Arrays that many calls read or write, such as a stream's state. Their addresses are looked up once."""
+    """Arrays that many calls read or write, such as a stream's state. Their addresses are looked up once.
 
-    def __init__(self, read: Arrays, written: Arrays) -> None:
-        self.read, self.written = read, written
-        self.key = repr([(symbol, array.shape) for symbol, array in read.items()])
+    With a `step`, the call is that step of a stream in place, and `written` has buffers that replace the plan's own.
+    From step 2 on, `shapes` are those of the state that they hold.
+    """
+
+    def __init__(self, read: Arrays, written: Arrays, step: int = 0, shapes: Mapping[str, Shape] | None = None) -> None:
+        self.read, self.written, self.step, self.shapes = read, written, step, shapes
+        self.key = repr([step, shapes, *((symbol, array.shape) for symbol, array in read.items())])
         self.plan: BoundPlan | None = None  # whose `pointers` these are
         self.pointers: list[int] = []
 
@@ -44,7 +48,7 @@ class _Kernels:
         self.device, self.launch = device, device.load(code.source, code.plan["shared"])
         self.tables = {name: device.xp.asarray(table) for name, table in code.tables.items()}
         self._transformed = code.plan.get("transformed", 0)
-        self.weights = _aligned(device, 4 * (self._transformed + len(code.tables["gather"]))).view(np.float32)
+        self.weights = aligned(device, 4 * (self._transformed + len(code.tables["gather"]))).view(np.float32)
         self._packed: bytes | None = None
 
     def pack(self, parameters: Any, prepare: Callable[[], None]) -> None:
@@ -93,7 +97,7 @@ class BoundPlan:
             pointers = held.pointers
         arrays = {**read, **written}
         head = self._pack(*self._with_addresses(pointers, arrays))
-        if self._is_quick:
+        if self._is_quick or (held and held.step):  # a step in place that stopped halfway would spoil the state
             _launch(self._kernels, self._launches, head)
         else:
             self._watch(head, arrays, held)
@@ -152,12 +156,31 @@ def _launch(kernels: _Kernels, launches: Sequence[_Packed], pointers: bytes) -> 
         kernels.launch(kernel, blocks, threads, shared, pointers + rest)
 
 
-def _aligned(device: Device, size: int) -> Any:
+def aligned(device: Device, size: int) -> Any:
     if not device.pooled:
         return device.allocate(size)
     block = device.allocate(size + _ALIGNMENT)
     start = -device.address(block) % _ALIGNMENT
     return block[start : start + size]
+
+
+class Selected(NamedTuple):
+    """The plan that a call takes."""
+
+    entry: Mapping[str, Any]  # in the manifest's list
+    code: Code
+    variables: dict[str, int]  # the call's, and those that the plan derives
+    buffers: dict[str, int]  # bytes
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.buffers.values())
+
+
+def select(bundle: Bundle, device: Device, entry: str, variables: Mapping[str, int]) -> Selected:
+    facts = {**device.facts(), "memory": device.memory() // 2}
+    chosen, code, known = choose(bundle, device.target, entry, {**variables, **facts})
+    return Selected(chosen, code, known, {buffer: evaluate(size, known) for buffer, size in code.plan["buffers"]})
 
 
 class Executor:
@@ -167,30 +190,27 @@ class Executor:
         self.bundle, self.device = bundle, device
         self.prepared: dict[Any, Any] = {}  # the caller's, by whatever tells its calls apart
         self._kernels: dict[str, _Kernels] = {}
-        self._arena = _aligned(device, 0)
+        self._arena = aligned(device, 0)
 
-    def bind(self, entry: str, variables: Mapping[str, int], results: int) -> tuple[str, BoundPlan]:
-        """The plan that a call takes, after its name. `results` is how many bytes the caller will allocate."""
-        device, memory = self.device, self.device.memory()
-        facts = {**device.facts(), "memory": memory // 2}
-        chosen, code, known = choose(self.bundle, device.target, entry, {**variables, **facts})
+    def bind(self, selected: Selected, results: int) -> BoundPlan:
+        """`results` is how many bytes the caller will allocate."""
+        device, memory, (chosen, code, known, sizes) = self.device, self.device.memory(), selected
         name, plan = chosen["name"], code.plan
-        sizes = {buffer: evaluate(size, known) for buffer, size in plan["buffers"]}
         for warning in layout_warnings(self.bundle.manifest, chosen):
             warnings.warn(warning, stacklevel=6)
         call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
-        if (allowed := self.bundle.manifest["asked"]["memory"]) and sum(sizes.values()) > allowed:
+        if (allowed := self.bundle.manifest["asked"]["memory"]) and selected.bytes > allowed:
             raise ArgumentError(
-                f"{call} need {sum(sizes.values()):,} bytes of working memory, and the layout allows {allowed:,}; "
+                f"{call} need {selected.bytes:,} bytes of working memory, and the layout allows {allowed:,}; "
                 "allow more, or pass smaller images"
             )
-        if (needed := sum(sizes.values()) + results) > memory:
+        if (needed := selected.bytes + results) > memory:
             raise ArgumentError(
                 f"{call} need {_amount(needed)}, and the device has {_amount(memory)}; pass fewer or smaller images"
             )
         if name not in self._kernels:
             self._kernels[name] = _Kernels(device, code)
-        return name, BoundPlan(self._kernels[name], plan, known, self._allocate(sizes, plan["zeroed"]))
+        return BoundPlan(self._kernels[name], plan, known, self._allocate(sizes, plan["zeroed"]))
 
     def _allocate(self, sizes: Mapping[str, int], zeroed: Sequence[str]) -> dict[str, Any]:
         device = self.device
@@ -202,11 +222,11 @@ class Executor:
             starts[name], end = end, end + (-(-size // _ALIGNMENT) + 3) * _ALIGNMENT
         if end > len(self._arena):
             self.prepared.clear()
-            self._arena = _aligned(device, 0)  # let go of the old one first
-            self._arena = _aligned(device, end)
+            self._arena = aligned(device, 0)  # let go of the old one first
+            self._arena = aligned(device, end)
         buffers = {name: self._arena[start : start + sizes[name]] for name, start in starts.items()}
         for name in zeroed:
-            buffers[name] = _aligned(device, sizes[name])
+            buffers[name] = aligned(device, sizes[name])
             buffers[name].fill(0)
         return buffers
 

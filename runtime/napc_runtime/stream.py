@@ -9,8 +9,8 @@ import numpy as np
 
 from napc_runtime.arguments import Arrays, Sizes, arrays_of, copies_of, sizes_of
 from napc_runtime.calls import Caller, State, steps_before
+from napc_runtime.carried import Copied, InPlace, carry
 from napc_runtime.errors import ArgumentError
-from napc_runtime.executor import Held
 from napc_runtime.parameters import Parameters
 
 
@@ -19,6 +19,7 @@ class Stream:
 
     def __init__(self, caller: Caller, parameters: Parameters, seed: int | None) -> None:
         self._caller, self._parameters, self._seed = caller, parameters, seed
+        self._carried: Copied | InPlace | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -28,64 +29,60 @@ class Stream:
     @property
     def state(self) -> State:
         """A copy of the state after the last frame. Assign one, whole or in part, to go on from there."""
-        current = self._turn.read
-        activities = {name: current[s] for name, s in self._caller.symbols["state"].items() if s in current}
+        steps = self._steps
+        current = self._carried.state() if self._carried and steps else self._given
         to_host = self._on_host and self._caller.device.xp is not np
-        return State({name: a.get() if to_host else a.copy() for name, a in activities.items()}, self._steps)
+        activities = {name: a.get() if to_host else a.copy() for name, a in current.items()}
+        return State(activities, self._steps_given + steps)
 
     @state.setter
     def state(self, state: Arrays) -> None:
         caller = self._caller
         arrays = copies_of(state, "state", caller.described["state"], caller.device.name)
         self._on_host = all(isinstance(array, np.ndarray) for array in arrays.values())
-        current = {caller.symbols["state"][name]: caller.device.xp.asarray(a) for name, a in arrays.items()}
-        # A step reads one set of arrays and writes another. The first step makes two sets, which then take turns.
-        self._turn = Held(current, {})
-        self._coming: tuple[Held, Held] | None = None
-        self._sizes: Sizes | None = None
-        self._steps = steps_before(state)
+        if self._carried:
+            self._carried.forget()
+        self._given = {name: caller.device.xp.asarray(array) for name, array in arrays.items()}
+        self._steps_given = steps_before(state)
+
+    @property
+    def _steps(self) -> int:
+        """Since the state was set."""
+        return self._carried.steps if self._carried else 0
 
     def step(self, inputs: Arrays) -> dict[str, Any]:
-        turn, coming = (self._turn, self._coming) if self._coming else self._begin(inputs)
-        self._coming = None  # the kernels of an interrupted step may go on writing
-        weights = self._parameters.snapshot()
+        steps = self._steps
+        carried = self._carried if self._carried and steps else self._begin(inputs)
+        weights, before = self._parameters.snapshot(), self._steps_given + steps
         try:
-            call = self._caller.call("run", {"input": inputs}, 1, weights, self._seed, self._steps, held=turn)
+            call = self._caller.call("run", {"input": inputs}, 1, weights, self._seed, before, held=carried.next())
         except ArgumentError:
-            self._check_size(inputs)
+            self._check_size(inputs, carried.sizes)
             raise
-        self._turn, self._coming = coming[0], coming[::-1]
-        self._sizes, self._on_host, self._steps = call.sizes, call.on_host, self._steps + 1
+        carried.advance()
+        self._on_host = call.on_host
         return call.results["output"]
 
-    def _begin(self, inputs: Arrays) -> tuple[Held, tuple[Held, Held]]:
-        caller, current = self._caller, self._turn.read
-        self._check_size(inputs)
-        states, next_states = caller.symbols["state"], caller.symbols["next_state"]
-        sizes = self._sizes_of(inputs, {name: current[s].shape for name, s in states.items() if s in current})
-        shapes = [sizes.shape(entry) for entry in caller.described["state"].values()]
-        odd, even = ([caller.device.xp.empty(shape, np.float32) for shape in shapes] for _ in range(2))
-
-        def named(symbols: dict[str, str], arrays: list[Any]) -> dict[str, Any]:
-            return dict(zip(symbols.values(), arrays, strict=True))
-
-        return Held(current, named(next_states, odd)), (
-            Held(named(states, odd), named(next_states, even)),
-            Held(named(states, even), named(next_states, odd)),
-        )
+    def _begin(self, inputs: Arrays) -> Copied | InPlace:
+        sizes = self._sizes_of(inputs, {name: array.shape for name, array in self._given.items()})
+        if not self._carried or self._carried.sizes != sizes:
+            self._carried = None  # let go of its memory first
+            self._carried = carry(self._caller, sizes)
+        self._carried.begin(self._given)
+        return self._carried
 
     def _sizes_of(self, inputs: Arrays, state: dict[str, Any]) -> Sizes:
         caller = self._caller
         arrays = arrays_of(inputs, "input", caller.described["input"], caller.device.name)
         return sizes_of(caller.bundle.manifest, {name: a.shape for name, a in arrays.items()}, {}, 1, "target", state)
 
-    def _check_size(self, inputs: Arrays) -> None:
+    def _check_size(self, inputs: Arrays, expected: Sizes) -> None:
         """Where a frame is fine in itself but unlike those before, says so in place of blaming the state."""
-        sizes = self._sizes
+        sizes = expected
         with suppress(ArgumentError):
             sizes = self._sizes_of(inputs, {})
-        if self._sizes and sizes and sizes != self._sizes:
-            before, now = (f"{s.batch} x {s.height} x {s.width}" for s in (self._sizes, sizes))
+        if self._steps and sizes != expected:
+            before, now = (f"{s.batch} x {s.height} x {s.width}" for s in (expected, sizes))
             raise ArgumentError(
                 f"the stream's frames are {before}, but this one is {now}; call reset() first"
             ) from None

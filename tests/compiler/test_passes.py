@@ -73,3 +73,11 @@ def test_a_pyramid_takes_two_waves_a_step_and_two_steps_of_each_layer():
     assert waves.period == 2
     for schedule in (waves, in_order(program.forward)):
         assert {depth for tensor, depth in schedule.depth.items() if tensor.name.endswith(".state")} == {2}
+
+
+def test_step_one_skips_a_state_of_zeros():
+    program = after("skip zero state", STATE, entry="gradient")
+    assert "base.state[t-1], 3x3, offset (-1, -1)) if (2 <= t) || (1 <= states_given))" in values(program)["base.state"]
+    at_first = {g.title: g.active.substitute({"t": 1, "states_given": 0}).value for g in program.weight_gradients}
+    assert at_first["base.state.lateral.weights"] == 0 != at_first["base.state.input.weights"]
+    assert "states_given" not in str(after("skip zero state", STATE | {"initial": 0.5}, entry="gradient"))

@@ -1,0 +1,119 @@
+"""Where a stream keeps its state between two steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from napc_runtime.arguments import Arrays, Sizes
+from napc_runtime.calls import Caller, call_variables
+from napc_runtime.executor import Held, Selected, aligned, select
+from napc_runtime.launch import STEPS_DONE, evaluate
+
+_MOST_IN_PLACE = 64 << 20  # bytes of working memory. Ctrl-C waits for a step in place, so it has to be short
+
+
+def carry(caller: Caller, sizes: Sizes) -> Copied | InPlace:
+    manifest = caller.bundle.manifest
+    if sizes.batch and manifest["states"]:
+        variables = call_variables(manifest, sizes, {}, return_state=True, in_place=True)
+        selected = select(caller.bundle, caller.device, "run", variables)
+        if places := selected.code.plan.get("states"):
+            needed = selected.bytes + sum(_bytes(place, selected) for place in places)
+            if needed <= min(_MOST_IN_PLACE, manifest["asked"]["memory"] or needed):
+                return InPlace(caller, sizes, selected)
+    return Copied(caller, sizes)
+
+
+def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
+    """A plan's own buffer has the state of as many groups of examples as there are teams."""
+    return selected.buffers[place["buffer"]] * evaluate(place["rounds"], selected.variables)
+
+
+class Copied:
+    """A step reads one set of arrays and writes another. Two sets take turns."""
+
+    def __init__(self, caller: Caller, sizes: Sizes) -> None:
+        self._caller, self.sizes = caller, sizes
+        self.forget()
+
+    def forget(self) -> None:
+        self.steps = 0
+        self._turn = Held({}, {})
+        self._coming: tuple[Held, Held] | None = None
+
+    def begin(self, state: Arrays) -> None:
+        self._turn, self._coming = Held(self._named("state", state), {}), None
+
+    def next(self) -> Held:
+        turn, coming = self._turn, self._coming
+        self._coming = None  # the kernels of an interrupted step may go on writing, so it gets new arrays
+        if not coming:
+            odd, even = self._empty(), self._empty()
+            turn = Held(turn.read, self._named("next_state", odd))
+            coming = (
+                Held(self._named("state", odd), self._named("next_state", even)),
+                Held(self._named("state", even), self._named("next_state", odd)),
+            )
+        self._after = coming
+        return turn
+
+    def advance(self) -> None:
+        self._turn, self._coming, self.steps = self._after[0], self._after[::-1], self.steps + 1
+
+    def state(self) -> dict[str, Any]:
+        return {name: self._turn.read[symbol] for name, symbol in self._caller.symbols["state"].items()}
+
+    def _empty(self) -> dict[str, Any]:
+        empty, states = self._caller.device.xp.empty, self._caller.described["state"]
+        return {name: empty(self.sizes.shape(entry), np.float32) for name, entry in states.items()}
+
+    def _named(self, role: str, state: Arrays) -> dict[str, Any]:
+        return {self._caller.symbols[role][name]: array for name, array in state.items()}
+
+
+class InPlace:
+    """The stream owns the plan's buffers for the state, and each call goes on where the last one ended.
+
+    A tensor has two slots at most, so after step 1 the calls are the steps 2 and 3 in turn.
+    """
+
+    def __init__(self, caller: Caller, sizes: Sizes, selected: Selected) -> None:
+        self._caller, self.sizes, self._variables = caller, sizes, selected.variables
+        self._places = dict(zip(caller.described["state"], selected.code.plan["states"], strict=True))
+        self._buffers = {p["buffer"]: aligned(caller.device, _bytes(p, selected)) for p in self._places.values()}
+        self._done = self._buffers[STEPS_DONE] = np.zeros(1, np.int64)
+        self._shapes = {name: sizes.shape(entry) for name, entry in caller.described["state"].items()}
+        self._later = [Held({}, self._buffers, step, self._shapes) for step in (3, 2)]
+
+    def forget(self) -> None:
+        self._done[0] = 0
+
+    def begin(self, state: Arrays) -> None:
+        symbols = self._caller.symbols["state"]
+        self._first = Held({symbols[name]: array for name, array in state.items()}, self._buffers, step=1)
+
+    @property
+    def steps(self) -> int:
+        return self._done.item()  # type: ignore[no-any-return]
+
+    def next(self) -> Held:
+        steps = self.steps
+        return self._later[steps % 2] if steps else self._first
+
+    def advance(self) -> None:
+        """The kernels have, even if Ctrl-C comes between them and this."""
+
+    def state(self) -> dict[str, Any]:
+        return {name: self._activities(place, self._shapes[name]) for name, place in self._places.items()}
+
+    def _activities(self, place: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+        known, group = {**self._variables, "t": self.steps}, place["group"]
+        start, *strides = (group * evaluate(size, known) for size in (place["start"], *place["strides"]))
+        cells = self._buffers[place["buffer"]].view(np.float32)[start:]
+        strides.insert(1, 1)  # between the examples of a group
+        groups = as_strided(cells, (-(-shape[0] // group), group, *shape[1:]), [4 * stride for stride in strides])
+        return groups.reshape(-1, *shape[1:])[: shape[0]]
