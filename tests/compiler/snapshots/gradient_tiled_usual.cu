@@ -18,7 +18,7 @@ INLINE void update_state_next_state(const cell *state_now, float *state_next_sta
 /* Updates base.state.
    Registers 4 x 8 x 1 sums; staged for 1 x 4 x 32 threads. */
 INLINE void update_state(const cell *state_before, const cell *image_now, cell *state_now, const float *weights,
-        idx block, idx thread) {
+        idx block, idx thread, idx is_read) {
     const idx block_x = block % 2;
     const idx block_y = (block / 2) % 2;
     const idx example = block / 4;
@@ -33,67 +33,69 @@ INLINE void update_state(const cell *state_before, const cell *image_now, cell *
             state_sum[k][y] = 0.0f;
     }
     /* 3 x 3 taps of state */
-    if (thread <= 119) {
-        const idx copy_x = thread % 10;
-        const idx copy_y = thread / 10;
-        const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
-        UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
-            const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-            cell *shared_tile = &shared[40 * y + 4 * copy_x];
-            const cell *state_before_own_tile = &state_before_own[64 * row + 4 * column];
-            UNROLL for (idx c = 0; c < 4; ++c)
-                copy_16_bytes(&shared_tile[1360 * c], &state_before_own_tile[4096 * c], 1);
+    if (is_read) {
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                cell *shared_tile = &shared[40 * y + 4 * copy_x];
+                const cell *state_before_own_tile = &state_before_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[1360 * c], &state_before_own_tile[4096 * c], 1);
+            }
         }
-    }
-    wait_for_copies();
-    __syncthreads();
-    UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-        UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
-            cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
-            const float *weights_tile = &weights[36 * c + 4 * u];
-            UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
-                const real state_in = shared_tile[1360 * next_c + 3];
-                const real state_in2 = shared_tile[1360 * next_c + 43];
-                const real state_in3 = shared_tile[1360 * next_c + 83];
-                const real state_in4 = shared_tile[1360 * next_c + 123];
-                const real state_in5 = shared_tile[1360 * next_c + 163];
-                const real state_in6 = shared_tile[1360 * next_c + 203];
-                const real state_in7 = shared_tile[1360 * next_c + 243];
-                const real state_in8 = shared_tile[1360 * next_c + 283];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[36 * next_c], k);
-                    state_sum[k][0] += weight * state_in;
-                    state_sum[k][1] += weight * state_in2;
-                    state_sum[k][2] += weight * state_in3;
-                    state_sum[k][3] += weight * state_in4;
-                    state_sum[k][4] += weight * state_in5;
-                    state_sum[k][5] += weight * state_in6;
-                    state_sum[k][6] += weight * state_in7;
-                    state_sum[k][7] += weight * state_in8;
-                }
-                const real state_in9 = shared_tile[1360 * next_c + 323];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
-                    state_sum[k][0] += weight * state_in2;
-                    state_sum[k][1] += weight * state_in3;
-                    state_sum[k][2] += weight * state_in4;
-                    state_sum[k][3] += weight * state_in5;
-                    state_sum[k][4] += weight * state_in6;
-                    state_sum[k][5] += weight * state_in7;
-                    state_sum[k][6] += weight * state_in8;
-                    state_sum[k][7] += weight * state_in9;
-                }
-                const real state_in10 = shared_tile[1360 * next_c + 363];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
-                    state_sum[k][0] += weight * state_in3;
-                    state_sum[k][1] += weight * state_in4;
-                    state_sum[k][2] += weight * state_in5;
-                    state_sum[k][3] += weight * state_in6;
-                    state_sum[k][4] += weight * state_in7;
-                    state_sum[k][5] += weight * state_in8;
-                    state_sum[k][6] += weight * state_in9;
-                    state_sum[k][7] += weight * state_in10;
+        wait_for_copies();
+        __syncthreads();
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
+                const float *weights_tile = &weights[36 * c + 4 * u];
+                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                    const real state_in = shared_tile[1360 * next_c + 3];
+                    const real state_in2 = shared_tile[1360 * next_c + 43];
+                    const real state_in3 = shared_tile[1360 * next_c + 83];
+                    const real state_in4 = shared_tile[1360 * next_c + 123];
+                    const real state_in5 = shared_tile[1360 * next_c + 163];
+                    const real state_in6 = shared_tile[1360 * next_c + 203];
+                    const real state_in7 = shared_tile[1360 * next_c + 243];
+                    const real state_in8 = shared_tile[1360 * next_c + 283];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                        state_sum[k][0] += weight * state_in;
+                        state_sum[k][1] += weight * state_in2;
+                        state_sum[k][2] += weight * state_in3;
+                        state_sum[k][3] += weight * state_in4;
+                        state_sum[k][4] += weight * state_in5;
+                        state_sum[k][5] += weight * state_in6;
+                        state_sum[k][6] += weight * state_in7;
+                        state_sum[k][7] += weight * state_in8;
+                    }
+                    const real state_in9 = shared_tile[1360 * next_c + 323];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                        state_sum[k][0] += weight * state_in2;
+                        state_sum[k][1] += weight * state_in3;
+                        state_sum[k][2] += weight * state_in4;
+                        state_sum[k][3] += weight * state_in5;
+                        state_sum[k][4] += weight * state_in6;
+                        state_sum[k][5] += weight * state_in7;
+                        state_sum[k][6] += weight * state_in8;
+                        state_sum[k][7] += weight * state_in9;
+                    }
+                    const real state_in10 = shared_tile[1360 * next_c + 363];
+                    UNROLL for (idx k = 0; k < 4; ++k) {
+                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                        state_sum[k][0] += weight * state_in3;
+                        state_sum[k][1] += weight * state_in4;
+                        state_sum[k][2] += weight * state_in5;
+                        state_sum[k][3] += weight * state_in6;
+                        state_sum[k][4] += weight * state_in7;
+                        state_sum[k][5] += weight * state_in8;
+                        state_sum[k][6] += weight * state_in9;
+                        state_sum[k][7] += weight * state_in10;
+                    }
                 }
             }
         }
@@ -151,14 +153,14 @@ extern "C" __global__ void __launch_bounds__(128, 4) forward(const Call argument
         return;
     }
     if ((idx)blockIdx.x <= call->integer[2] - 1) {
-        update_state(call->tensor[1], call->tensor[2], call->tensor[3], call->weights, (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x);
+        update_state(call->tensor[1], call->tensor[2], call->tensor[3], call->weights, (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[3]);
         return;
     }
-    if ((idx)blockIdx.x <= call->integer[3] - 1) {
-        start_state(call->state0, call->tensor[3], (idx)blockIdx.x - call->integer[2], (idx)threadIdx.x, call->integer[1], call->integer[4]);
+    if ((idx)blockIdx.x <= call->integer[4] - 1) {
+        start_state(call->state0, call->tensor[3], (idx)blockIdx.x - call->integer[2], (idx)threadIdx.x, call->integer[1], call->integer[5]);
         return;
     }
-    update_image(call->input0, call->tensor[4], (idx)blockIdx.x - call->integer[3], (idx)threadIdx.x, call->integer[5], call->integer[6]);
+    update_image(call->input0, call->tensor[4], (idx)blockIdx.x - call->integer[4], (idx)threadIdx.x, call->integer[6], call->integer[7]);
 }
 
 /* Updates input_gradient(image).
@@ -593,8 +595,8 @@ INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const
    Registers 4 x 2 x 3 x 3 weights, each for 64 threads; 132 blocks in 1 groups; errors 4 x 16 x 64 staged in 16-byte
    copies, sources 4 x 18 x 72 staged in 16-byte copies. */
 INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, const cell *state_steps,
-        partial *partials, idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps,
-        idx segment, idx is_first) {
+        partial *partials, idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx states_given,
+        idx steps, idx segment, idx is_first) {
     const idx lane = thread % 64;
     const idx tile_c = thread / 64;
     real weight_sum[72];
@@ -605,7 +607,7 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
         const idx step = (unit / 4) % segment_steps;
         const idx example = (unit / 4) / segment_steps;
         const idx t = first_step + step;
-        if (1 <= t && t <= steps) {
+        if (1 <= t && t <= steps && ((2 <= t) || (1 <= states_given))) {
             __syncthreads();
             const idx slot = t % (segment + 2);
             const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
@@ -675,7 +677,7 @@ extern "C" __global__ void __launch_bounds__(128, 3) weight_gradients(const Call
         gradient_of_state_input_weights(call->tensor[1], call->tensor[2], &call->partials[call->integer[11]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[8], call->integer[12], call->integer[9]);
         return;
     }
-    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[13]], (idx)blockIdx.x - call->integer[10], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[8], call->integer[9]);
+    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[13]], (idx)blockIdx.x - call->integer[10], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[14], call->integer[6], call->integer[8], call->integer[9]);
 }
 
 /* The gradient of parameter p, from its partial sums, always in the same order. The last one is the loss. */

@@ -37,7 +37,7 @@ static NOINLINE void start_state(const float *state_state, cell *state_now, idx 
    Registers 4 x 4 x 1 sums. */
 static NOINLINE void update_state(const cell *state_before, const cell *image_now, const float *weights,
         cell *state_now, idx channel_stride, idx row_stride, idx row_stride2, idx tiles_across, idx rows, idx columns,
-        idx begin, idx end) {
+        idx begin, idx end, idx is_read) {
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
             real state_sum[4][4];
@@ -46,42 +46,44 @@ static NOINLINE void update_state(const cell *state_before, const cell *image_no
                     state_sum[k][y] = splat(0.0f);
             }
             /* 3 x 3 taps of state */
-            UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-                UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
-                    const cell *state_before_tile = &state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + u];
-                    const cell *state_before_row = step_pointer(state_before_tile, -row_stride);
-                    const real state_in = keep_in_register(load(&state_before_row[-1]));
-                    const cell *state_before_row2 = step_pointer(state_before_row, row_stride);
-                    const real state_in2 = keep_in_register(load(&state_before_row2[-1]));
-                    const cell *state_before_row3 = step_pointer(state_before_row2, row_stride);
-                    const real state_in3 = keep_in_register(load(&state_before_row3[-1]));
-                    const cell *state_before_row4 = step_pointer(state_before_row3, row_stride);
-                    const real state_in4 = keep_in_register(load(&state_before_row4[-1]));
-                    const float *weights_tile = &weights[36 * c + 4 * u];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(weights_tile[k]));
-                        state_sum[k][0] += weight * state_in;
-                        state_sum[k][1] += weight * state_in2;
-                        state_sum[k][2] += weight * state_in3;
-                        state_sum[k][3] += weight * state_in4;
-                    }
-                    const cell *state_before_row5 = step_pointer(state_before_row4, row_stride);
-                    const real state_in5 = keep_in_register(load(&state_before_row5[-1]));
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(weights_tile[k + 12]));
-                        state_sum[k][0] += weight * state_in2;
-                        state_sum[k][1] += weight * state_in3;
-                        state_sum[k][2] += weight * state_in4;
-                        state_sum[k][3] += weight * state_in5;
-                    }
-                    const cell *state_before_row6 = step_pointer(state_before_row5, row_stride);
-                    const real state_in6 = keep_in_register(load(&state_before_row6[-1]));
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = keep_in_register(splat(weights_tile[k + 24]));
-                        state_sum[k][0] += weight * state_in3;
-                        state_sum[k][1] += weight * state_in4;
-                        state_sum[k][2] += weight * state_in5;
-                        state_sum[k][3] += weight * state_in6;
+            if (is_read) {
+                UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
+                    UNROLL_BY(1) for (idx c = 0; c < 4; ++c) {
+                        const cell *state_before_tile = &state_before[16 * tile_x + 4 * row_stride * tile_y + c * channel_stride + u];
+                        const cell *state_before_row = step_pointer(state_before_tile, -row_stride);
+                        const real state_in = keep_in_register(load(&state_before_row[-1]));
+                        const cell *state_before_row2 = step_pointer(state_before_row, row_stride);
+                        const real state_in2 = keep_in_register(load(&state_before_row2[-1]));
+                        const cell *state_before_row3 = step_pointer(state_before_row2, row_stride);
+                        const real state_in3 = keep_in_register(load(&state_before_row3[-1]));
+                        const cell *state_before_row4 = step_pointer(state_before_row3, row_stride);
+                        const real state_in4 = keep_in_register(load(&state_before_row4[-1]));
+                        const float *weights_tile = &weights[36 * c + 4 * u];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = keep_in_register(splat(weights_tile[k]));
+                            state_sum[k][0] += weight * state_in;
+                            state_sum[k][1] += weight * state_in2;
+                            state_sum[k][2] += weight * state_in3;
+                            state_sum[k][3] += weight * state_in4;
+                        }
+                        const cell *state_before_row5 = step_pointer(state_before_row4, row_stride);
+                        const real state_in5 = keep_in_register(load(&state_before_row5[-1]));
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = keep_in_register(splat(weights_tile[k + 12]));
+                            state_sum[k][0] += weight * state_in2;
+                            state_sum[k][1] += weight * state_in3;
+                            state_sum[k][2] += weight * state_in4;
+                            state_sum[k][3] += weight * state_in5;
+                        }
+                        const cell *state_before_row6 = step_pointer(state_before_row5, row_stride);
+                        const real state_in6 = keep_in_register(load(&state_before_row6[-1]));
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = keep_in_register(splat(weights_tile[k + 24]));
+                            state_sum[k][0] += weight * state_in3;
+                            state_sum[k][1] += weight * state_in4;
+                            state_sum[k][2] += weight * state_in5;
+                            state_sum[k][3] += weight * state_in6;
+                        }
                     }
                 }
             }
@@ -141,8 +143,9 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
     const idx base_at = call->base_team_cells * team + 16;
     const idx base_frame = call->input0_frames * example + imax(call->input0_frames + t - call->steps - 1, 0);
     const idx runs2 = t == 0;
+    const idx state_part = call->in_place ? example : team;
     const idx slot = t % 2;
-    const idx base_at2 = call->base_origin + call->base_size * slot + call->base_team_cells2 * team;
+    const idx base_at2 = call->base_origin + call->base_size * slot + call->base_team_cells2 * state_part;
     if (runs || runs2)
         EACH_SHARE(member, crew) {
             if (runs) {
@@ -158,16 +161,17 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
         }
     const idx runs3 = 1 <= t;
     const idx slot2 = (t + 1) % 2;
-    const idx base_at3 = call->base_origin + call->base_size * slot2 + call->base_team_cells2 * team;
+    const idx base_at3 = call->base_origin + call->base_size * slot2 + call->base_team_cells2 * state_part;
+    const idx base_is_read = (2 <= t) || (1 <= call->states_given);
     if (runs3)
         EACH_SHARE(member, crew) {
             const idx begin = share_start(crew, call->base_tiles, member);
             const idx end = share_start(crew, call->base_tiles, member + 1);
-            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], call->weights, &call->base_state_cells[base_at2], call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end);
+            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], call->weights, &call->base_state_cells[base_at2], call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end, base_is_read);
         }
     const idx runs4 = 1 <= t && call->first_output <= t;
     const idx base_frame2 = call->output0_frames * example + imax(call->output0_frames + t - call->steps - 1, 0);
-    const idx runs5 = call->return_state && t == call->steps;
+    const idx runs5 = call->return_state && call->in_place == 0 && t == call->steps;
     if (runs4 || runs5)
         EACH_SHARE(member, crew) {
             if (runs4) {
@@ -188,11 +192,14 @@ void napc_main(const Call *call, idx thread) {
     const idx team = thread / call->members;
     const Team crew = team_of(call->barriers, team, thread % call->members, call->members);
     for (idx example = team; example < call->batch; example += call->teams) {
-        for (idx t = 0; t < call->steps + 1; ++t) {
+        const idx first_step = (call->in_place && 2 <= call->steps) ? call->steps : 0;
+        for (idx t = first_step; t < call->steps + 1; ++t) {
             const idx stopped = is_stopped(call->stop);
             if (stopped)
                 return;
             step_forward(call, &crew, team, example, t);
         }
     }
+    if (call->in_place && thread == 0)
+        count_step(call->steps_done);
 }
