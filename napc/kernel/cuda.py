@@ -39,8 +39,9 @@ class _Work:
     runs: Int
 
 
-def build_cuda(schedule: CudaSchedule) -> Module:
-    return _Host(schedule).build()
+def build_cuda(schedule: CudaSchedule, profiled: bool = False) -> Module:
+    """If `profiled`, operations that would run side by side get a launch each, which can be timed."""
+    return _Host(schedule, profiled).build()
 
 
 def _stores(operation: Operation, tensor: Tensor) -> bool:
@@ -53,8 +54,9 @@ def _only_stores_lists(operation: Operation) -> bool:
 
 
 class _Host:
-    def __init__(self, schedule: CudaSchedule) -> None:
+    def __init__(self, schedule: CudaSchedule, profiled: bool) -> None:
         self.schedule, self.module, self.b = schedule, ModuleBuilder(schedule), Builder()
+        self.profiled = profiled
         self.launches: list[Launch] = []
 
     def build(self) -> Module:
@@ -177,7 +179,11 @@ class _Host:
 
     def launch(self, name: str, wave: Sequence[_Work], bounds: tuple[int, int], known: Callable[..., Int]) -> None:
         """A kernel whose blocks are shared out among operations. The host tells it where each one's end."""
-        b, module = Builder("call"), self.module
+        b, module, groups = Builder("call"), self.module, self.groups(wave)
+        if self.profiled and len(groups) > 1:
+            for phases in groups:
+                self.launch(name, [work for phase in phases for work in phase], bounds, known)
+            return
         tensors: dict[Pointer, int] = {}
         integers: dict[Int, int] = {}
 
@@ -194,7 +200,6 @@ class _Host:
             return variable(f"call->integer[{integers.setdefault(value, len(integers))}]")
 
         block, thread, start, blocks, shared = _BLOCK_INDEX, _THREAD_INDEX, FALSE, FALSE, 0
-        groups = self.groups(wave)
         for phases in groups:
             works, is_last = [work for phase in phases for work in phase], phases is groups[-1]
             first, runs = works[0], reduce(or_, dict.fromkeys(work.runs for work in works))
@@ -225,7 +230,7 @@ class _Host:
             start, shared = end, max(shared, *map(staged_bytes, schedules))
         comment = ("Operations that run side by side, each on a range of blocks.",)
         name = module.add(Function(name, comment, (CALL,), b.body, role="kernel", launch_bounds=bounds))
-        module.kernels[name].update(dict.fromkeys(work.operation for own in groups for phase in own for work in phase))
+        module.kernels[name].update(dict.fromkeys(work.operation for work in wave))
         self.launches.append(Launch(name, blocks, Int(bounds[0]), shared, tuple(tensors), tuple(integers)))
         self.b.add(self.launches[-1])
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from math import ceil
 from typing import TypeVar
 
@@ -18,10 +18,18 @@ from napc.schedule.analysis import Analysis
 from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
 from napc.schedule.cuda_halos import HaloUpdate, pointwise_sources, schedule_with_halo
 from napc.schedule.cuda_inlining import inline_shifted
-from napc.schedule.cuda_regions import Phases, RegionGradient, RegionUpdate, mask_update, regions_of, schedule_region
+from napc.schedule.cuda_regions import (
+    Phases,
+    RegionGradient,
+    RegionUpdate,
+    mask_update,
+    region_cells,
+    regions_of,
+    schedule_region,
+)
 from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler
 from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
-from napc.schedule.layout import ChannelOrder, Layout
+from napc.schedule.layout import ChannelOrder, Layout, Settings
 from napc.schedule.order import Order, in_waves
 from napc.schedule.schedule import BATCH, GradientSchedule, Kind, Schedule, UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, INT_BYTES, Storage
@@ -52,6 +60,20 @@ class CudaSchedule(Schedule):
         """Whether an earlier update of its block has brought what it reads into shared memory."""
         return self.is_held(operation, read) and not isinstance(self.of(operation), HaloUpdate)
 
+    def settings(self, operation: Operation) -> Settings:
+        own, found = self.of(operation), super().settings(operation)
+        if operation.stage in ("compact", "expand") or not found.given:
+            return Settings()
+        if isinstance(own, CudaUpdate):
+            return found if own.block or operation.mask or self.kind == "resident" else replace(found, staged=False)
+        if isinstance(own, GradientSchedule) and not isinstance(own, StagedGradient | RegionGradient):
+            return replace(found, staged=False, split=own.lanes, rows_at_once=own.tile.rows, slices=own.slices)
+        return found
+
+    def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
+        cells = [own.lists.cells for own in self.updates.values() if isinstance(own, RegionUpdate)]
+        return {"threads": self.threads, "list_cells": max(cells)} if cells else {"threads": self.threads}
+
     def place(self, tensor: Tensor) -> str:
         if tensor.grid.mask:
             return "a list in shared memory"
@@ -65,7 +87,8 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
     """`latency` is tiled, for so few cells that small register tiles finish sooner."""
 
     def may_fuse(grid: Grid) -> bool:
-        return kind != "resident" and layout.cuda.of(grid.layer).fuse is not False
+        is_allowed = layout.cuda.recompute is not False and layout.cuda.of(grid.layer).fuse is not False
+        return kind != "resident" and is_allowed
 
     analysis = _with_fewest_waves(analysis, may_fuse)
     program, forms = analysis.program, analysis.forms
@@ -92,17 +115,21 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
 
     is_static = all(tensor.grid.columns.value for tensor in program.tensors)
     batch = _usual_batch(program) if is_static else None
-    scheduler = UpdateScheduler(analysis, layout.cuda, kind, threads, storage, batch, tensor_cores)
+    scheduler = UpdateScheduler(analysis, kind, threads, storage, batch, tensor_cores)
+    asked = layout.cuda.settings(program)
 
-    def each_once(operations: Iterable[_Operation], decide: Callable[[_Operation], _Own]) -> dict[_Operation, _Own]:
+    def each_once(
+        operations: Iterable[_Operation], decide: Callable[[_Operation, Settings], _Own]
+    ) -> dict[_Operation, _Own]:
         """Operations of one structure share a schedule, if their tensors lie alike."""
-        keys = {op: (forms[op].model, *(storage[t].order for t in forms[op].tensors)) for op in operations}
-        decided = {key: decide(operation) for key, operation in {key: op for op, key in keys.items()}.items()}
+        keys = {op: (forms[op].model, asked[op], *(storage[t].order for t in forms[op].tensors)) for op in operations}
+        decided = {key: decide(op, asked[op]) for key, op in {key: op for op, key in keys.items()}.items()}
         return {operation: decided[key] for operation, key in keys.items()}
 
     in_regions: dict[Operation, RegionUpdate | RegionGradient] = {}
     for region in regions_of(program):
-        in_regions.update(schedule_region(analysis, region, mask_update(program, region), threads, tensor_cores))
+        cells = region_cells(region, min(threads, layout.cuda.list_cells or threads), tensor_cores)
+        in_regions.update(schedule_region(analysis, region, asked, cells, threads, tensor_cores))
     updates = each_once((update for update in program.updates if update not in in_regions), scheduler.schedule)
     updates |= {op: own for op, own in in_regions.items() if isinstance(op, Update) and isinstance(own, RegionUpdate)}
     # Those of regions come first, which keeps their partial sums at multiples of 16 bytes.
@@ -110,12 +137,12 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         op: own for op, own in in_regions.items() if isinstance(op, WeightGradient) and isinstance(own, RegionGradient)
     }
     deferred = (gradient for gradient in program.weight_gradients if not gradient.mask)
-    gradients |= each_once(deferred, lambda gradient: schedule_gradient(analysis, gradient, storage))
+    gradients |= each_once(deferred, partial(schedule_gradient, analysis, storage=storage))
 
     with_halos: set[Tensor] = set()
     for source, reader in pointwise_sources(program) if kind == "tiled" else ():
         is_free = may_fuse(reader.grid) and source not in in_regions and reader not in in_regions
-        if is_free and (found := schedule_with_halo(scheduler, source, reader)):
+        if is_free and (found := schedule_with_halo(scheduler, source, reader, updates[reader])):
             updates[source], updates[reader] = found
             groups.append(((source,), (reader,)))
             with_halos.update(source.tensors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import ceil, prod
@@ -14,15 +14,17 @@ from napc.ir.window import Axis, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.gpu_machine import CHUNK, GRADIENT_THREADS, WARP
+from napc.schedule.layout import Settings
 from napc.schedule.schedule import GradientSchedule, phase_shape
 from napc.schedule.staging import Stage, is_aligned, sources_along, stage_patch
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import WindowShape, choose_weight_tile, shape_of
-from napc.schedule.tiles import MOST_UNROLLED_TAPS, WeightTile
+from napc.schedule.tiles import MOST_UNROLLED_TAPS, WeightTile, weight_tile
 from napc.spec.network import Pair
 
 # In multiply-adds: a 16-byte load from shared memory, a turn of the inner loop, staging a float, and starting a patch.
 _LOAD, _TURN, _STAGED_FLOAT, _PATCH = 8, 16, 4, 200
+_MOST_ROWS = 8  # of cells that share their loads
 _PADDING = 32  # floats, the most that spreading channels over the banks adds to each
 
 
@@ -50,6 +52,11 @@ class StagedGradient(GradientSchedule):
     def staged_floats(self) -> int:
         return self.errors.floats + self.sources.floats
 
+    @property
+    def settings(self) -> Settings:
+        found = _Product(self.tile, self.block_tiles, self.lanes, self.patch, self.groups)
+        return replace(found.settings, slices=self.slices)
+
     def __str__(self) -> str:
         shared = f"registers {self.tile}, each for {self.lanes} threads; {self.blocks} blocks in {self.groups} groups"
         return f"{shared}; errors {self.errors}, sources {self.sources}"
@@ -62,21 +69,30 @@ class _Product(NamedTuple):
     patch: Pair
     groups: int
 
+    @property
+    def settings(self) -> Settings:
+        registers = self.tile.channels, self.tile.depth, *self.tile.taps
+        return Settings(registers, staged=True, split=self.lanes, block_tiles=self.block_tiles, patch=self.patch)
+
 
 def schedule_gradient(
-    analysis: Analysis, gradient: WeightGradient, storage: Mapping[Tensor, Storage]
+    analysis: Analysis, gradient: WeightGradient, own: Settings, storage: Mapping[Tensor, Storage]
 ) -> GradientSchedule:
     rows, columns = map(analysis.usual, phase_shape(gradient))
     window, cells = shape_of(gradient.window), rows * columns
-    if cells >= WARP // 2 and _is_matrix_product(gradient) and (found := _cheapest(window, (rows, columns))):
-        return _staged(gradient, found, storage)
+    has_many_cells = cells >= WARP // 2
+    may_stage = (has_many_cells if own.staged is None else own.staged) and _is_matrix_product(gradient)
+    if may_stage and (found := _cheapest(window, (rows, columns), own)):
+        return _staged(gradient, found, own, storage)
     # A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does.
-    if cells >= WARP // 2:
-        rows = next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1)
+    if has_many_cells if own.split is None else own.split > 1:
+        rows = min(own.rows_at_once or next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1), _MOST_ROWS)
         lanes, tile = WARP, choose_weight_tile(window, machine.GRADIENT_CORE, rows)
     else:
         lanes, tile = 1, choose_weight_tile(window, machine.CORE, taps=False)
-    slices = machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
+    if own.registers:
+        tile = weight_tile(gradient.window, own.registers, tile.rows)
+    slices = own.slices or machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
     return GradientSchedule(tile, True, lanes=lanes, slices=min(max(slices, 1), machine.GRADIENT_SLICES[lanes]))
 
 
@@ -94,7 +110,9 @@ def phase_axes(axes: tuple[Axis, Axis]) -> tuple[tuple[Axis, Axis], tuple[Axis, 
     return (down, across), (rows, columns)
 
 
-def _staged(gradient: WeightGradient, found: _Product, storage: Mapping[Tensor, Storage]) -> StagedGradient:
+def _staged(
+    gradient: WeightGradient, found: _Product, own: Settings, storage: Mapping[Tensor, Storage]
+) -> StagedGradient:
     (tile, block_tiles, lanes, patch, groups), window = found, gradient.window
     assert isinstance(gradient.error, Window) and gradient.error.source and window.source
     error, source, (to_errors, to_sources) = gradient.error.source, window.source, phase_axes(window.axes)
@@ -114,7 +132,7 @@ def _staged(gradient: WeightGradient, found: _Product, storage: Mapping[Tensor, 
         to_sources, patch, depth, source.grid, source.border, of_sources, aligned, GRADIENT_THREADS, bank
     )
     warps = ceil(lanes / WARP)
-    slices = ceil(machine.GRADIENT_SLICES[WARP] / (groups * warps)) * warps
+    slices = ceil((own.slices or machine.GRADIENT_SLICES[WARP] / groups) / warps) * warps
     return StagedGradient(
         tile,
         True,
@@ -133,9 +151,10 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 @lru_cache(1024)
-def _cheapest(window: WindowShape, size: Pair) -> _Product | None:
-    """None if not even a small patch fits into shared memory."""
-    costs = dict(_products(window, size))
+def _cheapest(window: WindowShape, size: Pair, own: Settings) -> _Product | None:
+    """Of those that are most like the layout's; None if not even a small patch fits into shared memory."""
+    is_free = not own.given
+    costs = {found: (0 if is_free else own.unmet(found.settings), cost) for found, cost in _products(window, size)}
     return min(costs, key=costs.__getitem__, default=None)
 
 

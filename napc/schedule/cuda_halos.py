@@ -59,10 +59,10 @@ def _slides(window: Window) -> bool:
 
 
 def schedule_with_halo(
-    scheduler: UpdateScheduler, source: Update, reader: Update
+    scheduler: UpdateScheduler, source: Update, reader: Update, alone: CudaUpdate
 ) -> tuple[HaloUpdate, CudaUpdate] | None:
-    """With the highest tile that fits into shared memory. Only for tiles of four columns, which wait for memory."""
-    alone = scheduler.schedule(reader)
+    """With as many rows of the tile that the reader has `alone` as fit into shared memory. Only for tiles of four
+    columns, which wait for memory."""
     if not (alone.float4 and alone.block and all(is_aligned(scheduler.storage[t]) for t, _ in source.reads)):
         return None
     if alone.block.channels < ceil(reader.channels / alone.tile.channels):

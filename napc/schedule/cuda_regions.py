@@ -5,7 +5,7 @@ Going back, it computes the forward lists again, and adds the region's weight gr
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby, product
 from math import ceil
@@ -16,7 +16,8 @@ from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.cuda_updates import CudaUpdate, suits_mma, unrolled
 from napc.schedule.gpu_machine import CHUNK, MMA_COLUMNS, MMA_TILES, WARP
-from napc.schedule.schedule import GradientSchedule
+from napc.schedule.layout import Settings
+from napc.schedule.schedule import GradientSchedule, register_tile
 from napc.schedule.sums import gather_sums
 from napc.schedule.tile_costs import choose_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, window_loops
@@ -58,6 +59,10 @@ class RegionGradient(GradientSchedule):
 
     lists: Lists
     registers: Pair  # channels and source channels of a thread
+
+    @property
+    def settings(self) -> Settings:
+        return Settings((*self.registers, 1, 1))
 
     def __str__(self) -> str:
         channels, depth = self.registers
@@ -164,18 +169,31 @@ def _place(phases: Phases) -> dict[Tensor, int]:
 
 
 def regions_fit(program: Program) -> bool:
-    return all(region.floats(WARP, WARP + MMA_COLUMNS) <= machine.REGION_FLOATS for region in regions_of(program))
+    return all(region.floats(WARP, _plane(WARP, True)) <= machine.REGION_FLOATS for region in regions_of(program))
+
+
+def _plane(cells: int, tensor_cores: bool) -> int:
+    """No load then meets a bank twice: of eight slots of four channels, or of four slots of eight channels."""
+    return cells + (MMA_COLUMNS if tensor_cores else CHUNK)
+
+
+def region_cells(region: Region, most: int, tensor_cores: bool) -> int:
+    """That a block takes."""
+    sizes = (n for n in machine.REGION_CELLS if n <= max(most, WARP))
+    return max(n for n in sizes if region.floats(n, _plane(n, tensor_cores)) <= machine.REGION_FLOATS)
 
 
 def schedule_region(
-    analysis: Analysis, region: Region, mask: Update | None, threads: int, tensor_cores: bool
+    analysis: Analysis,
+    region: Region,
+    asked: Mapping[Operation, Settings],
+    cells: int,
+    threads: int,
+    tensor_cores: bool,
 ) -> Iterator[tuple[Operation, RegionUpdate | RegionGradient]]:
     """Tiles are for a block in which half of the cells are active."""
-    # Then no bank is met twice: by eight slots of four channels in a fragment, or by four slots of eight channels.
-    padding = MMA_COLUMNS if tensor_cores else CHUNK
-    fitting = (n for n in machine.REGION_CELLS if region.floats(n, n + padding) <= machine.REGION_FLOATS)
-    cells = max(n for n in fitting if n <= threads)
-    plane, first = cells + padding, mask or region.operations[0]
+    plane, mask = _plane(cells, tensor_cores), mask_update(analysis.program, region)
+    first = mask or region.operations[0]
 
     def lists(operation: Operation, warp: int) -> Lists:
         firsts = map(region.channels.get, analysis.forms[operation].tensors)
@@ -189,13 +207,13 @@ def schedule_region(
         for operation in phase:
             share = max(round(threads / WARP * _products(operation) / work), 1) * WARP
             if isinstance(operation, WeightGradient):
-                order, registers = _weight_tile(operation.window, share)
+                order, registers = _weight_tile(operation.window, asked[operation], share)
                 where = lists(operation, warp)
                 own = RegionGradient(order, False, slices=machine.REGION_SLICES, lists=where, registers=registers)
                 items = order.count(operation.window) * order.size // (registers[0] * registers[1])
                 yield operation, own
             else:
-                plain = _update(analysis, operation, cells, share, tensor_cores)
+                plain = _update(analysis, operation, asked[operation], cells, share, tensor_cores)
                 items = ceil(operation.channels / plain.tile.channels) * cells // (2 * plain.tile.cells)
                 where = lists(operation, warp)
                 yield operation, RegionUpdate(**vars(plain), lists=where, is_first=operation is first)
@@ -207,35 +225,42 @@ def _products(operation: Operation) -> int:
     return operation.channels * max(sum(node.products for node in nodes if isinstance(node, Window)), 1)
 
 
-def _update(analysis: Analysis, update: Update, cells: int, threads: int, tensor_cores: bool) -> CudaUpdate:
+def _update(
+    analysis: Analysis, update: Update, asked: Settings, cells: int, threads: int, tensor_cores: bool
+) -> CudaUpdate:
     summed = analysis.summed(update)
     if update.stage != "list":
         busy = cells if update.stage == "expand" else cells // 2
         tile = Tile(min(ceil(update.channels * busy / threads), CHUNK, update.channels))
         return CudaUpdate(tile, tuple(window_loops(window, tile, None, None) for window in summed.windows))
-    if tensor_cores and any(map(suits_mma, summed.windows)):
+    if tensor_cores and asked.allows(asked.tensor_cores) and any(map(suits_mma, summed.windows)):
         widths = (tile.channels for tile in machine.MMA_REGISTER_TILES)
-        tile = Tile(max(k for k in widths if k == 2 or MMA_TILES * k * 2 <= update.channels), 2)
+        most = asked.registers[0] if asked.registers else update.channels // (2 * MMA_TILES)
+        tile = Tile(max(k for k in widths if k == 2 or k <= most), 2)
         loops = (window_loops(window, tile, None, None) for window in summed.windows)
         pairs = zip(summed.windows, loops, strict=True)
         return CudaUpdate(tile, tuple(replace(own, method="mma") if suits_mma(w) else own for w, own in pairs))
     core = replace(machine.FLOAT4_CORE, shapes=((1, CHUNK),), workers=max(threads // 4, WARP // 2))
     tile = choose_tile(tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, (1, cells // 2), core)
+    if asked.registers and summed.sums:
+        tile = register_tile(analysis, update, Settings((asked.registers[0], 1, CHUNK)), core)
     tile = replace(tile, columns=CHUNK)
     loops = (unrolled(window, window_loops(window, tile, None, None), tile) for window in summed.windows)
     return CudaUpdate(tile, tuple(loops), float4=True)
 
 
-def _weight_tile(window: Window, threads: int) -> tuple[WeightTile, Pair]:
+def _weight_tile(window: Window, asked: Settings, threads: int) -> tuple[WeightTile, Pair]:
     """The order of the partial sums, and the registers with which so many threads finish first."""
     if window.span is not None:
         return WeightTile(1, 1, (1, 1)), (1, 1)
     order = WeightTile(1 if window.channels % CHUNK else CHUNK, 1, (1, 1))
 
-    def time(tile: Pair) -> int:
+    def rank(tile: Pair) -> tuple[int, int]:
         k, c = tile
-        return ceil(window.channels // k * (window.depth // c) / threads) * (CHUNK * k * c + _LOAD * (k + c))
+        return asked.unmet(Settings((k, c, 1, 1))), ceil(window.channels // k * (window.depth // c) / threads) * (
+            CHUNK * k * c + _LOAD * (k + c)
+        )
 
     sides = range(order.channels, machine.CORE.channels + 1, order.channels), range(1, machine.CORE.channels + 1)
     tiles = ((k, c) for k, c in product(*sides) if window.channels % k == window.depth % c == 0)
-    return order, min((tile for tile in tiles if tile[0] * tile[1] <= machine.CORE.registers), key=time)
+    return order, min((tile for tile in tiles if tile[0] * tile[1] <= machine.CORE.registers), key=rank)

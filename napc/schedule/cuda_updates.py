@@ -14,12 +14,12 @@ from napc.ir.window import SAME, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.gpu_machine import CHUNK, MMA_COLUMNS, MMA_DEPTH, MMA_TILES, WARP
-from napc.schedule.layout import TargetLayout
+from napc.schedule.layout import Settings
 from napc.schedule.schedule import Block, Kind, UpdateSchedule, register_tile
 from napc.schedule.staging import Stage, can_stage, is_aligned, stage_window, staged_depth
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, WindowShape, candidate_tiles, excess_loads, shape_of, tile_cost
-from napc.schedule.tiles import Tile, WindowLoops, window_loops
+from napc.schedule.tiles import Tile, WindowLoops, largest_divisor, window_loops
 from napc.spec.network import Pair
 
 
@@ -43,6 +43,18 @@ class CudaUpdate(UpdateSchedule):
     def has_mma(self) -> bool:
         """Whether a warp's threads lie as the fragments of `mma.sync` do: four tiles of channels by eight columns."""
         return any(loops.method == "mma" for loops in self.windows)
+
+    @property
+    def settings(self) -> Settings:
+        block = self.block
+        return replace(
+            super().settings,
+            tensor_cores=self.has_mma or None,
+            float4=self.float4 or None,
+            split=self.tile.split if self.tile.split > 1 else None,
+            tile=block and (block.rows, block.columns),
+            channel_tiles=block and block.channels,
+        )
 
     @property
     def staged_floats(self) -> int:
@@ -81,27 +93,29 @@ def suits_mma(window: Window) -> bool:
 @dataclass(frozen=True)
 class UpdateScheduler:
     analysis: Analysis
-    layout: TargetLayout
     kind: Kind
     threads: int
     storage: Mapping[Tensor, Storage]
     batch: int | None  # that the tiles have to fill a card with; None in a plan for any size
     tensor_cores: bool
 
-    def schedule(self, update: Update) -> CudaUpdate:
-        windows, own = self.analysis.summed(update).windows, self.layout.of(update.grid.layer)
-        is_free = self.kind == "tiled" and not (update.order or own.tile or (own.registers and windows))
-        if not is_free or (update.grid.columns.value or MMA_COLUMNS) < MMA_COLUMNS:
-            return self.plain(update)
-        if self.tensor_cores and any(map(suits_mma, windows)) and (found := self.on_tensor_cores(update)).has_mma:
+    def schedule(self, update: Update, own: Settings) -> CudaUpdate:
+        windows = self.analysis.summed(update).windows
+        if self.kind != "tiled" or update.order or (update.grid.columns.value or MMA_COLUMNS) < MMA_COLUMNS:
+            return self.plain(update, own)
+        # Unless another form is asked for too, a layout's tile is a plain one.
+        is_free = not (windows and (own.tile or own.registers))
+        may_use_mma, may_use_float4 = (is_free if asked is None else asked for asked in (own.tensor_cores, own.float4))
+        may_use_mma = may_use_mma and self.tensor_cores and any(map(suits_mma, windows))
+        if may_use_mma and (found := self.on_tensor_cores(update, own)).has_mma:
             return found
-        if self.suits_float4(update):
-            found = self.by_work(update, machine.FLOAT4_CORE, float4=True)
+        if may_use_float4 and self.suits_float4(update):
+            found = self.by_work(update, own, machine.FLOAT4_CORE, float4=True)
             pairs = zip(windows, found.windows, strict=True)
             if all(w.axes == (SAME, SAME) or (loops.stage and loops.method == "literal") for w, loops in pairs):
                 return found
         is_wide = any(w.span is None and min(w.channels, w.depth) >= machine.WIDE_CHANNELS for w in windows)
-        return self.by_work(update, machine.WIDE_CORE if is_wide and self.batch else machine.CORE)
+        return self.by_work(update, own, machine.WIDE_CORE if is_wide and self.batch else machine.CORE)
 
     def suits_float4(self, update: Update) -> bool:
         """The caller's arrays have no aligned rows."""
@@ -112,32 +126,34 @@ class UpdateScheduler:
         is_light = all(window.axes == (SAME, SAME) or not window.weights.learned for window in windows)
         return is_light and all(is_aligned(self.storage[tensor]) for tensor in (*update.tensors, *sources))
 
-    def plain(self, update: Update) -> CudaUpdate:
+    def plain(self, update: Update, own: Settings) -> CudaUpdate:
         """The layout's tile and block, or the cheapest tile by itself."""
-        core, chosen = machine.CORE, self.layout.of(update.grid.layer).tile
+        core = machine.CORE
         if self.kind != "tiled":
             core = replace(core, workers=(self.threads if self.kind == "resident" else machine.DEVICE_THREADS) // 2)
         if self.kind == "latency":  # the threads of a layout's block share no sum
-            core = replace(core, intensity=0, splits=(1,) if chosen else machine.SPLITS)
+            core = replace(core, intensity=0, splits=(1,) if own.tile else machine.SPLITS)
         if update.grid.columns.value == 1:
             core = replace(core, intensity=0, splits=machine.SPLITS, workers=max(core.workers, machine.NARROW_WORKERS))
-        tile = register_tile(self.analysis, update, self.layout, core)
-        if self.kind != "resident" and not self.block_for(update, tile):
-            tile = register_tile(self.analysis, update, self.layout, _unstaged(core))
-        return self.with_loops(update, tile, self.block_for(update, tile))
+        tile = register_tile(self.analysis, update, own, core)
+        if self.kind != "resident" and not self.block_for(update, own, tile):
+            tile = register_tile(self.analysis, update, own, _unstaged(core))
+        if own.split and self.analysis.summed(update).sums and not update.order:
+            tile = replace(tile, split=max(n for n in machine.SPLITS if n <= own.split))
+        return self.with_loops(update, tile, self.block_for(update, own, tile))
 
-    def block_for(self, update: Update, tile: Tile) -> Block | None:
+    def block_for(self, update: Update, own: Settings, tile: Tile) -> Block | None:
         windows = self.analysis.summed(update).windows
-        if self.kind == "resident" or update.order or tile.split > 1 or not can_stage(windows):
+        if self.kind == "resident" or update.order or tile.split > 1 or own.staged is False or not can_stage(windows):
             return None
         across, down, deep = tile_counts(update, tile)
-        if chosen := self.layout.of(update.grid.layer).tile:
-            room = max(self.threads // prod(chosen), 1)
-            return Block(*chosen, max(k for k in range(1, room + 1) if deep % k == 0))
+        if own.tile:
+            room = max(self.threads // prod(own.tile), 1)
+            return Block(*own.tile, largest_divisor(deep, min(own.channel_tiles or room, room)))
         counts = self.analysis.usual(down), self.analysis.usual(across), deep
-        return _best_block(counts, self.threads, update.grid.columns.value is not None, tile.columns)
+        return _best_block(counts, self.threads, update.grid.columns.value is not None, tile.columns, own.staged)
 
-    def by_work(self, update: Update, core: Core, float4: bool = False) -> CudaUpdate:
+    def by_work(self, update: Update, own: Settings, core: Core, float4: bool = False) -> CudaUpdate:
         summed, size = self.analysis.summed(update), self.analysis.usual_shape(update.grid)
         if not summed.windows:
             values = update.channels * prod(size) * (self.batch or inf)
@@ -148,6 +164,10 @@ class UpdateScheduler:
             return CudaUpdate(Tile(channels, columns=CHUNK) if float4 else Tile(channels, rows), (), float4=float4)
         shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size
         tile, block = _quickest(*shape, core, can_stage(summed.windows), self.threads, self.batch)
+        if own.registers:
+            tile = register_tile(self.analysis, update, own, core)
+        if own.registers or own.tile or own.staged is not None:
+            block = self.block_for(update, own, tile)
         loops = map(unrolled, summed.windows, self.with_loops(update, tile, block).windows, repeat(tile))
         return CudaUpdate(tile, tuple(loops), block, float4=float4 and tile.columns == CHUNK)
 
@@ -166,7 +186,7 @@ class UpdateScheduler:
         stage = stage_window(*patch, machine.STAGE_FLOATS)
         return replace(stage, has_interior=False) if stage and self.kind == "latency" else stage
 
-    def on_tensor_cores(self, update: Update) -> CudaUpdate:
+    def on_tensor_cores(self, update: Update, own: Settings) -> CudaUpdate:
         """The largest tile that leaves a block for every multiprocessor."""
         summed, (rows, columns) = self.analysis.summed(update), self.analysis.usual_shape(update.grid)
         warps = self.threads // WARP
@@ -188,15 +208,18 @@ class UpdateScheduler:
             each = tile.channels * tile.rows / 4 + tile.channels + tile.rows + staged  # products, loads and copies
             return _rounds(blocks, self.batch) * each
 
-        if not (found := min(options(), key=time, default=None)):
-            return self.plain(update)
+        def rank(option: tuple[Tile, Block]) -> tuple[int, float]:
+            return own.unmet(CudaUpdate(option[0], (), option[1]).settings), time(option)
+
+        if not (found := min(options(), key=rank, default=None)):
+            return self.plain(update, own)
         tile, block = found
 
         def loops(window: Window) -> WindowLoops:
             stage = self.stage(update, window, tile, block, mma=suits_mma(window))
-            own = window_loops(window, tile, update.grid.columns.value, stage)
+            plain = window_loops(window, tile, update.grid.columns.value, stage)
             is_matrix = suits_mma(window) and mma_depth(stage.channels if stage else window.depth)
-            return replace(own, method="mma") if is_matrix else own
+            return replace(plain, method="mma") if is_matrix else plain
 
         return CudaUpdate(tile, tuple(map(loops, summed.windows)), block)
 
@@ -254,7 +277,9 @@ def _blocks(counts: tuple[int, int, int], block: Block) -> int:
 
 
 @lru_cache(4096)
-def _best_block(counts: tuple[int, int, int], threads: int, is_static: bool, tile_columns: int) -> Block | None:
+def _best_block(
+    counts: tuple[int, int, int], threads: int, is_static: bool, tile_columns: int, staged: bool | None = None
+) -> Block | None:
     """For so many tiles down, across and deep: the shape that wastes the fewest threads, or None if staging does
     not pay."""
     _, columns, deep = counts
@@ -270,4 +295,4 @@ def _best_block(counts: tuple[int, int, int], threads: int, is_static: bool, til
     shapes = product(sorted(widths), (k for k in range(1, machine.BLOCK_CHANNEL_TILES + 1) if deep % k == 0))
     best = max((Block(threads // (x * k), x, k) for x, k in shapes if x * k <= threads), key=use)
     # A layer that is small at the usual size may be large in a plan for any size.
-    return best if use(best) >= machine.LEAST_BLOCK_USE or not is_static else None
+    return best if staged or use(best) >= machine.LEAST_BLOCK_USE or not is_static else None

@@ -103,6 +103,7 @@ class TargetLayout:
     history: int | None = None  # in place of the whole layout's
     compact: bool | None = None  # whether the updates under a `where` may work on lists of the active cells
     list_cells: int | None = None  # that go through such updates together. CPU: active ones. CUDA: all of a block
+    recompute: bool | None = None  # CUDA: whether a block may compute a pointwise update itself, in place of a launch
     unshuffle: bool | None = None  # CPU: whether a wide backward projection may be computed on its source's grid
     steps_in_tile: int | None = None  # that a part of the image goes through before the next part has its turn
     band: int | None = None  # CPU: rows by which a sweep advances

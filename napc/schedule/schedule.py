@@ -10,7 +10,7 @@ from napc.ir.index import Int, ceil_div, variable
 from napc.ir.program import Operation, Program, Update, WeightGradient
 from napc.ir.window import Tensor
 from napc.schedule.analysis import Analysis
-from napc.schedule.layout import Settings, TargetLayout
+from napc.schedule.layout import Settings
 from napc.schedule.order import Order
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, choose_tile, interleave, interleaved_tile, shape_of
@@ -146,11 +146,10 @@ def phase_shape(gradient: WeightGradient) -> tuple[Int, Int]:
     return rows, columns
 
 
-def register_tile(analysis: Analysis, update: Update, own: Settings | TargetLayout, core: Core) -> Tile:
+def register_tile(analysis: Analysis, update: Update, own: Settings, core: Core) -> Tile:
     """The layout's, or else the cheapest."""
     if update.order:
         return Tile(unroll=False)
-    own = own.of(update.grid.layer) if isinstance(own, TargetLayout) else own
     summed = analysis.summed(update)
     windows, size = tuple(map(shape_of, summed.windows)), analysis.usual_shape(update.grid)
     may_interleave = update.grid.columns.value is not None and own.channels_per_vector != 1
