@@ -18,6 +18,7 @@ from napc.bundle.manifest import make_bundle
 from napc.export.plans import PlanPrinter, initialiser
 from napc.ir.index import variable
 from napc.names import c_name
+from napc.schedule.cpu_machine import ALL_LANES
 from napc.spec import Network, initial_parameters
 from napc_runtime import limits
 from napc_runtime.arguments import MOST_STEPS, MOST_THREADS, Sizes
@@ -58,7 +59,7 @@ def export_c(
     parameters.load(initial_parameters(network, seed) if weights is None else weights)
 
     printer = PlanPrinter(prefix)
-    offered = [choice for choice in choices(network, chosen) if choice.target == target]
+    offered = [choice for choice in choices(network, chosen, ALL_LANES) if choice.target == target]
     for entry in dict.fromkeys(choice.entry for choice in offered if choice.entry not in without):
         printer.add_entry([choice for choice in offered if choice.entry == entry])
 

@@ -30,6 +30,9 @@ static void call_motion(napc_motion_net *net, napc_sizes sizes, size_t frames, i
     const napc_out gradient = filled(NAPC_MOTION_PARAMETERS + 1);
     const napc_in inputs[] = {in(video)}, targets[] = {in(outputs[0]), {NULL, 0}};
     if (with_gradient) assert(napc_motion_gradient(net, sizes, inputs, targets, (napc_in){NULL, 0}, gradient) == NAPC_OK);
+    const napc_out of_video = filled(video.count), of_parameters = {gradient.data, NAPC_MOTION_PARAMETERS};
+    if (with_gradient) assert(napc_motion_pullback(net, sizes, inputs, targets, of_parameters, &of_video) == NAPC_OK);
+    check_and_free(of_video);
     assert(napc_motion_run(net, sizes, inputs, outputs) == NAPC_OK);
     napc_motion_reset(net);
     for (int t = 0; t < 3 && frames == 1; ++t) assert(napc_motion_step(net, sizes, inputs, outputs) == NAPC_OK);

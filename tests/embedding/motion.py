@@ -121,3 +121,24 @@ def check_state(net, *stream):
     assert_close(saved, expected)
     net.set_state(sizes_of(video), spans(*saved.values()), *stream)
     assert_close([step(net, tail[:, t], *stream) for t in range(3)][-1], whole)
+
+
+def check_pullback(net, *stream):
+    python, video = compiled("cpu"), noise(2, 3, 1, 7, 19)
+    for given, motion in [(video, noise(2, 3, 1, 4, 10)), (noise(2, 1, 7, 19), noise(2, 1, 4, 10))]:
+        found = {"vector": np.full(8, np.nan, np.float32), "video": np.full_like(given, np.nan)}
+        call = sizes_of(given), spans(given), spans(motion, None)
+        net.pullback(*call, span(found["vector"]), spans(found["video"]), *stream)
+        of_parameters, of_inputs = python.pullback({"video": given}, {"motion": motion})
+        assert_close(found, {"vector": of_parameters.vector} | of_inputs)
+        net.pullback(*call, span(alone := np.full(8, np.nan, np.float32)), None, *stream)
+        assert np.array_equal(alone, found["vector"])
+
+    first, last = python.states
+    state, after = noise(2, 1, 7, 19, seed=1), noise(2, 1, 7, 19, seed=2)
+    found = {"video": np.full_like(video, np.nan), first: np.full_like(state, np.nan)}
+    call = sizes_of(video), spans(video), None, span(None), spans(found["video"])
+    net.pullback_with_state(*call, spans(state, None), spans(None, after), spans(found[first], None), *stream)
+    _, of_inputs, of_state = python.pullback({"video": video}, {}, state={first: state}, state_gradients={last: after})
+    assert of_state[first].any()
+    assert_close(found, of_inputs | of_state)

@@ -17,6 +17,7 @@ from motion import (
     WEIGHTS,
     assert_close,
     blank_outputs,
+    check_pullback,
     check_state,
     compiled,
     expected_gradient,
@@ -35,6 +36,7 @@ from napc.export.c import export_c
 from napc.spec import load_network
 from napc_runtime import toolchain
 from napc_runtime.arguments import MOST_STEPS
+from plans import one_layer
 
 BAD_ARGUMENT, BAD_WEIGHTS, NO_MEMORY = 1, 2, 3
 NOW, BEFORE = WEIGHTS
@@ -120,6 +122,42 @@ def test_gradient_equals_the_runtime(net):
 
 def test_state(net):
     check_state(net)
+
+
+def test_pullback(net):
+    check_pullback(net)
+
+
+def test_a_bad_pullback_is_refused_with_the_cause_and_writes_nothing(net):
+    video, motion, result = noise(2, 1, 4, 6), noise(2, 1, 2, 3), np.full((2, 1, 4, 6), np.nan, np.float32)
+    for message, *arguments in [
+        ("needs the gradient of at least one of motion, background", None, span(None), spans(result)),
+        ("all be for the last step, or all for every", spans(motion, noise(6, 48)), span(None), spans(result)),
+        ("gradient has 9 floats; expected 8", spans(motion, None), span(noise(9)), spans(result)),
+        ('gradient of input "video" has 12 floats; expected 48', spans(motion, None), span(None), spans(noise(12))),
+        ('"video" overlaps another array', spans(None, result), span(None), spans(result)),
+    ]:
+        with refused(BAD_ARGUMENT, message):
+            net.pullback(sizes_of(video), spans(video), *arguments)
+    assert np.isnan(result).all()
+
+
+def test_a_pullback_draws_the_random_numbers_of_the_last_call(tmp_path):
+    need("cmake")
+    scaled = {"name": "scaled", "combine": "a * b", "projections": {"a": "dice", "b": "image"}}
+    network = load_network(one_layer({"name": "dice", "random": "uniform"}, scaled))
+    export_c(network, tmp_path, layout={"cpu": {"plan": "columns"}}, without=["step"])
+    net, ones, (drawn, earlier, found) = Exported(build(tmp_path)), np.ones(16, np.float32), noise(3, 16)
+    call = Sizes(1, 4, 4, 1), spans(ones, None)
+    net.run(*call, spans(earlier))
+    net.run(*call, spans(drawn))
+    for _ in range(2):
+        net.pullback(*call, spans(ones), span(None), spans(found, None))
+        assert found.tolist() == drawn.tolist() != earlier.tolist()
+    net.set_seed(0)
+    net.pullback(*call, spans(ones), span(None), spans(found, None))
+    assert found.tolist() == earlier.tolist()
+    net.destroy()
 
 
 def test_a_bad_state_is_refused_with_the_cause(net):

@@ -14,6 +14,7 @@ from motion import (
     WARNINGS,
     WEIGHTS,
     assert_close,
+    check_pullback,
     check_state,
     compiled,
     expected_gradient,
@@ -83,6 +84,10 @@ def test_run_step_and_gradient_equal_the_runtime(net, size):
 
 def test_state(net):
     check_state(net, STREAM)
+
+
+def test_pullback(net):
+    check_pullback(net, STREAM)
 
 
 def test_a_call_on_another_stream_waits_for_the_launches_of_the_last(net):
