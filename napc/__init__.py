@@ -23,8 +23,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports late, so that each command starts with only what it uses."""
-    if name == "torch":
-        return import_module("napc.torch")
+    if name in ("jax", "torch"):
+        return import_module(f"napc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'napc' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

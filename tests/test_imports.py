@@ -11,7 +11,7 @@ from commands import ADDER, succeed, write_noise, write_spec
 
 ROOT = Path(__file__).parents[1]
 # Each package or module imports only those after it.
-STAGES = ["cli", "tuning", "bench", "torch", "importer", "learn", "show", "export", "driver", "reference_net"]
+STAGES = ["cli", "tuning", "bench", "torch", "jax", "importer", "learn", "show", "export", "driver", "reference_net"]
 STAGES += ["bundle", "emit", "kernel", "schedule", "ir", "reference", "spec", "images", "names"]
 
 
