@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from arm import arm_program, needs_arm
 from napc_runtime import toolchain
 
 PROGRAM = r"""
@@ -51,18 +52,23 @@ int main(int count, char **words) {
 """
 
 
-@pytest.fixture(scope="module", params=["-DFUTEX", "-DPORTABLE"])
-def run(request, tmp_path_factory):
+def native_program(source, flag):
     """Under ThreadSanitizer where there is one, which checks the memory orders on any processor."""
-    source = tmp_path_factory.mktemp("barrier") / "team.c"
-    source.write_text(PROGRAM % files("napc.templates").joinpath("cpu/barrier.j2").read_text())
     program = source.with_suffix("")
-    build = [*toolchain.compiler("c"), "-O1", "-pthread", request.param, source, "-o", program]
+    build = [*toolchain.compiler("c"), "-O1", "-pthread", flag, source, "-o", program]
     if subprocess.run([*build, "-fsanitize=thread"]).returncode or subprocess.run([program, "0", "0", "0"]).returncode:
         subprocess.run(build, check=True)
+    return [program]
+
+
+@pytest.fixture(scope="module", params=["-DFUTEX", "-DPORTABLE", pytest.param("arm", marks=needs_arm)])
+def run(request, tmp_path_factory):
+    source = tmp_path_factory.mktemp("barrier") / "team.c"
+    source.write_text(PROGRAM % files("napc.templates").joinpath("cpu/barrier.j2").read_text())
+    program = arm_program([source]) if request.param == "arm" else native_program(source, request.param)
 
     def run(phases, present, pause_us):
-        words = [program, str(phases), str(present), str(pause_us)]
+        words = [*program, str(phases), str(present), str(pause_us)]
         faults, *runs = map(int, subprocess.run(words, stdout=subprocess.PIPE, check=True, timeout=60).stdout.split())
         assert faults == 0
         return runs

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from arm import arm_program, needs_arm
 from napc_runtime import pool, toolchain
 
 WORK = r"""
@@ -192,3 +193,11 @@ def test_lanes_follow_the_flags(monkeypatch):
     assert build_anew().napc_lanes() == (16 if has_avx512 else 8)
     monkeypatch.setenv("NAPC_CFLAGS", "-march=x86-64")
     assert build_anew().napc_lanes() == 8
+
+
+@needs_arm
+def test_on_arm(tmp_path):
+    source = tmp_path / "checks.c"
+    source.write_text(pool.source() + Path(__file__).with_name("pool_checks.c").read_text())
+    done = subprocess.run(arm_program([source], *pool.FLAGS), stdout=subprocess.PIPE, text=True, check=True, timeout=60)
+    assert done.stdout == "4 lanes\n"
