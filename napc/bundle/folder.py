@@ -78,7 +78,7 @@ def write_bundle(bundle: Bundle, folder: Path, weights: Path | None = None, over
 
 def check_weights(bundle: Bundle, weights: Path) -> None:
     """Raises `BundleError` unless the file holds exactly this network's parameters."""
-    Parameters(bundle.manifest["parameters"]).load(weights)
+    Parameters(bundle.manifest["parameters"], bundle.manifest.get("migrate")).load(weights)
 
 
 def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -62,6 +62,7 @@ def make_bundle(
         ],
         "states": [{"name": feature.name, **array(feature)} for feature in carried(network)],
         "parameters": [{"name": p.name, "shape": list(p.shape), "sign": p.sign} for p in network.parameters.values()],
+        "migrate": dict(network.migrate),
         # What the layout asks for and a call may be unable to have; the runtime then warns.
         "asked": {"resident": layout.cuda.plan == "resident" and not layout.cuda.calls, "memory": layout.memory},
         "plans": [

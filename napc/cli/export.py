@@ -94,7 +94,7 @@ def export(
 
 
 def _export_model(network: Network, weights: Path | None, path: Path, steps: int | None, overwrite: bool) -> None:
-    parameters = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()])
+    parameters = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()], network.migrate)
     if weights is not None:
         parameters.load(weights)
     elif parameters:

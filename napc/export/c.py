@@ -55,7 +55,7 @@ def export_c(
         raise ArgumentError(f"the name {name!r} becomes part of C names, so it takes only letters, digits and _")
     prefix, chosen = f"napc_{name}", load_layout(network, layout)
     manifest = make_bundle(network, chosen, {}, seed).manifest
-    parameters = Parameters(manifest["parameters"])
+    parameters = Parameters(manifest["parameters"], manifest.get("migrate"))
     parameters.load(initial_parameters(network, seed) if weights is None else weights)
 
     printer = PlanPrinter(prefix)

@@ -71,7 +71,7 @@ def onnx_model(
         steps = whole_number("steps", network.steps if steps is None else steps, MOST_STEPS)
     if network.tied or not any(feature.scale for feature in network.inputs.values()):
         size = size or network.size
-    weights = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()])
+    weights = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()], network.migrate)
     weights.load(parameters)
 
     graph = _Builder(network, weights, inputs, size, sequences, steps).build(every_step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from napc.spec.document import Node, from_mapping
 from napc.spec.errors import Report, attempt, need
 from napc.spec.features import read_feature
 from napc.spec.network import Feature, Network, Pair, Source
+from napc.spec.parameters import read_migration
 from napc.spec.projections import Context
 from napc.spec.reach import first_steps
 from napc.spec.schema import check_schema
@@ -54,7 +56,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float],
     outputs = _outputs(root["outputs"], stack, scope)
     features = {name: need(feature) for name, feature in attempts.items()}
     _warn_of_unreached(root["outputs"], outputs, features, need(steps))
-    return Network(
+    network = Network(
         name=root.get("name", default_name).value,
         size=need(size),
         tied=context.tied,
@@ -72,6 +74,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float],
         text=text,
         constants={name: cast(Const, scope.names[name]).value for name in constants if scope.names.get(name)},
     )
+    return replace(network, migrate=read_migration(root["migrate"], network)) if "migrate" in root else network
 
 
 def _size(node: Node, scope: Scope) -> Pair:

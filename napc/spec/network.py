@@ -155,6 +155,7 @@ class Network:
     precision: Precision = "float32"  # that the operands of learned window sums may be rounded to
     text: str = field(default="", repr=False)  # the spec as it was written; a mapping as JSON
     constants: Mapping[str, float] = field(default_factory=dict)  # those that were set in place of the spec's own
+    migrate: Mapping[str, list[str]] = field(default_factory=dict)  # an earlier spec's parameters, to today's
 
     @cached_property
     def wraps(self) -> bool:

@@ -44,7 +44,7 @@ class Net:
         self.outputs = {entry["name"]: entry for entry in manifest["outputs"]}
         self.states = {entry["name"]: entry for entry in manifest["states"]}
         self._caller = Caller(bundle, self._device)
-        self._parameters = Parameters(manifest["parameters"])
+        self._parameters = Parameters(manifest["parameters"], manifest.get("migrate"))
         self._parameters.start_from(bundle.start)
         if weights is not None:
             self._parameters.load(weights)

@@ -20,6 +20,7 @@ from napc_runtime.files import write_file
 FORMAT = 1
 _FLOAT_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 WeightsSource = str | os.PathLike[str] | Mapping[str, Any]
+Migration = Mapping[str, Sequence[str]]  # each parameter of an earlier spec, and those that now take its values
 
 
 class Gradients(dict[str, Any]):
@@ -31,7 +32,8 @@ class Gradients(dict[str, Any]):
 class Parameters(MutableMapping[str, NDArray[np.float32]]):
     """Arrays by name, all views of one `vector`. Assigning one, or changing it in place, holds from the next call."""
 
-    def __init__(self, described: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, described: Sequence[Mapping[str, Any]], migrate: Migration | None = None) -> None:
+        self._migrate = migrate or {}
         self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         size = 0
         for entry in described:
@@ -104,13 +106,24 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
                     names = file.keys()
                 self._check_names(names)
                 source = read_parameters(Path(source))
+            if self._is_earlier(source):
+                source = self._migrated(source)
             checked = {name: _checked(f'parameter "{name}"', self[name].shape, source[name]) for name in self}
         except ArgumentError as error:
             raise BundleError(f"{where} are for another network: {error}") from None
         self.update(checked)
         self._initial = b""
 
+    def _is_earlier(self, given: Collection[Any]) -> bool:
+        return bool(self._migrate) and set(given) == set(self._migrate) != set(self._places)
+
+    def _migrated(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        zeros = {name: np.zeros_like(values) for name, values in self.items()}
+        return zeros | {name: earlier[old] for old, names in self._migrate.items() for name in names}
+
     def _check_names(self, given: Collection[Any]) -> None:
+        if self._is_earlier(given):
+            return
         faults = []
         if missing := [name for name in self._places if name not in given]:
             faults.append(f"lack {_first_few(missing)}")
