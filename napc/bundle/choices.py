@@ -12,7 +12,7 @@ from napc.bundle.plan import Plan
 from napc.ir.index import TRUE, Int, ceil_div, minimum, round_up, select, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import ENTRIES, Entry, Pass, build_program
-from napc.ir.program import HEIGHT, WIDTH
+from napc.ir.program import HEIGHT, WIDTH, Update
 from napc.ir.totals import totals_in_a_row
 from napc.schedule import cpu_machine as cpu
 from napc.schedule import gpu_machine as gpu
@@ -94,7 +94,12 @@ class _Chooser:
 
     def _with_winograd(self, plain: Analysis) -> Analysis:
         """Winograd's windows get updates of their own."""
-        program = winograd.separate(plain.program, plain.likely_shape)
+        asked, is_fused = self.layout.cpu.settings(plain.program), not self.layout.cpu.unfused(self.network)
+
+        def wanted(update: Update) -> bool | None:
+            return asked[update].winograd if is_fused else bool(asked[update].winograd)
+
+        program = winograd.separate(plain.program, plain.likely_shape, wanted)
         return plain if program is plain.program else Analysis(program, self.network.size, self.network.steps)
 
     def optional(self, entry: Entry, kind: Kind) -> Passes:
@@ -164,7 +169,7 @@ class _Chooser:
         def decide() -> CpuSchedule | CudaSchedule:
             layout = replace(self.layout, history=self.layout.history_on(target))
             analysis = self.analysis(entry, sizes.size, unfused, optional)
-            if kind in ("columns", "sweep") and not unfused:
+            if kind in ("columns", "sweep"):
                 analysis = self.with_winograd(analysis)
             if target == "cuda":
                 return schedule_cuda(analysis, layout, kind, mma)

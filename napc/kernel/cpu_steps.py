@@ -21,7 +21,6 @@ from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import Apply, Let, Literal, Load, Local, Operand, Pointer, Store, Type
-from napc.schedule import cpu_machine as machine
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.phases import units
 from napc.schedule.states import states_in_place
@@ -269,7 +268,7 @@ class Step:
 
         def work(begin: Int, end: Int) -> None:
             blocks, header = self.scratch(Type.INT), 2 * (end - begin + 1)
-            arguments = blocks, blocks.plus(header), cells, *shape, Int(machine.LIST_CELLS), begin, end
+            arguments = blocks, blocks.plus(header), cells, *shape, Int(schedule.memory.list_cells), begin, end
             with self.timed("listing the active cells"):
                 count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
             b.add(Let(str(_INDEX), header - 2 * begin * across))

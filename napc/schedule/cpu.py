@@ -64,6 +64,8 @@ class CpuSchedule(Schedule):
         sizes = {"threads": MEMBERS}
         if self.kind == "sweep":
             sizes |= {"steps_in_tile": SWEEP_STEPS, "band": BAND, "strips": STRIPS.count, "slabs": SLABS.count}
+        if any(update.mask for update in self.updates):
+            sizes["list_cells"] = Int(self.memory.list_cells)
         return {key: value(size) for key, size in sizes.items()}
 
 
@@ -101,8 +103,8 @@ def _update(
     analysis: Analysis, update: Update, own: Settings, kind: Kind, lanes: int, may_round: bool
 ) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
-    may_be_fast = kind != "examples" and own.allows(own.winograd)
-    fast = winograd.choose(update, summed.sums, analysis.likely_shape(update.grid), lanes) if may_be_fast else None
+    may_be_fast, size = kind != "examples" and own.allows(own.winograd), analysis.likely_shape(update.grid)
+    fast = winograd.choose(update, summed.sums, size, lanes, bool(own.winograd)) if may_be_fast else None
     if fast and (own.winograd or not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells))):
         if own.registers:
             fast = replace(fast, channels=min(own.registers[0], update.channels), vectors=own.registers[2])
@@ -140,7 +142,8 @@ def _gradient(
     analysis: Analysis, gradient: WeightGradient, own: Settings, kind: Kind, lanes: int, may_round: bool
 ) -> GradientSchedule:
     window, may_be_fast = gradient.window, kind != "examples" and own.allows(own.winograd)
-    if may_be_fast and (fast := winograd.choose_for_gradient(gradient, analysis.likely_shape(gradient.grid), lanes)):
+    size = analysis.likely_shape(gradient.grid)
+    if may_be_fast and (fast := winograd.choose_for_gradient(gradient, size, lanes, bool(own.winograd))):
         if own.registers:
             vectors = largest_divisor(ceil(window.channels / lanes), own.registers[0])
             fast = replace(fast, error_vectors=vectors, channels=largest_divisor(window.depth, own.registers[1]))

@@ -38,6 +38,7 @@ class Memory:
     buffers: Mapping[Tensor | Update, Int]  # bytes
     scratch: Int  # floats that each thread has for itself: Winograd's squares, or the index of a mask
     derived: dict[str, Int]
+    list_cells: int  # active ones in a block of a masked region
 
 
 def plan_memory(
@@ -60,15 +61,15 @@ def plan_memory(
 
     squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
     sums = sum(own.tile.size * own.tile.count(gradient.window) for gradient, own in gradients.items())
-    lists = sum(own.channels for own in storage.values() if own.grid.mask) * machine.LIST_CELLS * 2
+    list_cells = layout.cpu.list_cells or machine.LIST_CELLS
+    lists = sum(own.channels for own in storage.values() if own.grid.mask) * list_cells * 2
     thread_bytes = FLOAT_BYTES * (squares + lists) + DOUBLE_BYTES * sums + machine.THREAD_BYTES
     stacked: Mapping[Tensor, Stacked] = {}
     if is_sweep:
         derived = share_out(analysis, layout, Int(0), thread_bytes, vector_columns, group)
         derived[str(WHOLE_MEMBERS)] = derived.pop("members")
         derived[str(WHOLE_TEAMS)] = derived.pop("teams").substitute({"members": WHOLE_MEMBERS})
-        may_cut_rows = layout.cpu.threads is None and not program.has_globals  # a total is one team's
-        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, may_cut_rows)
+        sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, layout.cpu)
         storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived | {str(SEGMENT): STEPS}
         homes = {tensor: stacked[tensor].home if tensor in stacked else tensor for tensor in storage}
         team_cells = {tensor: own.slots.count * own.size for tensor, own in storage.items() if not tensor.grid.scale}
@@ -97,15 +98,15 @@ def plan_memory(
         buffers[update] = DOUBLE_BYTES * TEAMS * MEMBERS * slots[update.tensors[0]].count * update.channels * lanes
     masked = list(dict.fromkeys(update.mask.grid for update in program.forward if update.mask))
     if masked:
-        derived[str(LIST_PITCH)] = in_piece(_list_pitch(masked, lanes))
+        derived[str(LIST_PITCH)] = in_piece(_list_pitch(masked, lanes, list_cells))
     indices = (_mask_index_size(grid, lanes, BAND if is_sweep else grid.rows) for grid in masked)
     scratch = round_up(in_piece(reduce(maximum, indices, Int(squares))), 2 * machine.LINE_FLOATS)
-    return Memory(storage, homes, team_cells, stacked, buffers, scratch, derived)
+    return Memory(storage, homes, team_cells, stacked, buffers, scratch, derived, list_cells)
 
 
-def _list_pitch(masked: Iterable[Grid], lanes: int) -> Int:
+def _list_pitch(masked: Iterable[Grid], lanes: int, list_cells: int) -> Int:
     """A block's last row may be all active; and an odd number of cache lines keeps channels apart."""
-    cells = reduce(maximum, (grid.columns for grid in masked)) + machine.LIST_CELLS + machine.PRODUCT_VECTORS * lanes
+    cells = reduce(maximum, (grid.columns for grid in masked)) + list_cells + machine.PRODUCT_VECTORS * lanes
     return round_up(cells, 2 * machine.LINE_FLOATS) + machine.LINE_FLOATS
 
 

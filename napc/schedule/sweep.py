@@ -21,8 +21,9 @@ from napc.ir.totals import totals_in_a_row
 from napc.ir.window import Tensor
 from napc.schedule import cpu_machine as machine
 from napc.schedule.analysis import Analysis
+from napc.schedule.layout import TargetLayout
 from napc.schedule.order import Order, spread
-from napc.schedule.schedule import UpdateSchedule
+from napc.schedule.schedule import BATCH, UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, Storage
 from napc.schedule.teams import MEMBERS, TEAMS_MEMORY, USEFUL_THREADS
 from napc.spec.network import Network
@@ -101,7 +102,7 @@ def plan_sweep(
     updates: Mapping[Update, UpdateSchedule],
     storage: Mapping[Tensor, Storage],
     lanes: int,
-    may_cut_rows: bool,
+    layout: TargetLayout,
 ) -> Sweep:
     scales = [(update.grid.scale or 1, own) for update, own in updates.items()]
     coarsest, tallest = lcm(*(scale for scale, _ in scales)), max(scale * own.tile.rows for scale, own in scales)
@@ -114,9 +115,14 @@ def plan_sweep(
     for axis, (cut, multiple) in enumerate([(SLABS, coarsest), (STRIPS, align)]):
         base, each_step = spread(list(order.delay), axis)
         derived[str(cut.overlap)] = round_up(base + each_step * STEPS, multiple)
-    derived |= _in_slabs(own_band, total, may_cut_rows) | SLABS.derive(coarsest)
+    slabs = layout.slabs or (1 if layout.threads else None)
+    if analysis.program.has_globals:  # a total is one team's
+        slabs = 1
+    derived |= _in_slabs(own_band, total, slabs) | SLABS.derive(coarsest)
     derived["band"] = select(MEMBERS >= 2, members_band * minimum(MEMBERS, machine.SWEEP_MEMBERS), own_band)
-    derived |= _in_strips(order.period, total // WANTED_TEAMS, align) | STRIPS.derive(align)
+    if layout.band:
+        derived["band"] = round_up(max(layout.band, tallest), coarsest)
+    derived |= _in_strips(order.period, total // WANTED_TEAMS, align, layout) | STRIPS.derive(align)
     # Where even the narrowest strips are too large for all teams, fewer work.
     derived["teams"] = maximum(minimum(WANTED_TEAMS, total // (_COLUMN_BYTES * (STRIPS.size + 2 * align))), 1)
     return Sweep({**storage, **stacked_storage}, stacked, derived)
@@ -156,20 +162,20 @@ def _stack(
     return stored, stacked, {str(name): ceil_div(size + 1, _PARTS) for name, size in sizes.items()}
 
 
-def _in_slabs(band: Int, memory: Int, allowed: bool) -> dict[str, Int]:
+def _in_slabs(band: Int, memory: Int, chosen: int | None) -> dict[str, Int]:
     """In place of a team, if they overlap little and each thread can have memory for wide strips."""
     column = 2 * (_KEPT_BYTES + band * _ROW_BYTES) + machine.SPARE_ROWS * _ROW_BYTES
     fits = USEFUL_THREADS * column * minimum(WIDTH, machine.CHEAP_STRIP * STRIPS.overlap) <= memory
     is_cheap = machine.CHEAP_SLAB * SLABS.overlap * (USEFUL_THREADS - 1) <= HEIGHT
     is_cut = SLABS.count >= 2
     return {
-        "slabs": select((WHOLE_MEMBERS >= 2) & is_cheap & fits, USEFUL_THREADS, 1) if allowed else Int(1),
+        "slabs": Int(chosen) if chosen else select((WHOLE_MEMBERS >= 2) & is_cheap & fits, USEFUL_THREADS, 1),
         "members": select(is_cut, 1, WHOLE_MEMBERS),
-        "wanted_teams": select(is_cut, USEFUL_THREADS, WHOLE_TEAMS),
+        "wanted_teams": select(is_cut, minimum(USEFUL_THREADS, BATCH * SLABS.count), WHOLE_TEAMS),
     }
 
 
-def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
+def _in_strips(period: int, memory: Int, align: int, layout: TargetLayout) -> dict[str, Int]:
     """And how a team goes down one, in so much memory."""
     cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS)
     in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
@@ -180,6 +186,8 @@ def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     pause = minimum(machine.CHEAP_SLIDE * in_use // (_ROW_BYTES * STEPS) + 1, room // _STACK_BYTES + 1)
     derived = {"slide_rows": BAND * ceil_div(pause, BAND)}
     derived["steps_in_cache"] = maximum(cache // (_ROW_BYTES * WIDTH * period), 2)
+    if layout.steps_in_tile:
+        derived["steps_in_cache"] = Int(layout.steps_in_tile)
     # Only steps that go down together can slide. They do if they fit the cache that way, or if nothing else fits.
     whole, window = _ROW_BYTES * SLABS.size, in_use + _STACK_BYTES * SLIDE_ROWS
     derived["slides"] = (window < whole) & ((in_cache > STEPS) | (whole * WIDTH > memory))
@@ -193,4 +201,6 @@ def _in_strips(period: int, memory: Int, align: int) -> dict[str, Int]:
     derived["widest_strip"] = maximum(minimum(wanted, affordable), 3 * overlap + align)
     longest_step = (widest - 2 * overlap) // align * align
     derived["strips"] = select(widest >= WIDTH, 1, ceil_div(WIDTH - 2 * overlap, longest_step))
+    if layout.strips:
+        derived["strips"] = Int(layout.strips)
     return derived

@@ -107,9 +107,9 @@ def gains(windows: Sequence[Window], size: Pair, lanes: int = max(machine.REGIST
     return machine.WINOGRAD_MARGIN * fast < direct
 
 
-def choose(update: Update, sums: Sequence[Sum], size: Pair, lanes: int) -> Winograd | None:
-    """For an update that has nothing else to sum."""
-    if len(sums) != 1 or update.mask or update.order or len(groups := _fast_groups(sums[0], size)) != 1:
+def choose(update: Update, sums: Sequence[Sum], size: Pair, lanes: int, always: bool = False) -> Winograd | None:
+    """For an update that has nothing else to sum. With `always`, also where the cost model expects no gain."""
+    if len(sums) != 1 or update.mask or update.order or len(groups := _fast_groups(sums[0], size, always)) != 1:
         return None
     if len(groups[0]) != len(sums[0].parts):
         return None
@@ -118,7 +118,7 @@ def choose(update: Update, sums: Sequence[Sum], size: Pair, lanes: int) -> Winog
     return replace(winograd, channels=machine.product_channels(update.channels, lanes)) if fits else None
 
 
-def choose_for_gradient(gradient: WeightGradient, size: Pair, lanes: int) -> Winograd | None:
+def choose_for_gradient(gradient: WeightGradient, size: Pair, lanes: int, always: bool = False) -> Winograd | None:
     window, axis = gradient.window, _axis_of(gradient.window)
     if not axis or gradient.mask or not (isinstance(gradient.error, Window) and gradient.error.is_aligned):
         return None
@@ -128,28 +128,29 @@ def choose_for_gradient(gradient: WeightGradient, size: Pair, lanes: int) -> Win
     fast = Winograd(
         axis, max(n for n in range(1, most + 1) if window.depth % n == 0), machine.PRODUCT_VECTORS, together
     )
-    keeps_busy = fast.channels * together >= machine.FMA_LATENCY and fast.cells <= lanes
-    return fast if keeps_busy and gains([window], size, lanes, groups * lanes) else None
+    is_quicker = fast.channels * together >= machine.FMA_LATENCY and gains([window], size, lanes, groups * lanes)
+    return fast if fast.cells <= lanes and (always or is_quicker) else None
 
 
-def _fast_groups(node: Sum, size: Pair) -> list[list[tuple[Expr, Window]]]:
+def _fast_groups(node: Sum, size: Pair, always: bool) -> list[list[tuple[Expr, Window]]]:
     groups = defaultdict(list)
     for condition, window in node.parts:
         groups[_axis_of(window)].append((when(condition, window), window))
-    return [group for axis, group in groups.items() if axis and gains([window for _, window in group], size)]
+    return [group for axis, group in groups.items() if axis and (always or gains([w for _, w in group], size))]
 
 
-def separate(program: Program, size_of: Callable[[Grid], Pair]) -> Program:
-    """Afterwards the windows that gain by a fast form are summed in updates that sum nothing else."""
+def separate(program: Program, size_of: Callable[[Grid], Pair], wanted: Callable[[Update], bool | None]) -> Program:
+    """Afterwards the windows that gain by a fast form are summed in updates that sum nothing else.
+    `wanted` is what the layout says of an update, if anything."""
     varies = dict(program.varies)
 
     def split(update: Update) -> Iterator[Update]:
         has_candidate = any(isinstance(node, Window) and _axis_of(node) for node in update.nodes)
-        if update.mask or update.order or not has_candidate:
+        if update.mask or update.order or not has_candidate or wanted(update) is False:
             yield update
             return
         summed, size = gather_sums(update), size_of(update.grid)
-        groups = [(node, group) for node in summed.sums for group in _fast_groups(node, size)]
+        groups = [(node, group) for node in summed.sums for group in _fast_groups(node, size, bool(wanted(update)))]
         if not groups or [len(group) for _, group in groups] == [len(summed.windows)]:
             yield update
             return
