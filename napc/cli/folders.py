@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from napc.images import is_picture, open_picture
+from napc.images import is_picture, is_video, open_picture, video_extent
 from napc_runtime import ArgumentError
 
 # What lies beside pictures, and is passed over without a word.
@@ -18,25 +18,31 @@ _MOST_NAMED = 5  # in a warning
 class Extent(NamedTuple):
     pages: int
     pixels: int  # of the largest page
+    moves: bool = False  # the pages are the frames of a video or an animation
 
 
 def names_a_picture(path: Path) -> bool:
-    return path.suffix.lower() == ".pdf" or is_picture(path)
+    return path.suffix.lower() == ".pdf" or is_picture(path) or is_video(path)
 
 
-def extent_of(path: Path) -> Extent | None:
-    """None for what is no picture, and for a pipe, which can be read only once."""
+def extent_of(path: Path, exact: bool = False) -> Extent | None:
+    """None for what is no picture, and for a pipe, which can be read only once. Unless `exact`, the count of a video's
+    frames is its header's, which may be off."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
         return None
     try:
+        if is_video(path):
+            return Extent(*video_extent(path, exact), moves=True)
         with open_picture(path) as picture:
-            return Extent(len(picture.pages), max(page.width * page.height for page in picture.pages))
+            pages = picture.pages
+            return Extent(len(pages), max(page.width * page.height for page in pages), pages[0].is_frame)
     except ArgumentError:
         return None
 
 
-def pictures_in(folder: Path, results: Path) -> list[Path]:
-    """Those that lie directly in it, by name or by content. One warning names whatever else could hold a picture."""
+def pictures_in(folder: Path, results: Path, prefer_videos: bool = False) -> list[Path]:
+    """Those that lie directly in it, by name or by content; or its videos, if it has no picture or they are preferred.
+    One warning names whatever else could hold a picture."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
@@ -56,6 +62,11 @@ def pictures_in(folder: Path, results: Path) -> list[Path]:
             pictures.append(entry)
         elif entry.suffix.lower() not in _NO_PICTURES:
             passed_over.append(f"{entry.name} (no known format)")
+    videos, stills = ([entry for entry in pictures if is_video(entry) == kind] for kind in (True, False))
+    if videos and (prefer_videos or not stills):
+        pictures, passed_over = videos, passed_over + [f"{entry.name} (no video)" for entry in stills]
+    else:
+        pictures, passed_over = stills, passed_over + [f"{entry.name} (a video)" for entry in videos]
     if passed_over:
         more = len(passed_over) - _MOST_NAMED
         named = ", ".join(passed_over[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from napc.cli.jobs import Job
-from napc.images import Picture, Resolution, open_picture
+from napc.images import Picture, Resolution, open_picture, page_of
+from napc.images.raster import Raster
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import Sizes
 
@@ -33,12 +34,18 @@ def read_inputs(net: Net, pictures: Mapping[str, Picture], page: int) -> tuple[d
     arrays, finest_dpi = {}, None
     for name, picture in pictures.items():
         described = net.inputs[name]
-        planes, _, dpi = picture.read(min(page, len(picture.pages) - 1), described["channels"])
-        arrays[name] = planes[None]
-        _check_size(net, name, arrays[name].shape, picture.place(page))
-        if dpi and described["scale"] and not finest_dpi:
+        raster = picture.decode(min(page, len(picture.pages) - 1))
+        arrays[name] = input_of(net, name, raster, picture.place(page))
+        if (dpi := raster.dpi) and described["scale"] and not finest_dpi:
             finest_dpi = dpi[0] * described["scale"], dpi[1] * described["scale"]
     return arrays, finest_dpi
+
+
+def input_of(net: Net, name: str, raster: Raster, place: str) -> Any:
+    """A batch of one example."""
+    array = page_of(raster, net.inputs[name]["channels"], place).planes[None]
+    _check_size(net, name, array.shape, place)
+    return array
 
 
 def centred_inputs(network: Network) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from napc.cli.folders import Extent, extent_of, names_a_picture, pictures_in
-from napc.images import has_pages, written_by_napc
+from napc.images import has_pages, is_clip, is_video, written_by_napc
 from napc_runtime import ArgumentError
 from napc_runtime.arguments import Described, unknown
 from napc_runtime.files import check_replaceable
@@ -27,6 +27,7 @@ class Job(NamedTuple):
     pictures: Mapping[str, Path]  # by the input that reads each
     extent: Extent
     results: Mapping[Result, Path]  # pages share a file if its format has pages
+    plays: bool = False  # it reads or writes frames. A video or an animation is then the result of page 0 alone
 
 
 def plan_jobs(
@@ -35,14 +36,15 @@ def plan_jobs(
     outputs: Sequence[str],
     frames: int,
     out: str,
-    suffix: str,
+    suffix: str | None,
     overwrite: bool,
     number_pages: bool = False,
 ) -> list[Job]:
-    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder. Pages share a
-    file where its format has pages, unless `number_pages`."""
+    """`frames` is how many steps of each output are written; `suffix` ends the names in a folder, by default .png or
+    for a video .mp4. Unless `number_pages`, pages share a file where its format has pages or frames, and so do the
+    steps of a still picture where it has frames."""
     named, place = _by_input(words, inputs), Path(out)
-    files = {name: _expand(paths, place) for name, paths in named.items()}
+    files = {name: _expand(paths, place, is_video(Path(f"a{suffix}"))) for name, paths in named.items()}
     lead = max(files, key=lambda name: len(files[name]), default=None)
     groups = _group(files, lead) if lead else [{}]
     if os.path.isdir(out) or out.endswith(os.sep):  # noqa: PTH112 (Path's raises on a long name)
@@ -60,14 +62,24 @@ def plan_jobs(
     else:
         folder, stems = place, _stems(files[lead]) if lead else ["result"]
 
-    # Reading a file of no extent will say what is wrong with it.
-    known = {path: extent_of(path) or Extent(1, 0) for paths in files.values() for path in paths}
-    extents = [max((known[path] for path in group.values()), default=Extent(1, 0)) for group in groups]
-    is_paged = has_pages(folder / f"{stems[0]}{suffix}") and not number_pages
-    endings = [_endings(outputs, frames, extent.pages, is_paged, suffix) for extent in extents]
+    suffixes = [suffix or (".mp4" if any(map(is_video, group.values())) else ".png") for group in groups]
+    # Numbered results need the exact count of a video's frames. Reading a file of no extent will say what is wrong.
+    exact = suffix is not None and not number_pages and not is_clip(Path(f"a{suffix}"))
+    known = {path: extent_of(path, exact) or Extent(1, 0, is_video(path)) for paths in files.values() for path in paths}
+    drafts, endings = [], []
+    for group, own_suffix in zip(groups, suffixes, strict=True):
+        extents, first = [known[path] for path in group.values()], folder / f"{stems[0]}{own_suffix}"
+        extent = max(extents, default=Extent(1, 0))._replace(moves=any(each.moves for each in extents))
+        is_one_clip = is_video(first) or (is_clip(first) and (extent.moves or extent.pages > 1 or frames > 1))
+        if is_one_clip and not number_pages:
+            steps = frames if extent.moves or extent.pages > 1 else 1
+            endings.append(_endings(outputs, steps, 1, True, own_suffix))
+        else:
+            endings.append(_endings(outputs, frames, extent.pages, has_pages(first) and not number_pages, own_suffix))
+        drafts.append(Job(group, extent, {}, is_one_clip or extent.moves))
     jobs = [
-        Job(group, extent, {result: folder / f"{stem}{ending}" for result, ending in own.items()})
-        for group, extent, stem, own in zip(groups, extents, _distinct(stems, endings), endings, strict=True)
+        draft._replace(results={result: folder / f"{stem}{ending}" for result, ending in own.items()})
+        for draft, stem, own in zip(drafts, _distinct(stems, endings), endings, strict=True)
     ]
     read = {identity for _, identity in _existing(known)}
     for path, identity in _existing(dict.fromkeys(path for job in jobs for path in job.results.values())):
@@ -120,11 +132,11 @@ def _by_input(words: Sequence[str], inputs: Mapping[str, Described]) -> dict[str
     return {name: paths for name, paths in named.items() if paths}
 
 
-def _expand(paths: Iterable[Path], results: Path) -> list[Path]:
+def _expand(paths: Iterable[Path], results: Path, prefer_videos: bool) -> list[Path]:
     """Each folder gives way to its pictures."""
     files = []
     for path in paths:
-        files += pictures_in(path, results) if os.path.isdir(path) else [path]  # noqa: PTH112
+        files += pictures_in(path, results, prefer_videos) if os.path.isdir(path) else [path]  # noqa: PTH112
     return list(dict.fromkeys(files))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,26 +11,27 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import typer
 
 import napc
 import napc_runtime
 from napc.cli import BAD_INPUT, options
+from napc.cli.clips import Player, warn_of_nans
 from napc.cli.inputs import centred_inputs, open_inputs, read_inputs
 from napc.cli.jobs import Job, plan_jobs
 from napc.cli.terminal import one_line, progress
-from napc.images import Encoding, Picture, Resolution, check_format, write_picture, writing_pages
+from napc.images import Encoding, Picture, Resolution, check_format, is_clip, write_picture, writing_pages
 from napc.spec import find_weights
 from napc_runtime import ArgumentError, Net
 from napc_runtime.arguments import unknown
 from napc_runtime.bundle import MANIFEST, TABLES
+from napc_runtime.parameters import read_weights
 
 Source = Annotated[str, typer.Argument(metavar="SPEC|BUNDLE", help="A YAML file, a shipped spec's name, or a bundle.")]
 Pictures = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="PICTURE", help="Pictures, .npy files or folders; NAME=PICTURE if there are several inputs."
+        metavar="PICTURE", help="Pictures, videos, .npy files or folders; NAME=PICTURE if there are several inputs."
     ),
 ]
 Out = Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="A file (.npy keeps the values), or a folder.")]
@@ -40,9 +40,27 @@ Outputs = Annotated[
     typer.Option("--output", metavar="NAME", help="Write this output of the network alone. Repeatable."),
 ]
 Format = Annotated[
-    Literal["png", "jpg", "tif", "pdf", "npy"], typer.Option("--format", help="Of the files written to a folder.")
+    Literal["png", "jpg", "tif", "pdf", "npy", "gif", "webp", "mp4", "mkv", "webm"] | None,
+    typer.Option("--format", help="Of the files written to a folder. By default png, and mp4 for a video."),
 ]
-EveryStep = Annotated[bool, typer.Option("--every-step", help="Write a numbered file after each step.")]
+EveryStep = Annotated[
+    bool, typer.Option("--every-step", help="Write a numbered file after each step, or play them in a GIF or a video.")
+]
+Stream = Annotated[
+    bool | None,
+    typer.Option(
+        "--stream/--no-stream",
+        help="Whether a video's frame is one step that goes on from the last, or a picture by itself. "
+        "By default a step, if the network has one step or its weights were trained on sequences.",
+        show_default=False,
+    ),
+]
+Crf = Annotated[
+    int | None,
+    typer.Option(
+        "--crf", metavar="N", min=0, max=51, help="A video's quality, from 0 (lossless) to 51; 17 by default."
+    ),
+]
 Bits = Annotated[
     Literal["1", "8", "16"] | None,
     typer.Option("--bits", help="For each sample. By default 8, or 1 for a black and white TIFF or PDF."),
@@ -59,10 +77,12 @@ def run(
     out: Out,
     pictures: Pictures = None,
     outputs: Outputs = None,
-    kind: Format = "png",
+    kind: Format = None,
     bits: Bits = None,
     rgba: Rgba = False,
+    crf: Crf = None,
     every_step: EveryStep = False,
+    stream: Stream = None,
     overwrite: options.Overwrite = False,
     weights: options.Weights = None,
     steps: options.Steps = None,
@@ -73,7 +93,7 @@ def run(
     layout: options.LayoutFile = None,
     precision: options.Precision = None,
 ) -> None:
-    """Runs a network on pictures of any size, and writes its outputs.
+    """Runs a network on pictures or videos of any size, and writes its outputs.
 
     A picture that cannot be used is reported, the others are processed, and the exit status is 2.
     """
@@ -81,10 +101,13 @@ def run(
     if any(os.path.lexists(Path(source, name)) for name in (MANIFEST, TABLES)):
         if settings or layout or precision:
             raise ArgumentError(f"{source} is compiled already; give --set, --layout and --precision to `napc compile`")
-        net = napc_runtime.load(source, backend, None if weights is None else find_weights(weights), threads)
+        chosen = None if weights is None else find_weights(weights)
+        net = napc_runtime.load(source, backend, chosen, threads)
+        chosen = chosen or net.bundle.weights
     else:
         network = options.read_network(source, settings, precision)
-        net = napc.compile(network, backend, options.choose_weights(source, weights), layout=layout, threads=threads)
+        chosen = options.choose_weights(source, weights)
+        net = napc.compile(network, backend, chosen, layout=layout, threads=threads)
         centred, premultiplied = {} if pictures else centred_inputs(network), bool(network.train.get("premultiply"))
     if net.parameters.untrained:
         raise ArgumentError(
@@ -98,19 +121,53 @@ def run(
     if rgba and all(net.outputs[name]["channels"] != 4 for name in wanted):
         raise ArgumentError("--rgba draws an output of four channels, and there is none; leave it out")
 
+    if centred and is_clip(Path(f"{out}.{kind}" if kind else out)):  # an automaton's clip shows it grow
+        every_step = True
     frames = (steps or net.steps) if every_step else 1
-    jobs = plan_jobs(pictures or (), {} if centred else net.inputs, wanted, frames, out, f".{kind}", overwrite)
-    encoding = Encoding(int(bits) if bits else None, rgba, premultiplied)
-    check_format(next(iter(jobs[0].results.values())), encoding)
-    with progress(net.name, sum(job.extent.pages for job in jobs)) as advance:
-        runner = _Runner(net, lambda read: net.run(read or centred, steps, every_step, seed=seed), encoding, advance)
-        failed = _process_all(runner, jobs) if len(jobs) > 1 else _report(runner.process(jobs[0]))
+    jobs = plan_jobs(pictures or (), {} if centred else net.inputs, wanted, frames, out, kind and f".{kind}", overwrite)
+    has_clips = any(job.extent.moves for job in jobs)
+    streams = has_clips and _streams(net, chosen, steps) if stream is None else stream
+    if streams and (steps not in (None, 1) or every_step):
+        raise ArgumentError(
+            "in a stream each frame is one step; leave out --steps and --every-step, or pass --no-stream"
+        )
+    if stream:  # also through the pages of a TIFF
+        jobs = [job._replace(plays=job.plays or job.extent.pages > 1) for job in jobs]
+    encoding = Encoding(int(bits) if bits else None, rgba, premultiplied, crf)
+    for job in jobs:
+        check_format(next(iter(job.results.values())), encoding)
+
+    def compute(read: dict[str, Any]) -> dict[str, Any]:
+        return net.run(read or centred, steps, every_step, seed=seed)
+
+    total = sum(frames if job.plays and job.extent.pages == 1 else job.extent.pages for job in jobs)
+    with progress(net.name, total) as advance:
+        runner = _Runner(net, compute, encoding, advance)
+        player = Player(net, compute, bool(streams), every_step, centred, steps or net.steps, seed, encoding, advance)
+        stills = [job for job in jobs if not job.plays]
+        failed = _process_all(runner, stills) if len(stills) > 1 else sum(_report(runner.process(j)) for j in stills)
+        failed += sum(_report(_play(player, job)) for job in jobs if job.plays)
     if len(jobs) > 1:
-        print(f"{len(jobs) - failed:,} of {len(jobs):,} pictures done; the results are in {one_line(out)}")
+        noun = "files" if has_clips else "pictures"
+        print(f"{len(jobs) - failed:,} of {len(jobs):,} {noun} done; the results are in {one_line(out)}")
     elif not failed:
         print(*map(one_line, dict.fromkeys(jobs[0].results.values())), sep="\n")
     if failed:
         raise typer.Exit(BAD_INPUT)
+
+
+def _streams(net: Net, weights: Path | None, steps: int | None) -> bool:
+    """Whether a clip's frames are steps, where the user has not said."""
+    if weights and read_weights(weights)[1].get("trained_on") == "sequences":
+        return True
+    return (steps or net.steps) == 1
+
+
+def _play(player: Player, job: Job) -> list[str]:
+    faults: list[str] = []
+    with _noting(faults, ", ".join(map(str, job.pictures.values())) or player.net.name):
+        player.play(job)
+    return faults
 
 
 @dataclass(frozen=True)
@@ -157,8 +214,7 @@ class _Runner:
             described = self.net.outputs[name]
             planes = results[name].reshape(-1, *results[name].shape[-3:])[frame]
             write(path, planes, described["range"], _coarser(finest_dpi, described["scale"]))
-            if np.isnan(planes.min()):
-                warnings.warn(f"{path}: the result holds NaNs, which a picture shows as black", stacklevel=1)
+            warn_of_nans(planes, path)
 
 
 def _coarser(dpi: Resolution | None, scale: int | None) -> Resolution | None:

@@ -1,37 +1,48 @@
-"""Picture files to arrays `[channel, row, column]`, and back.
+"""Picture and video files to arrays `[channel, row, column]`, and back.
 
-Pillow, tifffile, imagecodecs and PDFium decode a file to a `Raster`, and `colour.py` makes planes of that. The last
-three are imported only for a file that needs them.
+Pillow, tifffile, imagecodecs, PDFium and PyAV decode a file to a `Raster`, and `colour.py` makes planes of that. The
+last four are imported only for a file that needs them.
 """
 
+from napc.images.clips import read_frames, video_extent, writing_clip
 from napc.images.marks import written_by_napc
-from napc.images.raster import MOST_PIXELS, Resolution
+from napc.images.raster import MOST_PIXELS, USUAL_RATE, Resolution, Timing
 from napc.images.read import (
     Page,
     Picture,
     is_picture,
+    is_video,
     open_picture,
+    page_of,
     read_pages,
     read_picture,
     read_planes,
 )
-from napc.images.write import Encoding, check_format, has_pages, write_frames, write_picture, writing_pages
+from napc.images.write import Encoding, check_format, has_pages, is_clip, write_frames, write_picture, writing_pages
 
 __all__ = [
     "MOST_PIXELS",
+    "USUAL_RATE",
     "Encoding",
     "Page",
     "Picture",
     "Resolution",
+    "Timing",
     "check_format",
     "has_pages",
+    "is_clip",
     "is_picture",
+    "is_video",
     "open_picture",
+    "page_of",
+    "read_frames",
     "read_pages",
     "read_picture",
     "read_planes",
+    "video_extent",
     "write_frames",
     "write_picture",
+    "writing_clip",
     "writing_pages",
     "written_by_napc",
 ]

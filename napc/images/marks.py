@@ -8,11 +8,19 @@ from typing import BinaryIO
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
+from napc.images.read import is_video
+
 NAME = "napc"
 PNM_COMMENT = b"\n# napc"  # after the two bytes that name the format
 BMP_RESERVED = slice(6, 10)  # four bytes that the format leaves to applications
 # A .npy header has room for nothing but padding. NumPy's own takes 128 bytes, and this is a multiple of 64 too.
 NPY_HEADER_SIZE = 448
+
+
+def exif() -> Image.Exif:
+    tags = Image.Exif()
+    tags[Tag.Software] = NAME
+    return tags
 
 
 def mark_pdf(file: BinaryIO) -> None:
@@ -27,6 +35,11 @@ def mark_pdf(file: BinaryIO) -> None:
 
 
 def written_by_napc(path: Path) -> bool:
+    if is_video(path):
+        from napc.images import video
+
+        with video.opened(path) as container:
+            return any((key.lower(), value) == ("comment", NAME) for key, value in container.metadata.items())
     with path.open("rb") as file:
         head = file.read(NPY_HEADER_SIZE)
         if head.startswith(b"\x93NUMPY"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -19,6 +20,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF", "FLI", "DCX")  # the frames of others are layers, previews or depth maps
+_TOO_SHORT, _INSTEAD = 10, 100  # milliseconds: browsers show a GIF's frames of at most the first for the second
 
 
 def pages(file: BinaryIO) -> list[StoredPage]:
@@ -31,9 +33,13 @@ def pages(file: BinaryIO) -> list[StoredPage]:
 
     def decode_frame(frame: int) -> Raster:
         animation.seek(frame)
-        return raster_of(animation)
+        raster = raster_of(animation)  # a WebP tells the duration once it has decoded the frame
+        milliseconds = animation.info.get("duration") or 0
+        if animation.format == "GIF" and milliseconds <= _TOO_SHORT:
+            milliseconds = _INSTEAD
+        return replace(raster, seconds=Fraction(milliseconds / 1000).limit_denominator())
 
-    return [StoredPage(*size, partial(decode_frame, frame)) for frame in range(count)]
+    return [StoredPage(*size, partial(decode_frame, frame), is_frame=True) for frame in range(count)]
 
 
 def raster_of(image: Image.Image) -> Raster:

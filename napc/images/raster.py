@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ Planes = NDArray[np.float32]  # [channel, row, column]
 Resolution = tuple[float, float]  # pixels per inch, across and down
 
 MOST_PIXELS = 600_000_000  # of a page; A0 at 600 dpi has 558 million
+USUAL_RATE = 25  # frames a second, where nothing says
 _BAND = 1 << 17  # pixels that are converted at a time, so that temporaries stay in the cache
 
 
@@ -25,6 +27,7 @@ class Raster:
     palette: NDArray[Any] | None = None  # [index, sample]; the fields above then describe its entries
     profile: bytes | None = None  # ICC
     dpi: Resolution | None = None
+    seconds: Fraction | None = None  # for which an animation shows it
 
     def upright(self, orientation: object) -> Raster:
         """Turned and mirrored as this value of the EXIF tag says, without a copy."""
@@ -44,6 +47,14 @@ class StoredPage(NamedTuple):
     width: int
     height: int
     decode: Callable[[], Raster]
+    is_frame: bool = False  # of an animation
+
+
+class Timing(NamedTuple):
+    """When a frame is shown, in seconds."""
+
+    start: Fraction
+    duration: Fraction
 
 
 def resolution(across: Any, down: Any) -> Resolution | None:

@@ -35,6 +35,10 @@ _UNREADABLE = {
     ".jb2",
 }
 _CAMERA_RAW = {".arw", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
+_VIDEO = {
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".y4m"),
+}
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TOO_LARGE = f"napc reads up to {MOST_PIXELS:,} pixels a page; cut it into parts, or reduce its resolution"
 
@@ -56,20 +60,29 @@ class Picture:
         return f"{self.path}, page {number + 1}" if len(self.pages) > 1 else str(self.path)
 
     def decode(self, number: int) -> Raster:
-        width, height, decode = self.pages[number]
+        width, height, decode, _ = self.pages[number]
         if width * height > MOST_PIXELS:
             raise ArgumentError(f"{self.place(number)}: it is {width}x{height}, and {_TOO_LARGE}")
-        with _reading(self.place(number)):
+        with reading(self.place(number)):
             return decode()
 
     def read(self, number: int, channels: int) -> Page:
         raster = self.decode(number)
-        with _reading(self.place(number)):
-            return Page(planes_of(raster, channels), raster.white is not None, raster.dpi)
+        return page_of(raster, channels, self.place(number))
 
     def check_single(self) -> None:
         if len(self.pages) > 1:
             raise ArgumentError(f"{self.path}: it has {len(self.pages)} pages, and one is needed; save each as a file")
+
+
+def page_of(raster: Raster, channels: int, place: str) -> Page:
+    with reading(place):
+        return Page(planes_of(raster, channels), raster.white is not None, raster.dpi)
+
+
+def is_video(path: Path) -> bool:
+    """By its name."""
+    return path.suffix.lower() in _VIDEO
 
 
 def is_picture(path: Path) -> bool:
@@ -77,14 +90,14 @@ def is_picture(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in _COMMON or suffix in _UNREADABLE or suffix in _CAMERA_RAW or suffix == ".dng":
         return True
-    return Image.registered_extensions().get(suffix) in Image.OPEN
+    return Image.registered_extensions().get(suffix) in Image.OPEN and not is_video(path)
 
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Picture]:
     """Reads the headers alone."""
     with ExitStack() as stack:
-        with _reading(str(path)):
+        with reading(str(path)):
             file: BinaryIO = stack.enter_context(path.open("rb"))
             pages = _pages(path, file if file.seekable() else io.BytesIO(file.read()), stack)
         yield Picture(path, pages)
@@ -118,6 +131,8 @@ def _pages(path: Path, file: BinaryIO, stack: ExitStack) -> Sequence[StoredPage]
         raise ValueError("it is empty")
     if path.suffix.lower() in _CAMERA_RAW:  # some would pass for a TIFF of their previews
         raise ValueError("it holds a camera's raw data; develop it, and save it as TIFF or JPEG")
+    if is_video(path):
+        raise ValueError("it is a video, and a picture is needed; save a frame as one")
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         return [_array_page(path)]
     if head.startswith(_TIFF_MAGIC):
@@ -148,8 +163,13 @@ def _array_page(path: Path) -> StoredPage:
     return StoredPage(shape[-1], shape[-2], decode)
 
 
+def package_for(error: ModuleNotFoundError) -> str | None:
+    return "'napc[video]'" if error.name == "av" else error.name
+
+
 @contextmanager
-def _reading(place: str) -> Iterator[None]:
+def reading(place: str) -> Iterator[None]:
+    """Within this, whatever goes wrong is an `ArgumentError` that names the place."""
     try:
         yield
     except UnidentifiedImageError:
@@ -159,7 +179,7 @@ def _reading(place: str) -> Iterator[None]:
     except MemoryError:
         raise ArgumentError(f"{place}: there is too little memory to read it") from None
     except ModuleNotFoundError as error:
-        raise ArgumentError(f"{place}: reading it needs a package; pip install {error.name}") from None
+        raise ArgumentError(f"{place}: reading it needs a package; pip install {package_for(error)}") from None
     except Exception as error:  # decoders raise all kinds at a damaged file
         reason = getattr(error, "strerror", None) or str(error) or "it is damaged"  # an OSError's text names the file
         raise ArgumentError(f"{place}: cannot be read: {reason}") from None

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
-from PIL.ExifTags import Base as Tag
 
 from napc.images import marks
 from napc.images.raster import Planes, Resolution, row_bands
+from napc.images.read import is_video, package_for
 from napc_runtime.errors import ArgumentError
 from napc_runtime.files import replacing
 
@@ -25,6 +25,7 @@ Pixels = NDArray[Any]  # [row, column] or [row, column, sample], of bool, uint8 
 AddPage = Callable[[ArrayLike, tuple[float, float], Resolution | None], None]
 
 _COMMON = {".npy": "NPY", ".png": "PNG", ".jpg": "JPEG", ".tif": "TIFF"}  # for these, Pillow loads no other plugin
+VIDEO_FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm", ".avi": "avi"}
 _PAGED = ("TIFF", "PDF")
 _WITH_ALPHA = ("NPY", "PNG", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -42,11 +43,25 @@ _PNG_HEADER_END = 33  # the signature and the chunk IHDR
 class Encoding(NamedTuple):
     bits: int | None = None  # 1, 8 or 16; by default 8, but 1 for a black and white page of a TIFF or a PDF
     rgba: bool = False  # four channels are colour and opacity
-    premultiplied: bool = False  # those colours come multiplied by the opacity, which a file's are not
+    premultiplied: bool = False  # they are, and the colours come multiplied by the opacity, which a file's are not
+    crf: int | None = None  # a video's constant rate factor; 0 loses nothing
+
+    def for_file(self, path: Path) -> Encoding:
+        """A premultiplied picture keeps its opacity where the format has one, and otherwise lies on white."""
+        return self._replace(rgba=self.rgba or (self.premultiplied and _format(path) in _WITH_ALPHA))
 
 
 def has_pages(path: Path) -> bool:
     return _format(path) in _PAGED
+
+
+def is_animation(path: Path) -> bool:
+    return path.suffix.lower() in (".gif", ".webp")
+
+
+def is_clip(path: Path) -> bool:
+    """Whether the format that the name ends in holds frames."""
+    return is_animation(path) or is_video(path)
 
 
 def check_format(path: Path, encoding: Encoding) -> None:
@@ -76,17 +91,19 @@ def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
     """A function that adds a page, as `write_picture` draws it. Call it once, unless the format `has_pages`."""
     check_format(path, encoding)
     kind = _format(path)
+    if kind == "VIDEO":
+        raise ArgumentError(f"{path}: this is a picture, and no video; end the name in .png, .jpg or .tif")
     pdf_pages: list[io.BytesIO] = []  # each a document: Pillow reads the whole file again to append to it
 
     def add_page(array: ArrayLike, range: tuple[float, float], dpi: Resolution | None) -> None:
         planes = np.asarray(array)
         if planes.ndim != 3 or not planes.size:
             raise ArgumentError(f"{path}: cannot write the shape {list(planes.shape)}; a picture is [C, H, W]")
-        with _encoding(path):
+        with encoding_faults(path):
             if kind == "NPY":
                 _save_array(file, np.ascontiguousarray(planes, np.float32))
                 return
-            pixels = _draw(planes, *range, encoding)
+            pixels = draw(planes, range, encoding.for_file(path))
             if pixels.ndim == 2 and (encoding.bits == 1 or (kind in _PAGED and not encoding.bits)):
                 pixels = _one_bit(pixels)
             if kind == "PDF":
@@ -95,7 +112,7 @@ def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
 
     with replacing(path) as file:
         yield add_page
-        with _encoding(path):
+        with encoding_faults(path):
             if len(pdf_pages) == 1:
                 file.write(pdf_pages[0].getbuffer())
             elif pdf_pages:
@@ -108,7 +125,7 @@ def writing_pages(path: Path, encoding: Encoding) -> Iterator[AddPage]:
 def write_frames(path: Path, frames: Sequence[NDArray[np.uint8]]) -> None:
     """Writes RGB frames `[H, W, 3]`: one in any format, or several as a GIF that loops and rests on the last."""
     kind = _format(path)
-    with replacing(path) as file, _encoding(path):
+    with replacing(path) as file, encoding_faults(path):
         if kind == "NPY":
             _save_array(file, np.ascontiguousarray(frames[0].transpose(2, 0, 1), np.float32))
         elif len(frames) == 1:
@@ -123,22 +140,31 @@ def _format(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix in _COMMON:
         return _COMMON[suffix]
+    if suffix in VIDEO_FORMATS:
+        return "VIDEO"
+    if is_video(path):
+        raise ArgumentError(f'{path}: cannot write "{suffix}" videos; end the name in .mp4, .mkv, .mov, .webm or .avi')
     if (kind := Image.registered_extensions().get(suffix, "")) not in Image.SAVE:
         raise ArgumentError(f'{path}: cannot write "{suffix}" files; end the name in .png, .jpg, .tif, .pdf or .npy')
     return kind
 
 
 @contextmanager
-def _encoding(path: Path) -> Iterator[None]:
+def encoding_faults(path: Path) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ArgumentError(f"cannot write {path}: it needs a package; pip install {error.name}") from None
-    except (OSError, ValueError, RuntimeError, struct.error) as error:  # an encoder's limits, and a full disk
+        raise ArgumentError(f"cannot write {path}: it needs a package; pip install {package_for(error)}") from None
+    except (ArgumentError, MemoryError):
+        raise
+    except Exception as error:  # encoders raise all kinds at their limits, and at a full disk
         raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _draw(planes: Planes, low: float, high: float, encoding: Encoding) -> Pixels:
+def draw(array: ArrayLike, range: tuple[float, float], encoding: Encoding) -> Pixels:
+    planes, (low, high) = np.asarray(array), range
+    if len(planes) == 4 and encoding.premultiplied and not encoding.rgba:
+        planes = planes[:3] + (high - planes[3].clip(*sorted(range)))
     if low == high:
         raise ValueError(f"the range [{low}, {high}] gives black and white the same value")
     count, height, width = planes.shape
@@ -166,8 +192,7 @@ def _one_bit(pixels: Pixels) -> Pixels:
 
 
 def _save(file: BinaryIO, kind: str, pixels: Pixels, dpi: Resolution | None) -> None:
-    exif = Image.Exif()
-    exif[Tag.Software] = marks.NAME
+    exif = marks.exif()
     options = {"exif": exif, **_SAVE_OPTIONS.get(kind, {})}
     if dpi:
         options["dpi"] = dpi

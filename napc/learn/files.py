@@ -56,9 +56,11 @@ class Files:
             raise ArgumentError(f"{taken[0]} exists; pass {go_on}--overwrite to replace it, or another name with -o")
         return False
 
-    def write_best(self, state: State, net: Net) -> None:
+    def write_best(self, state: State, net: Net, on_sequences: bool) -> None:
         best = state.history[state.best]
         notes = {key: repr(getattr(best, key)) for key in ("update", "validation_loss", "metric")}
+        if on_sequences:  # `napc run` then takes a video's frames as steps
+            notes["trained_on"] = "sequences"
         write_weights(self.weights, net.parameters.split(to_host(state.best_parameters)), {"network": net.name} | notes)
 
     def write_log(self, state: State) -> None:

@@ -92,6 +92,8 @@ class Loop:
                     self._save()
                     return self._finish(stop or "data", seen)
                 draw = rollout.draw
+                if draw.batch.length:  # of a caller's batches, nothing is known sooner
+                    self.data = self.data._replace(has_sequences=True)
                 loss, gradient, last = self._gradient(draw.batch, rollout.call)
                 started = time.monotonic() - state.seconds if started is None else started
                 self.constraints.adjust(gradient, state.parameters)
@@ -213,7 +215,7 @@ class Loop:
         if self.files:
             write_checkpoint(self.files.checkpoint, self.state, self.net, self.recipe)
             if self.written != self.state.best:
-                self.files.write_best(self.state, self.net)
+                self.files.write_best(self.state, self.net, self.data.has_sequences)
                 self.written = self.state.best
             self.files.write_log(self.state)
 
@@ -223,7 +225,7 @@ class Loop:
         self._record_last()
         self.net.parameters.vector[:] = to_host(state.best_parameters)
         if self.files:
-            self.files.write_best(state, self.net)
+            self.files.write_best(state, self.net, self.data.has_sequences)
             self.files.write_log(state)
         if not self.data.validation:
             batches = self.ranks.from_first(batches)

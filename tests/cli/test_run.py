@@ -466,7 +466,8 @@ def test_refusals(words, message):
     assert contents(".") == before
 
 
-def test_a_missing_compiler_stops_a_folder_with_one_message(monkeypatch):
+def test_a_missing_compiler_stops_a_folder_with_one_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("NAPC_CACHE_DIR", str(tmp_path / "cache"))
     write_noise("in/a.png"), write_noise("in/b.png")
     monkeypatch.setenv("CC", "absent")
     (message,) = refusal("run", "adder.yaml", "in", "-o", "out", "--backend", "cpu").splitlines()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ def on_canvas(column: Column, size: Pair, margin: int | None, premultiply: bool)
     if column.classes or column.examples[0].ndim != 3:
         raise ArgumentError(f"{column.what} holds labels or sequences; `margin` and `premultiply` are for pictures")
     shape = -(-size[0] // column.scale), -(-size[1] // column.scale)
-    each = column.examples[0].size if margin is None else len(column.examples[0]) * shape[0] * shape[1]
+    each = math.prod(column.examples[0].shape) if margin is None else len(column.examples[0]) * shape[0] * shape[1]
     check_memory(4 * each * len(column.examples), column.what, "use fewer pictures")
     examples = []
     for example in column.examples:

@@ -46,6 +46,7 @@ class Data(NamedTuple):
     batch: int  # typical
     epoch: int | None  # examples, if known; a clip counts once for each of its pieces
     example: Callable[[int], Batch] | None  # one by its number in the stream, for a pool
+    has_sequences: bool = False  # as far as is known before the first batch
 
 
 def open_data(
@@ -88,11 +89,12 @@ def open_data(
         stream = _Stream(
             kept, recipe, prepared, bool(kept.patch or kept.frames or changed or drawn or recipe.pool), ranks
         )
-        pieces = len(stream.example(0).pieces(recipe.steps)) if recipe.steps else 1
+        first = stream.example(0)
+        pieces = len(first.pieces(recipe.steps)) if recipe.steps else 1
         if pieces > 1 and (recipe.pool or recipe.fewest_steps):
             raise ArgumentError("a sequence longer than `steps` is trained in pieces; remove `pool` or the range")
         typical = recipe.batch if recipe.pool else stream.typical
-        data = Data(stream.draw, [], typical, len(kept.epoch) * pieces, stream.example)
+        data = Data(stream.draw, [], typical, len(kept.epoch) * pieces, stream.example, first.length is not None)
     return data._replace(validation=_held_out(held, degraded, recipe.seed)) if held else data
 
 
@@ -202,7 +204,7 @@ class _Given:
 def _held_out(dataset: Dataset, prepare: Transform, seed: int) -> list[Batch]:
     """Cut and degraded once, so that all validations of a run can be compared."""
     random, numbers = generator(seed, Purpose.HELD_OUT), dataset.epoch
-    if len(numbers) > (most := max(_MOST_HELD_OUT_PATCHES, len(dataset.numbers))):
+    if len(numbers) > (most := max(_MOST_HELD_OUT_PATCHES // (dataset.frames or 1), len(dataset.numbers))):
         numbers = random.choice(numbers, most, replace=False)
     values = _values(dataset, prepare)
     check_memory(4 * values * len(numbers), f"a validation set of {len(numbers):,} examples", "lower `validation`")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napc.images.raster import Raster
+from napc.learn.data.spool import Spooled
 from napc_runtime import ArgumentError
 
 Examples = NDArray[Any] | Sequence[NDArray[Any]]
@@ -19,7 +21,7 @@ _STRAY_SHARE = 0.1  # of the cells labelled 1; more ignored ones than this, in m
 _SCANNED_VALUES = 1 << 22  # at once, so that a mapped file is never in memory as a whole
 
 
-def parts(examples: Examples) -> Iterator[tuple[int, NDArray[Any]]]:
+def parts(examples: Examples, spooled: bool = True) -> Iterator[tuple[int, NDArray[Any]]]:
     """A few examples, or a few frames of one, at a time; with the number of the first example."""
     step = _SCANNED_VALUES // examples[0].size if isinstance(examples, np.ndarray) else 0
     for start in range(0, len(examples), step or 1):
@@ -27,6 +29,10 @@ def parts(examples: Examples) -> Iterator[tuple[int, NDArray[Any]]]:
             yield start, np.asarray(examples[start : start + step])
             continue
         example = examples[start]
+        if isinstance(example, Spooled):
+            for page in example.pages if spooled else ():
+                yield start, np.asarray(replace(example, pages=[page]))[None]
+            continue
         frames = max(1, _SCANNED_VALUES // example[0].size) if example.ndim == 4 else len(example)
         for frame in range(0, len(example), frames):
             yield start, example[None, frame : frame + frames]

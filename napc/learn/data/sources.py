@@ -54,21 +54,25 @@ def read_column(source: Any, slot: Slot) -> Column:
         return _checked(_of_arrays(source, slot, what), slot)
     path = os.fspath(source)
     what += f" in {path}"
-    if (pictures := find_pictures(path)) is None:
+    if (pictures := find_pictures(path, slot.of_clips)) is None:
         return _checked(_of_arrays(read_array(path, slot.name), slot, what), slot)
     return _checked(_of_pictures(pictures, slot, what), slot)
 
 
 def _of_pictures(pictures: Pictures, slot: Slot, what: str) -> Column:
-    channels, counts = 1 if slot.role == "mask" else slot.channels, pictures.page_counts()
-    of_clips, may_be_labels = slot.of_clips and max(counts) > 1, slot.may_be_labels and slot.scale is not None
-    places = pictures.places([1] * len(counts) if of_clips else counts)
+    channels = 1 if slot.role == "mask" else slot.channels
+    of_clips, may_be_labels = slot.of_clips and pictures.have_frames, slot.may_be_labels and slot.scale is not None
+    places = pictures.places([1] * len(pictures.files))
     if of_clips and pictures.are_arrays:
         mapped = [read_array(str(file), slot.name) for file in pictures.files.values()]
         return replace(_of_arrays(mapped, slot, what, stacked=False), files=places)
     if may_be_labels and not of_clips and (maps := label_maps(pictures.rasters(), channels, slot.one_class_each, what)):
-        return replace(_of_arrays(maps, slot, what), files=places)
-    pages = pictures.clips(channels, what) if of_clips else pictures.pages(channels, what)
+        return replace(_of_arrays(maps, slot, what), files=pictures.places(pictures.page_counts()))
+    if of_clips:
+        pages = pictures.clips(channels, what)
+    else:
+        by_file = pictures.pages(channels, what)
+        pages, places = [page for own in by_file for page in own], pictures.places(map(len, by_file))
     shaded, examples = {page.has_shades for page in pages}, [page.planes for page in pages]
     if slot.range != (0, 1) and len(shaded) > 1:
         raise ArgumentError(
@@ -137,7 +141,7 @@ def _checked(column: Column, slot: Slot) -> Column:
                 f"{column.example(number)} has shape {list(example.shape)}, and the first {list(first)}; "
                 "only heights and widths may differ, and with `frames` set, lengths"
             )
-    for start, part in parts(column.examples):
+    for start, part in parts(column.examples, spooled=False):  # which are shades from 0 to 1
         if part.dtype.kind == "f":
             good = np.isfinite(part) if part.itemsize <= 4 else abs(part) <= _LARGEST
             if slot.role == "mask":
