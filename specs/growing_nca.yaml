@@ -23,18 +23,18 @@ layers:
           after: {from: "grown[3]", pool: max, window: 3}
       - {name: state, count: 16, initial: {from: seed}, combine: grown * alive, projections: {grown: grown, alive: alive}}
 outputs: {picture: "grid.state[0:4]"}
-train: # the paper's recipe
+train: # the paper's recipe, but for the optimizer and its schedule, the batch (8, with 3 damaged) and the canvas
   centre: {seed: [0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]}
   premultiply: true
-  margin: 16
-  pool: {size: 1024, restart: 1, damage: 3}
-  batch: 8
+  patch: 56 # the rest of the grid stays dead, so training leaves it out
+  margin: 8
+  pool: {size: 1024, restart: 1, damage: 2}
+  batch: 6
   steps: [64, 95]
   step_weights: last
+  optimizer: muon
   unit_gradients: true
   clip: 0
-  rate: 0.002
+  rate: 0.004
   warmup: 1
-  schedule: constant
-  rate_drops: [2000]
   updates: 8000

@@ -52,7 +52,7 @@ def train(
         float | None, typer.Option(metavar="N", help="Stop after this many passes over the data.")
     ] = None,
     minutes: Annotated[float | None, typer.Option(metavar="M", help="Stop after this time.")] = None,
-    optimizer: Annotated[str | None, typer.Option(metavar="NAME", help="adam, rprop or momentum.")] = None,
+    optimizer: Annotated[str | None, typer.Option(metavar="NAME", help="adam, muon, rprop or momentum.")] = None,
     rule: Annotated[
         str | None, typer.Option(metavar="NAME", help="Learn without targets, by a rule such as hebbian.")
     ] = None,

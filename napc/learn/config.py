@@ -24,6 +24,7 @@ _KEYS = SCHEMA["definitions"]["train"]["properties"]
 # The keys that each optimizer reads, with its own defaults.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None, "rate_drops": ()},
+    "muon": {"rate": 0.01, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None, "rate_drops": ()},
     "momentum": {"rate": 1.0, "momentum": 0.9, "clip": None, "schedule": "cosine", "warmup": None, "rate_drops": ()},
     "rprop": {"rate": 0.01, "step_range": (1e-6, 1.0), "batch": 128, "final_batch": 1024, "renew": 0.1},
     "rule": {"rate": 1.0, "schedule": "cosine"},  # an unsupervised rule makes the moves itself
@@ -292,8 +293,8 @@ def _rollout_faults(network: Network, recipe: Recipe, written: Mapping[str, Any]
     for name, cell in recipe.centre.items():
         if name in network.inputs and len(cell) != (count := network.inputs[name].count):
             yield "centre", f'input "{name}" has {count} channels, and here are {len(cell)} values; give one for each'
-    if recipe.margin is not None and 2 * recipe.margin >= min(network.size):
-        yield "margin", f"this leaves no room within the spec's size, {list(network.size)}; lower it"
+    if recipe.margin is not None and 2 * recipe.margin >= min(canvas := recipe.patch or network.size):
+        yield "margin", f"this leaves no room on a canvas of {list(canvas)}; lower it"
     if recipe.frames and recipe.fewest_steps:
         yield "steps", "the steps of a clip are its frames, so they cannot be a range; give one number"
     elif recipe.frames and recipe.steps and recipe.frames % recipe.steps:

@@ -145,7 +145,8 @@ class Loop:
             gradient *= limit / norm
             norm = limit
         state.usual_norm = _NORM_KEPT * (state.usual_norm or norm) + (1 - _NORM_KEPT) * norm
-        move = OPTIMIZERS[recipe.optimizer].move(state.memory, gradient, recipe, self._rate(), state.update + 1)
+        optimizer, split = OPTIMIZERS[recipe.optimizer], self.net.parameters.split
+        move = optimizer.move(state.memory, gradient, recipe, self._rate(), state.update + 1, split)
         # A new vector, since the best and the last good parameters may be the old one.
         state.parameters = self.constraints.confine(state.parameters + move)
         state.update, state.examples, state.span = state.update + 1, state.examples + draw.examples, draw.span

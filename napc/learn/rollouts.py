@@ -179,6 +179,9 @@ class PooledRollouts(Rollouts):
         """Zeroes the same part of the picture in every layer but a global one."""
         (y, x), radius = random.uniform(*_DISC_CENTRES, 2), random.uniform(*_DISC_RADII)
         for name, array in states.items():
-            if self._net.states[name]["scale"] is not None:
-                rows, columns = ((2 * np.arange(side) + 1) / side - 1 for side in array.shape[-2:])
+            if (scale := self._net.states[name]["scale"]) is not None:
+                spans = sides = array.shape[-2:]
+                if self._recipe.margin is not None:  # a canvas is the middle of the spec's grid, however small
+                    spans = tuple(-(-side // scale) for side in self._net.size)
+                rows, columns = ((2 * np.arange(n) + 1 - n) / span for n, span in zip(sides, spans, strict=True))
                 array[slot, :, np.hypot(rows[:, None] - y, columns - x) < radius] = 0

@@ -10,7 +10,7 @@ def moves(gradients, **settings):
     recipe = read_recipe(NETWORK, settings)
     optimizer = OPTIMIZERS[recipe.optimizer]
     memory = {name: np.full(1, value, np.float32) for name, value in optimizer.start(recipe).items()}
-    found = [optimizer.move(memory, np.float32([g]), recipe, recipe.rate, n) for n, g in enumerate(gradients, 1)]
+    found = [optimizer.move(memory, np.float32([g]), recipe, recipe.rate, n, None) for n, g in enumerate(gradients, 1)]
     assert {move.dtype.name for move in found} == {"float32"}
     return np.concatenate(found)
 
@@ -37,6 +37,23 @@ def test_adam_follows_the_textbook_form(magnitude):
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
         expected.append(-0.01 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8))
     assert moves(gradients) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 1, 2), (2, 2, 3, 5, 1, 1)])
+@pytest.mark.parametrize("magnitude", [1, 1e-6, 0])
+def test_muon_moves_weights_along_their_singular_vectors_and_the_rest_as_adam(shape, magnitude):
+    def split(vector):
+        return {"a.bias": vector[:2], "a.p.weights": vector[2:].reshape(shape)}
+
+    recipe, size = read_recipe(NETWORK, {"optimizer": "muon"}), 2 + np.prod(shape)
+    memory = {name: np.zeros(size, np.float32) for name in ("gradients", "squares")}
+    gradients = np.float32(magnitude * np.random.default_rng(0).normal(size=(2, size)))
+    _, move = (OPTIMIZERS["muon"].move(memory, g, recipe, 0.01, n, split) for n, g in enumerate(gradients, 1))
+    direction = (0.81 * gradients[0] + 1.9 * gradients[1])[2:].reshape(np.prod(shape[:-3]), -1)
+    left, values, right = np.linalg.svd(direction, full_matrices=False)
+    expected = -0.01 * 0.2 * np.sqrt(max(direction.shape)) * (left * np.sign(values)) @ right
+    assert move[2:] == pytest.approx(expected.ravel(), abs=1e-7)
+    assert move[0] == pytest.approx(moves(gradients[:, 0])[1])
 
 
 @pytest.mark.parametrize(("schedule", "late"), [("cosine", 0.25), ("linear", 1 / 3), ("constant", 1)])

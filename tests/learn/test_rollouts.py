@@ -155,10 +155,10 @@ def test_a_picture_is_premultiplied_shrunk_and_centred_around_the_seed(tmp_path)
     Image.new("RGBA", (160, 80), (255, 102, 0, 51)).save(tmp_path / "wide.png")
     Image.new("RGBA", (2, 4), (255, 102, 0, 51)).save(tmp_path / "small.png")
     batch = whole(load_network("growing_nca"), targets=tmp_path)
-    expected = np.zeros((2, 4, 72, 72))
-    expected[0, :, 34:38, 35:37] = expected[1, :, 26:46, 16:56] = np.reshape([0.2, 0.08, 0, 0.2], (4, 1, 1))
+    expected = np.zeros((2, 4, 56, 56))
+    expected[0, :, 26:30, 27:29] = expected[1, :, 18:38, 8:48] = np.reshape([0.2, 0.08, 0, 0.2], (4, 1, 1))
     np.testing.assert_allclose(batch.targets["picture"], expected, atol=1e-6)
-    assert np.argwhere(batch.inputs["seed"][0]).tolist() == [[channel, 36, 36] for channel in range(3, 16)]
+    assert np.argwhere(batch.inputs["seed"][0]).tolist() == [[channel, 28, 28] for channel in range(3, 16)]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
         for role in ROLES
     }
     columns["targets"] = {
-        name: on_canvas(column, net.size, recipe.margin, recipe.premultiply)
+        name: on_canvas(column, recipe.patch or net.size, recipe.margin, recipe.premultiply)
         for name, column in columns["targets"].items()
     }
     listed = [column for named in columns.values() for column in named.values()]

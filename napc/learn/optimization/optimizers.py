@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,12 @@ import numpy as np
 from napc.learn.config import Recipe
 
 Memory = dict[str, Any]  # vectors laid out like the parameters
+Split = Callable[[Any], Mapping[str, Any]]  # from such a vector to views of it, by parameter
 
 _SQUARES_KEPT, _EPSILON = 0.999, 1e-8  # Adam's beta 2 and epsilon
 _FASTER, _SLOWER = 1.2, 0.5  # RPROP's eta+ and eta-
+_ADAM_MOVE = 0.2  # the usual root mean square of Adam's moves over its rate, which Muon's are given too
+_WEAKEST = 1e-8  # of a matrix's squared singular values, beside the largest; smaller ones are rounding
 _WARMUP, _DROP = 200, 0.1
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -24,7 +27,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 class Optimizer(NamedTuple):
     start: Callable[[Recipe], dict[str, float]]  # what each vector of its memory is filled with
-    move: Callable[[Memory, Any, Recipe, float, int], Any]  # given the gradient, the rate and the update, from 1
+    move: Callable[[Memory, Any, Recipe, float, int, Split], Any]  # given the gradient, the rate and the update, from 1
 
 
 def rate_at(recipe: Recipe, update: int, progress: float) -> float:
@@ -34,13 +37,13 @@ def rate_at(recipe: Recipe, update: int, progress: float) -> float:
     return recipe.rate * _DROP**drops * min(update / warmup, 1) * _SCHEDULES[recipe.schedule](progress)
 
 
-def _momentum(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+def _momentum(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int, split: Split) -> Any:
     """Equation 6.7."""
     memory["move"] = recipe.momentum * memory["move"] - rate * gradient
     return memory["move"]
 
 
-def _rprop(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+def _rprop(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int, split: Split) -> Any:
     """Equations 6.9 and 6.10 (iRprop-). It multiplies signs, because a product of small gradients would be 0."""
     sign, step = np.sign(gradient), memory["step"]
     agreement = sign * memory["sign"]
@@ -51,7 +54,7 @@ def _rprop(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: i
     return -step * memory["sign"]
 
 
-def _adam(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int) -> Any:
+def _adam(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int, split: Split) -> Any:
     """Its two averages are kept as decaying sums, which saves passes; the scalars below turn them into means."""
     gradients, squares = memory["gradients"], memory["squares"]
     gradients *= recipe.momentum
@@ -67,9 +70,34 @@ def _adam(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: in
     return move
 
 
+def _muon(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: int, split: Split) -> Any:
+    """Weights, as a matrix from taps to channels, move equally far along all singular vectors of their gradient with
+    Nesterov's momentum. Other parameters follow Adam."""
+    move = _adam(memory, gradient, recipe, rate, update, split)
+    directions = split(recipe.momentum * memory["gradients"] + gradient)
+    for name, part in split(move).items():
+        if name.endswith(".weights"):
+            matrix = directions[name].reshape(-1, math.prod(part.shape[-3:]))
+            if min(matrix.shape) > 1:
+                part[...] = -rate * _ADAM_MOVE * math.sqrt(max(matrix.shape)) * _orthogonal(matrix).reshape(part.shape)
+    return move
+
+
+def _orthogonal(matrix: Any) -> Any:
+    """U V' of its singular value decomposition. `einsum` wakes none of the threads of BLAS, which would then spin on
+    the cores that the kernels need."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+    matrix = matrix.astype(np.float64, order="C")
+    squares, vectors = np.linalg.eigh(np.einsum("ik,jk->ij", matrix, matrix))
+    scaled = vectors / np.sqrt(abs(squares) + _WEAKEST * squares[-1] + np.finfo(np.float64).tiny)
+    return np.einsum("ij,jk->ik", np.einsum("ik,jk->ij", scaled, vectors), matrix)
+
+
 OPTIMIZERS = {
     "adam": Optimizer(lambda recipe: {"gradients": 0, "squares": 0}, _adam),
+    "muon": Optimizer(lambda recipe: {"gradients": 0, "squares": 0}, _muon),
     "momentum": Optimizer(lambda recipe: {"move": 0}, _momentum),
     "rprop": Optimizer(lambda recipe: {"sign": 0, "step": recipe.rate}, _rprop),
-    "rule": Optimizer(lambda recipe: {}, lambda memory, gradient, recipe, rate, update: -gradient),
+    "rule": Optimizer(lambda recipe: {}, lambda memory, gradient, recipe, rate, update, split: -gradient),
 }
