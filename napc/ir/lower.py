@@ -15,13 +15,14 @@ from napc.spec.algebra import ACROSS_CHANNELS, ZERO, Call, Expr, Var, X, call, s
 from napc.spec.network import Feature, Network
 
 
-def lower(network: Network, size: Size) -> Program:
+def lower(network: Network, size: Size, in_passes: bool = False) -> Program:
     """Afterwards every feature is computed at every step, whether or not an output needs it.
 
     Each feature in `carried(network)` starts from the caller's state, where that has it, and is handed back on request.
     A feature with a mask stores if_equal(mask, 0, 0, value), where `mask` is one tap of one channel.
+    `in_passes` is for a program that `sum_in_passes` will get.
     """
-    return _Lowering(network, size).program()
+    return _Lowering(network, size, in_passes).program()
 
 
 def carried(network: Network) -> list[Feature]:
@@ -39,7 +40,7 @@ def optional_inputs(network: Network) -> set[str]:
 
 
 class _Lowering:
-    def __init__(self, network: Network, size: Size) -> None:
+    def __init__(self, network: Network, size: Size, in_passes: bool) -> None:
         self.network = network
         self.builder = Builder(network, size)
         grids = {layer.name: self.builder.grid(layer.name, layer.scale) for layer in network.layers}
@@ -47,7 +48,7 @@ class _Lowering:
         self.tensors = {
             name: Tensor(name, grids[f.layer], f.count, border[name]) for name, f in network.features.items()
         }
-        self.potentials = Potentials(self.builder, network, self.tensors)
+        self.potentials = Potentials(self.builder, network, self.tensors, in_passes)
 
     def program(self) -> Program:
         network, builder, optional = self.network, self.builder, optional_inputs(self.network)

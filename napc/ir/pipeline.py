@@ -31,7 +31,7 @@ def passes(
 
     A target asks for the `optional` passes that it gains by.
     """
-    program = lower(network, size)
+    program = lower(network, size, "totals" in optional)
     yield "lower", program
     yield "simplify", (program := simplify(program))
     # Before differentiating, so that what is not computed gets no derivative either.

@@ -49,6 +49,7 @@ class Potentials:
     builder: Builder
     network: Network
     tensors: Mapping[str, Tensor]  # by layer.feature
+    in_passes: bool  # whole layers will be gone over as in totals.py
     copies: dict[tuple[Source, Border], Tensor] = field(default_factory=dict)
 
     def of(self, feature: Feature, projection: Projection) -> Expr:
@@ -84,7 +85,10 @@ class Potentials:
             return total(self._pool(f"{name}.{n}", part, on) if p.pool else part for n, part in enumerate(parts))
 
         if p.uniform is not None and p.pool:
-            return layer_maximum(builder, name, channelwise_windows(builder, name, sources, ones(count), (SAME, SAME)))
+            parts = channelwise_windows(builder, name, sources, ones(count), (SAME, SAME))
+            if self.in_passes and source_grid.scale:
+                return total(replace(part, axes=(TOTAL, TOTAL), maximum=True) for part in parts)
+            return layer_maximum(builder, name, parts)
         if p.uniform is not None:
             sums = sum_columns(builder, name, source_grid, windows(one_row(source_grid), (TOTAL, SAME)), count)
             return substitute(p.uniform, {Var("mean"): share_of_a_cell(source_grid)}) * sums

@@ -185,6 +185,7 @@ class Update:
     active: Int
     is_start: bool = False  # it is active at step 0 alone
     order: str | None = None  # scan or activity (section 4.3.3): its cells are updated one at a time
+    maximum: bool = False  # if it `is_total`: of its cells, in place of their sum
 
     @property
     def roots(self) -> tuple[Expr, ...]:

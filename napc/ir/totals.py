@@ -1,4 +1,4 @@
-"""Sums over a whole layer, for a plan that never holds one.
+"""Sums and maxima over a whole layer, for a plan that never holds one.
 
 Such a plan goes over the image in several passes. Each adds up the totals whose cells it can compute, and the global
 updates between two passes turn them into what the next one reads.
@@ -70,8 +70,8 @@ def sum_in_passes(program: Program) -> Program:
             return node
         total = Tensor(f"{node.source.name} total {len(updates)}", grid, update.channels)
         varies[total] = program.varies.get(update.tensors[0], TRUE)
-        cells = replace(node, axes=(SAME, SAME))
-        updates.append(Update(node.source.grid, update.channels, {total: cells}, update.active))
+        cells = replace(node, axes=(SAME, SAME), maximum=False)
+        updates.append(Update(node.source.grid, update.channels, {total: cells}, update.active, maximum=node.maximum))
         return load(total)
 
     for update in program.forward:

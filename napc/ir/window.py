@@ -139,6 +139,7 @@ class Window(Expr):
     first: int = 0  # the first source channel; if channelwise, k reads first + k
     span: Pair | None = None  # makes it channelwise: for these channels (half-open), and zero for the others
     fresh: bool = False  # in an ordered update, from its own tensor: cells already updated give this step's value
+    maximum: bool = False  # over a whole layer, in place of the sum. No kernel has it; see totals.py
 
     @property
     def channels(self) -> int:

@@ -114,7 +114,10 @@ class ColumnLanes(CpuAccess):
             return
         partials = self.b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(cell.channel * self.vector_columns)
         with self.own_columns(cell) as columns:
-            self.b.call("add_to_partials", partials, apply("first_lanes", value, columns))
+            if isinstance(self.operation, Update) and self.operation.maximum:
+                self.b.call("raise_partials", partials, value, columns)
+            else:
+                self.b.call("add_to_partials", partials, apply("first_lanes", value, columns))
 
     def weight(self, window: Window, cell: Cell, *tap: Index) -> Value:
         axis, columns, lanes = window.axes[1], self.grid.columns.value, self.vector_columns

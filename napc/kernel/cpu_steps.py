@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import chain
+from math import inf
 from operator import or_
 from typing import Any
 
@@ -104,7 +105,15 @@ class Step:
                     (total,), (partials, stride) = update.tensors, self.totals(update, T)
                     place = self.tensor(total, 0), self.known("stride", schedule.storage[total].strides[0])
                     with b.when(self.known("runs", update.active)):
-                        b.call("finish_total", CREW, *place, Int(total.channels), partials, stride)
+                        b.call(
+                            "finish_total",
+                            CREW,
+                            *place,
+                            Int(total.channels),
+                            partials,
+                            stride,
+                            Int(int(update.maximum)),
+                        )
                 elif not update.grid.scale:
                     runs, tiles, work = self.prepare([update])
                     with b.when(runs):
@@ -116,7 +125,7 @@ class Step:
             for update in (update for update in self.schedule.program.forward if update.is_total):
                 partials, count = self.totals(update, None)
                 with self.b.loop("i", 0, count) as i:
-                    self.b.add(Store(partials.plus(i), Literal(0.0)))
+                    self.b.add(Store(partials.plus(i), Literal(-inf if update.maximum else 0.0)))
         return self.finish("clear_totals", "Before the first pass over an example.")
 
     def totals(self, update: Update, t: Int | None) -> tuple[Pointer, Int]:

@@ -127,7 +127,11 @@ def _structure(operation: Operation) -> tuple[Hashable, tuple[Tensor, ...], tupl
     parts += map(of_node, walk(*operation.roots))
     parts += [numbers[root] for root in operation.roots]
     if isinstance(operation, Update):
-        parts += [operation.order, *(of_tensor(p) if isinstance(p, Tensor) else p for p in operation.stores)]
+        parts += [
+            operation.order,
+            operation.maximum,
+            *(of_tensor(p) if isinstance(p, Tensor) else p for p in operation.stores),
+        ]
     else:
         parts.append(operation.active)
     if operation.mask and operation.mask.read.source:

@@ -91,9 +91,7 @@ def obstacle_to_sweep(network: Network) -> str | None:
     for feature in network.features.values():
         if feature.border == "wrap" or any(projection.border == "wrap" for projection in feature.projections):
             return f"{feature.name} wraps around"
-        if any(projection.pool and projection.uniform is not None for projection in feature.projections):
-            return f"{feature.name} takes the maximum of a whole layer"
-    return "a sum over a whole layer depends on its own result" if totals_in_a_row(network) is None else None
+    return "a sum or maximum over a whole layer depends on its own result" if totals_in_a_row(network) is None else None
 
 
 def plan_sweep(

@@ -182,6 +182,18 @@ def test_a_sweep_sums_whole_layers_in_passes(frames):
         assert all(relative_error(own[name], plain[name]) < 1e-5 for name in plain)
 
 
+def test_a_sweep_takes_the_maximum_of_a_whole_layer():
+    spec = one_layer({"name": "scaled", "combine": "a / b", "projections": {"a": "image", "b": "whole.peak"}})
+    peak = {"name": "peak", "projections": {"p": {"from": "base.image", "pool": "max"}}}
+    spec["layers"].append({"name": "whole", "scale": "global", "features": [peak]})
+    spec["order"] = ["whole", "base"]
+    assert sum(planned(spec, 14000, 10000, "run").buffers.values()) < 256e6
+    images = -1 - np.random.default_rng(0).random((3, 1, 131, 37), np.float32)
+    images[1, 0, -1, -1], images[2, 0, 5, 5] = -0.5, np.nan
+    found = napc.compile(spec, "cpu", layout={"cpu": {"plan": "sweep", "threads": 2}}).run({"image": images})["out"]
+    np.testing.assert_allclose(found, images / images.max((1, 2, 3), keepdims=True), rtol=1e-6)
+
+
 @pytest.mark.parametrize("spec", ["document_binarization", "contrast_norm", "video_gru"])
 @pytest.mark.parametrize("size", [(4000, 6000), (14030, 9920), (300, 200_000)])
 def test_a_local_network_takes_at_most_256_mb_at_any_size(spec, size):
@@ -207,7 +219,7 @@ def test_bfloat16_stays_close_to_float32(masked):
 
 
 def random_totals(seed):
-    """Features that read earlier ones, a step late or not, through means, global layers and normalisations."""
+    """Features that read earlier ones, a step late or not, through means, maxima, global layers and normalisations."""
     rng, layers = random.Random(seed), {"base": [{"name": "image", "input": True, "count": 2}], "top": [], "whole": []}
     made = ["base.image"]
     for number in range(7):
@@ -216,6 +228,8 @@ def random_totals(seed):
             projections[f"p{n}"] = own = {"from": source}
             if (layer == "whole") != source.startswith("whole"):
                 own |= {"channelwise": True, "weights": "mean" if layer == "whole" else 0.7}
+                if layer == "whole" and n:
+                    projections[f"p{n}"] = {"from": source, "pool": "max"}
             elif layer != "whole":
                 own["window"] = 3
         feature = {"name": f"f{number}", "count": 2, "transfer": "tanh", "bias": "learn", "projections": projections}
