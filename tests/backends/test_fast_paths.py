@@ -229,7 +229,7 @@ def random_totals(seed):
             if (layer == "whole") != source.startswith("whole"):
                 own |= {"channelwise": True, "weights": "mean" if layer == "whole" else 0.7}
                 if layer == "whole" and n:
-                    projections[f"p{n}"] = {"from": source, "pool": "max"}
+                    projections[f"p{n}"] = {"from": source, "pool": "max", "channelwise": True}
             elif layer != "whole":
                 own["window"] = 3
         feature = {"name": f"f{number}", "count": 2, "transfer": "tanh", "bias": "learn", "projections": projections}
