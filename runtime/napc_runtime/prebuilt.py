@@ -89,10 +89,15 @@ def _load_from_memory(content: bytes) -> ctypes.CDLL:
     descriptor = os.memfd_create("napc kernels")
     while descriptor in _descriptors:
         descriptor = os.dup(descriptor)
+    try:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+        library = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        os.close(descriptor)
+        raise
     _descriptors.add(descriptor)
-    with os.fdopen(descriptor, "wb", closefd=False) as file:
-        file.write(content)
-    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    return library
 
 
 def as_file(content: bytes, suffix: str) -> Path:
