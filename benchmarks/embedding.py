@@ -6,12 +6,15 @@ python -m benchmarks.embedding [--seconds S] [--dry-run] [SPEC...]
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -23,12 +26,15 @@ from benchmarks.workloads import TEN, Case
 from napc.bench.timing import check, median_seconds
 from napc.bench.workload import Workload, pose
 from napc.bundle.folder import write_bundle
+from napc.bundle.prebuild import builds_of, destinations_of, usual_destinations, with_prebuilt
+from napc.cli.compile import compile_cubin
 from napc.export.c import export_c
-from napc.spec import load_network
+from napc.spec import Network, load_network
 from napc_runtime import limits, toolchain
+from napc_runtime.bundle import POOL
 
 # A time, and those that are given as multiples of it.
-RUNS = ("`net.run`", "Loaded bundle", "C `run`")
+RUNS = ("`net.run`", "Loaded bundle", "Prebuilt", "Built by Zig", "C `run`")
 STREAMS = ("`net.run` of a sequence", "`stream.step`", "C `step`")
 COLUMNS = RUNS + STREAMS
 CASES = [
@@ -41,6 +47,20 @@ _IMPORT = "import time, numpy; start = time.perf_counter(); import napc_runtime;
 
 def import_seconds() -> float:
     return statistics.median(float(toolchain.run([sys.executable, "-c", _IMPORT])) for _ in range(11))
+
+
+def prebuilt(network: Network, net: napc.Net) -> napc.Net:
+    """As from `napc compile --prebuild`, but with only the plan that `net` has just run."""
+    builds = builds_of(net.bundle, destinations_of(usual_destinations(network)), compile_cubin)
+    needed = [build for build in builds if Path(build.path).stem in (POOL, net.plan)]
+    return napc.Net(with_prebuilt(net.bundle, needed), "cpu", None, None)
+
+
+def built_by_zig(network: Network, inputs: dict[str, Any]) -> napc.Net:
+    net = napc.compile(network, "cpu")
+    with mock.patch.dict(os.environ, CC=toolchain.ZIG):
+        net.run(inputs)
+    return net
 
 
 def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
@@ -57,6 +77,7 @@ def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
     outputs = {name: np.empty_like(array) for name, array in net.run(inputs).items()}
     arguments = Sizes(problem.batch, *problem.size, problem.steps), spans(*inputs.values()), spans(*outputs.values())
 
+    runs = [partial(each.run, inputs) for each in (net, loaded, prebuilt(network, net), built_by_zig(network, inputs))]
     sequence = {name: np.stack([array] * problem.steps, 1) for name, array in inputs.items()}
 
     def run_sequence() -> Any:
@@ -78,7 +99,7 @@ def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
             exported.step(*arguments)
         return outputs
 
-    return [lambda: net.run(inputs), lambda: loaded.run(inputs), run_c, run_sequence, step_python, step_c]
+    return [*runs, run_c, run_sequence, step_python, step_c]
 
 
 def rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:

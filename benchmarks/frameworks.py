@@ -1,7 +1,7 @@
-"""Times the PyTorch module and ONNX Runtime against the runtime's own calls, on the CPU, and writes the tables
-in docs/pytorch.md and docs/onnx.md.
+"""Times the PyTorch module, the JAX function and ONNX Runtime against the runtime's own calls, on the CPU, and writes
+the tables in docs/pytorch.md, docs/jax.md and docs/onnx.md.
 
-python -m benchmarks.frameworks [--seconds S] [--dry-run] [SPEC...]
+python -m benchmarks.frameworks [--seconds S] [--dry-run] [--only PACKAGE] [SPEC...]
 """
 
 from __future__ import annotations
@@ -9,12 +9,15 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import jax
 import torch
 
 import napc
+import napc.jax
 import napc.torch
 from benchmarks import pages
 from benchmarks.workloads import TEN, Case
@@ -23,28 +26,23 @@ from napc.bench.table import figure
 from napc.bench.timing import check, median_seconds
 from napc.bench.workload import pose
 from napc.spec import load_network
+from napc_runtime.arguments import Arrays
 from napc_runtime.limits import usable_cores
 
 Call = Callable[[], dict[str, Any]]
+Wrapper = Callable[[napc.Net, Arrays, Arrays], tuple[Call, Call]]
 
 
 def as_runs(cases: list[Case]) -> list[Case]:
     return list(dict.fromkeys(Case(case.spec, replace(case.workload, gradient=False)) for case in cases))
 
 
-def module_pairs(case: Case) -> list[tuple[Call, Call]]:
-    """The runtime's call and the module's: forward, then forward and backward."""
-    network = load_network(case.spec)
-    net = napc.compile(network, "cpu")
-    problem = pose(network, replace(case.workload, gradient=True), dict(net.parameters))
-    module, inputs, weighting = napc.torch.Module(net), problem.inputs, problem.targets or {}
+def module_calls(net: napc.Net, inputs: Arrays, weighting: Arrays) -> tuple[Call, Call]:
+    """Forward; and forward and backward, where `weighting` has the outputs' gradients."""
+    module = napc.torch.Module(net)
     tensors = {name: torch.from_numpy(x).requires_grad_() for name, x in inputs.items()}
     output_gradients = [torch.from_numpy(weighting[name]) for name in net.outputs]
     leaves = module.state_dict(keep_vars=True) | tensors
-
-    def own_gradients() -> dict[str, Any]:
-        of_parameters, of_inputs = net.vjp(inputs)[1](weighting)
-        return of_parameters | of_inputs
 
     def forward() -> dict[str, Any]:
         return {name: x.detach().numpy() for name, x in module(tensors).items()}
@@ -55,18 +53,46 @@ def module_pairs(case: Case) -> list[tuple[Call, Call]]:
         torch.autograd.backward(list(module(tensors).values()), output_gradients)
         return {name: leaf.grad.numpy() for name, leaf in leaves.items()}
 
-    return [(lambda: net.run(inputs), forward), (own_gradients, gradients)]
+    return forward, gradients
 
 
-def module_rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
-    yield ["Workload", "`net.run`, ms", "Module", "`net.vjp` and pullback, ms", "Module, with `backward`"]
+def function_calls(net: napc.Net, inputs: Arrays, weighting: Arrays) -> tuple[Call, Call]:
+    """The same under `jit`. The outputs are returned with the gradients, as XLA would else drop the forward pass."""
+    function = napc.jax.Function(net)
+    parameters, inputs, weighting = jax.device_put((dict(net.parameters), dict(inputs), dict(weighting)))
+
+    def both_ways(parameters: Arrays, inputs: Arrays, weighting: Arrays) -> Any:
+        outputs, pullback = jax.vjp(function, parameters, inputs)
+        of_parameters, of_inputs = pullback(weighting)
+        return outputs, of_parameters | of_inputs
+
+    forward, both = jax.jit(function), jax.jit(both_ways)
+    return (
+        lambda: jax.block_until_ready(forward(parameters, inputs)),
+        lambda: jax.block_until_ready(both(parameters, inputs, weighting))[1],
+    )
+
+
+def overhead_cells(case: Case, calls: Wrapper, seconds: float) -> Iterator[str]:
+    network = load_network(case.spec)
+    net = napc.compile(network, "cpu")
+    problem = pose(network, replace(case.workload, gradient=True), dict(net.parameters))
+    inputs, weighting = problem.inputs, problem.targets or {}
+
+    def own_gradients() -> dict[str, Any]:
+        of_parameters, of_inputs = net.vjp(inputs)[1](weighting)
+        return of_parameters | of_inputs
+
+    for own, wrapped in zip((partial(net.run, inputs), own_gradients), calls(net, inputs, weighting), strict=True):
+        check("the wrapped network", wrapped(), own())
+        base, time = median_seconds(own, seconds), median_seconds(wrapped, seconds)
+        yield from (figure(1e3 * base), f"{time / base - 1:+.0%}")
+
+
+def overhead_rows(heads: tuple[str, str], calls: Wrapper, cases: list[Case], seconds: float) -> Iterator[list[str]]:
+    yield ["Workload", "`net.run`, ms", heads[0], "`net.vjp` and pullback, ms", heads[1]]
     for case in as_runs([case for case in cases if case.workload.batch > 1]):
-        cells = []
-        for own, wrapped in module_pairs(case):
-            check("the module", wrapped(), own())
-            base, time = median_seconds(own, seconds), median_seconds(wrapped, seconds)
-            cells += [figure(1e3 * base), f"{time / base - 1:+.0%}"]
-        yield [f"{case.spec}, batch {case.workload.batch}", *cells]
+        yield [f"{case.spec}, batch {case.workload.batch}", *overhead_cells(case, calls, seconds)]
 
 
 def onnx_rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
@@ -78,14 +104,24 @@ def onnx_rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
         yield [case.title, *map(figure, (1e3 * own.seconds, 1e3 * peer.seconds, peer.seconds / own.seconds))]
 
 
+# By package: its page, and what gives the rows of its table.
+TABLES = {
+    "torch": ("pytorch.md", partial(overhead_rows, ("Module", "Module, with `backward`"), module_calls)),
+    "jax": ("jax.md", partial(overhead_rows, ("Function", "Function, with `jax.vjp`"), function_calls)),
+    "onnxruntime": ("onnx.md", onnx_rows),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("specs", nargs="*", help="only the workloads of these specs")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
     parser.add_argument("--dry-run", action="store_true", help="print the tables, and leave the pages alone")
+    parser.add_argument("--only", choices=TABLES, help="only the table of this package")
     given = parser.parse_args()
     cases = [case for case in TEN if case.spec in (given.specs or [case.spec])]
-    for name, package, table in [("pytorch.md", "torch", module_rows), ("onnx.md", "onnxruntime", onnx_rows)]:
+    for package in [given.only] if given.only else TABLES:
+        name, table = TABLES[package]
         heads, *rows = table(cases, given.seconds)
         where = f"{pages.machine(usable_cores())}, with {package} {version(package)}"
         text = f"Medians on {where}.\n\n{pages.table(heads, rows)}"

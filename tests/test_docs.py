@@ -23,7 +23,8 @@ def snippets(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "spec"), [("README.md", "glow.yaml"), ("docs/tutorial.md", "cleaner.yaml"), ("docs/python.md", None)]
+    ("page", "spec"),
+    [("README.md", "glow.yaml"), ("docs/tutorial.md", "cleaner.yaml"), ("docs/python.md", None), ("docs/jax.md", None)],
 )
 def test_a_page_can_be_followed(page, spec, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -73,7 +73,7 @@ def compile(
     bundle = make_bundle(network, load_layout(network, layout), start, seed, lanes_for(destinations), entries)
     chosen = _default_weights(spec, bundle, folder) if weights is None else find_weights(weights)
     if destinations:
-        builds = builds_of(bundle, destinations, _cubin)
+        builds = builds_of(bundle, destinations, compile_cubin)
         with progress("Building kernels", len(builds)) as advance:
             bundle = with_prebuilt(bundle, builds, advance)
     manifest, set_aside = write_bundle(bundle, folder, chosen, overwrite)
@@ -88,7 +88,7 @@ def compile(
         print("\nThe bundle has no weights yet: run `napc train`, then compile again with --weights.")
 
 
-def _cubin(source: str, card: str) -> bytes:
+def compile_cubin(source: str, card: str) -> bytes:
     from napc.tuning.nvrtc import compile_cuda
 
     return compile_cuda(source, card).cubin

@@ -136,3 +136,18 @@ def test_the_example_learns(tmp_path, monkeypatch, capsys):
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[:-1])
     assert last < first / 4
     assert not napc.compile("reconstruction", "reference", tmp_path / "learned").parameters.untrained
+
+
+def test_other_transformations_work_or_raise(function):
+    def loss(video):
+        return loss_of(function)(WEIGHTS, video)
+
+    expected = {"video": jax.grad(loss)(VIDEO)}
+    for transformed in (jax.grad(jax.checkpoint(loss)), jax.jacrev(loss)):
+        assert_close({"video": transformed(VIDEO)}, expected)
+    with pytest.raises((TypeError, ValueError), match=r"(?i)jvp"):
+        jax.jvp(loss, (VIDEO,), (VIDEO,))
+    with pytest.raises(ValueError, match="do not support JVP"):
+        jax.grad(lambda video: jax.grad(loss)(video).sum())(VIDEO)
+    with pytest.raises(NotImplementedError, match="host_callbacks"):
+        jax.export.export(jax.jit(loss))(VIDEO)
