@@ -15,8 +15,9 @@ EXPECTED = dict(np.load(STORED / "expected.npz"))
 INPUTS, TARGETS = {"image": EXPECTED["image"]}, {"state": 1 - EXPECTED["image"]}
 
 
-def test_a_spec_with_its_weights_and_layout():
-    net = napc.compile(STORED / "spec.yaml", weights=STORED / "run.safetensors", layout=STORED / "layout.yaml")
+@pytest.mark.parametrize("layout", ["layout.yaml", "layout2.yaml"])
+def test_a_spec_with_its_weights_and_layout(layout):
+    net = napc.compile(STORED / "spec.yaml", weights=STORED / "run.safetensors", layout=STORED / layout)
     assert net.run(INPUTS)["state"] == pytest.approx(EXPECTED["state"], abs=1e-5)
 
 

@@ -136,6 +136,8 @@ class _Reader:
             name: self.settings((*keys, "operations", name), own, _kind_of_operation(name))
             for name, own in written.get("operations", {}).items()
         }
+        for name in operations:
+            self.check_operation((*keys, "operations", name))
         own = {key: _value(written.get(key)) for key in _PLAN_KEYS}
         # A setting that belongs to one plan selects it, or some calls would go without it.
         scopes = default, *layers.values(), *features.values(), *operations.values()
@@ -149,6 +151,14 @@ class _Reader:
         return TargetLayout(
             **own, default=default, layers=layers, features=features, operations=operations, calls=calls
         )
+
+    def check_operation(self, keys: Keys) -> None:
+        """Which operations there are depends on the plan; but nearly all are named after a feature."""
+        features, named = self.network.features, re.search(r"(\w+)\.(\w+)", keys[-1])
+        if named and named[0] not in features and named[2] not in (*self.network.inputs, "value"):
+            self.fault(keys, f"there is no feature {quoted(named[0])}; {suggest(named[0], features)}")
+        elif not named and set(re.findall(r"\w+", keys[-1])).isdisjoint((*self.network.outputs, "loss")):
+            self.fault(keys, f"there is no operation {quoted(keys[-1])}; napc explain shows their names")
 
     def case(self, keys: Keys, written: Mapping[str, Any]) -> Case:
         if "when" not in written:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from math import ceil, log, prod
 
 from napc.bundle.choices import choices
@@ -65,11 +66,14 @@ def _registers_needed(tile: tuple[int, ...]) -> int:
 
 def _nearest(wanted: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]) -> list[int]:
     """The smaller tile that fits and is most like it."""
+
+    def may_fit(first_sides: tuple[int, ...]) -> bool:
+        return fits(first_sides + (1,) * (len(wanted) - len(first_sides)))
+
     tiles: list[tuple[int, ...]] = [()]
-    for axis, side in enumerate(wanted):
-        rest = (1,) * (len(wanted) - axis - 1)
-        longer = ((*tile, n) for tile in tiles for n in range(1, min(side, THREAD_REGISTERS) + 1))
-        tiles = [tile for tile in longer if fits(tile + rest)]
+    for side in wanted:
+        lines = (((*tile, n) for n in range(1, min(side, THREAD_REGISTERS) + 1)) for tile in tiles)
+        tiles = [tile for line in lines for tile in takewhile(may_fit, line)]
     return list(min(tiles, key=lambda tile: sum(log(a / b) ** 2 for a, b in zip(tile, wanted, strict=True))))
 
 

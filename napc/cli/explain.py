@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from math import ceil
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -12,26 +13,49 @@ from napc.bench.workload import Workload
 from napc.bundle.dry_run import DryRun
 from napc.bundle.layout_file import load_layout
 from napc.cli import options
+from napc.cli.explain_profile import print_profile, print_table
 from napc.cli.options import counted
 from napc.ir.program import Update
 from napc.schedule.gpu_machine import CARDS, WARP, Card, card_of
+from napc.schedule.sites import sites
+from napc.spec import find_spec
 from napc.tuning.costs import Cost
 from napc.tuning.explain import Kernel, kernels_of, memory_of, plan_call, programs, with_resources
+from napc.tuning.layout_text import in_one_line, settings_text
+from napc.tuning.layout_writer import LayoutWriter
+from napc.tuning.machine import card_here
+from napc.tuning.own_layout import not_followed, own_layout, plan_choices
+from napc.tuning.runner import Runner, on_noise
 from napc.tuning.units import bytes_text, count_text, seconds_text
+from napc_runtime import ArgumentError
 from napc_runtime.devices import open_device
 from napc_runtime.launch import MOST_DIRECT
 
-Arch = Annotated[str, typer.Option("--arch", metavar="ARCH", help=f"The GPU: {', '.join(CARDS)}.")]
+Arch = Annotated[
+    str | None, typer.Option("--arch", metavar="ARCH", help=f"The GPU: {', '.join(CARDS)}. Default: sm_90.")
+]
 Target = Annotated[
-    Literal["cuda", "cpu"], typer.Option("--target", help="cpu explains the C kernels for this machine.")
+    Literal["cuda", "cpu"] | None,
+    typer.Option(
+        "--target", help="cpu explains the C kernels for this machine. Default: cuda, or what --profile can run."
+    ),
 ]
 Ir = Annotated[bool, typer.Option("--ir", help="Also print the program after each pass, the schedule and the kernels.")]
+Profile = Annotated[bool, typer.Option("--profile", help="Run the call on this machine, and show where its time goes.")]
+WriteLayout = Annotated[
+    Path | None, typer.Option("--write-layout", metavar="FILE", help="Write the compiler's choices as a layout.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", "--force", help="Replace a file that napc did not write, or that was edited.")
+]
+
+_MARK = "Written by napc explain."
 
 
 def explain(
     spec: options.Spec,
-    arch: Arch = "sm_90",
-    target: Target = "cuda",
+    arch: Arch = None,
+    target: Target = None,
     batch: options.Batch = 1,
     size: options.Size = None,
     steps: options.Steps = None,
@@ -41,38 +65,59 @@ def explain(
     threads: options.Threads = None,
     precision: options.Precision = None,
     ir: Ir = False,
+    profile: Profile = False,
+    write_layout: WriteLayout = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Shows the kernels that a call would launch: what is fused in each, what it uses, and what bounds its time.
 
-    This needs no GPU, and nothing is run or timed. Figures marked ~ are estimates.
+    Without --profile it needs no GPU, and nothing is run or timed. Figures marked ~ are estimates.
     """
-    card, network = card_of(arch), options.read_network(spec, settings, precision)
+    network = options.read_network(spec, settings, precision)
     chosen, workload = load_layout(network, layout), Workload(batch, options.parse_size(size), steps, gradient)
-    if target == "cuda":
+    file = write_layout and LayoutWriter(write_layout, find_spec(spec), overwrite, _MARK, "--write-layout")
+    if profile and arch:
+        raise ArgumentError("--profile runs on this machine's own device; leave out --arch")
+    here = open_device(target or "auto", threads) if profile or target == "cpu" else None
+    if here and here.target == "cpu":
+        card, facts, memory = None, here.facts(), here.memory()
+        device = f"this processor, with {counted(here.threads, 'thread')} and {facts['lanes']} lanes"
+    elif here:
+        arch, card = card_here(here)
+        facts, memory = here.facts(), here.memory()
+        device = f"this {arch} card, with {counted(card.processors, 'multiprocessor')}"
+    else:
+        card = card_of(arch := arch or "sm_90")
         facts, memory = card.facts(), card.memory
         device = f"{arch}, as on the {card.name} with {card.processors} multiprocessors"
-    else:
-        cpu = open_device("cpu", threads)
-        facts, memory = cpu.facts(), cpu.memory()
-        device = f"this processor, with {counted(cpu.threads, 'thread')} and {facts['lanes']} lanes"
-    run = plan_call(network, chosen, workload, target, facts, memory)
-    for warning in run.layout_warnings:
+    run = plan_call(network, chosen, workload, "cuda" if card else "cpu", facts, memory)
+    for warning in (*run.layout_warnings, *not_followed(chosen, run)):
         print(f"warning: {warning}", file=sys.stderr)
 
     kernels = kernels_of(run)
     call = "{height} rows by {width} columns, ".format_map(run.variables) + counted(run.variables["steps"], "step")
     print(f"{Workload(batch, gradient=gradient).describe(network.name)}: {call}")
     print(f"For {device}.\nPlan {run.plan.name}: {_launches(run, kernels)}.{_history(run)}")
-    if target == "cuda":
+    print(f"As a layout: {in_one_line(plan_choices(run))}")
+    if card and arch:
         kernels, missing = with_resources(run, kernels, arch)
         _print_launches(kernels, card)
         _print_roofline(kernels, card)
         if missing:
             print(f"\nRegisters, spills and occupancy are unknown: {missing}")
-    for kernel in (kernel for kernel in kernels if kernel.parts):
-        _print_parts(run, kernel)
+    if here and profile:
+        runner = Runner(on_noise(network, workload), here.name, threads)
+        print_profile(runner, chosen, run, card)
+    else:
+        for kernel in (kernel for kernel in kernels if kernel.parts):
+            _print_parts(run, kernel)
     _print_memory(run, memory)
-    print("\n~ marks an estimate, counted from the program. Nothing was run or timed.")
+    timed = "Times are measured, on synthetic inputs." if profile else "Nothing was run or timed."
+    print(f"\n~ marks an estimate, counted from the program. {timed}")
+    if file:
+        heading = f"The compiler's choices for {workload.describe(network.name)}, on {device}."
+        file.write(file.text(network, own_layout(network, chosen, run), run.plan.target, [heading]))
+        print(f"Wrote {file.path}; edit it, and use it with --layout {file.path}")
     if ir:
         before = None
         for name, program in programs(network, chosen, run):
@@ -112,7 +157,7 @@ def _print_launches(kernels: list[Kernel], card: Card) -> None:
         sizes = f"{kernel.launches:,}", blocks, str(kernel.threads), bytes_text(kernel.shared)
         rows.append([kernel.name, *sizes, *compiled])
     heads = ["kernel", "launches", "blocks", "threads", "shared", "registers", "spills", "~occupancy"]
-    _print_table("Launches (occupancy: the most, and its blocks on a multiprocessor)", "<>>>>>>>", [heads, *rows])
+    print_table("Launches (occupancy: the most, and its blocks on a multiprocessor)", "<>>>>>>>", [heads, *rows])
 
 
 def _print_roofline(kernels: list[Kernel], card: Card) -> None:
@@ -130,35 +175,26 @@ def _print_roofline(kernels: list[Kernel], card: Card) -> None:
         rows.append(row("in all", sum((kernel.cost for kernel in kernels), Cost()), total, ""))
     peaks = f"{card.flops / 1e12:g} TFLOP/s and {card.bandwidth / 1e12:g} TB/s"
     heads = ["kernel", "~FLOPs", "~bytes", "~FLOPs/byte", "~bound", "set by"]
-    _print_table(f"Roofline of a call (at a nominal {peaks}; no caches, no launch time)", "<>>>><", [heads, *rows])
+    print_table(f"Roofline of a call (at a nominal {peaks}; no caches, no launch time)", "<>>>><", [heads, *rows])
 
 
 def _print_parts(run: DryRun, kernel: Kernel) -> None:
-    """The dearest first. Where there are sums to lay out, a second line says how, and whose settings count."""
-    rows = [["~FLOPs", "~bytes", "computed together"]]
+    """The dearest first. Where there are sums to lay out, a second line says how, as a layout would."""
+    rows, places = [["~FLOPs", "~bytes", "computed together"]], sites(run.program)
     for operation, cost in sorted(kernel.parts, key=lambda pair: (-pair[1].flops, -pair[1].bytes)):
         title = operation.title if isinstance(operation, Update) else f"sum for {operation.title}"
         rows.append([count_text(cost.flops), bytes_text(cost.bytes), title])
-        if not isinstance(operation, Update):
-            rows.append(["", "", f"  {run.plan.schedule.of(operation)}"])
-        elif run.plan.schedule.updates[operation].windows:
-            rows.append(["", "", f"  {run.plan.schedule.of(operation)} (layer {operation.grid.layer})"])
-    _print_table(f"Fused in {kernel.name}", ">><", rows)
+        if (own := run.plan.schedule.settings(operation)).given:
+            site = places[operation]
+            rows.append(["", "", f"  {site.name}: {settings_text(own)}  # layer {site.layer}"])
+    print_table(f"Fused in {kernel.name}", ">><", rows)
 
 
 def _print_memory(run: DryRun, available: int) -> None:
     sizes = memory_of(run)
     total = sum(sizes.values())
-    _print_table("Memory", "<>", [[name, bytes_text(size)] for name, size in {**sizes, "in all": total}.items()])
+    print_table("Memory", "<>", [[name, bytes_text(size)] for name, size in {**sizes, "in all": total}.items()])
     if run.is_refused:
         print("  That is more working memory than the layout allows, so the call would be refused.")
     elif total > available:
         print(f"  That is more than the device's {bytes_text(available)}, so the call would be refused.")
-
-
-def _print_table(title: str, alignments: str, rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{title}")
-    for row in rows:
-        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
-        print("", "  ".join(cells).rstrip(), sep="  ")

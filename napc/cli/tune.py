@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import time
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,16 +11,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from napc.bench.workload import Workload
-from napc.bundle.layout_file import TARGETS, load_layout
+from napc.bundle.layout_file import load_layout
 from napc.cli import options
 from napc.cli.options import counted
+from napc.schedule.layout import Layout
 from napc.spec import find_spec
-from napc.tuning.layout_text import layout_text
+from napc.tuning.layout_writer import LayoutWriter
 from napc.tuning.machine import describe_machine
+from napc.tuning.runner import Runner, on_noise
 from napc.tuning.search import Result, Search, Trial
 from napc.tuning.units import seconds_text
 from napc_runtime import ArgumentError
-from napc_runtime.files import check_replaceable, is_sealed, sealed, write_file
 
 Out = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="FILE", help="The layout file; by default NAME.layout.yaml.")
@@ -57,28 +56,27 @@ def tune(
 ) -> None:
     """Searches for the layout that makes one kind of call fastest on this machine, and writes it as a file.
 
+    It starts from the profile. The file holds for calls like this one, and leaves others as they were.
     Each candidate has to give the default layout's results before it is timed. If none is faster, the file holds
     the default. Ctrl-C ends the search and keeps the best so far.
     """
     options.check_budget(budget)
     network = options.read_network(spec, settings, precision)
     path = out or Path(f"{network.name}.layout.yaml")
-    _check_destination(path, find_spec(spec), overwrite)
+    file = LayoutWriter(path, find_spec(spec), overwrite, _MARK, "-o")
     workload = Workload(batch, options.parse_size(size), steps, gradient)
-    search = Search(network, load_layout(network, layout), workload, backend, threads)
-    subject = f"{workload.describe(network.name)}, on {describe_machine(search.device)}"
+    start, runner = load_layout(network, layout), Runner(on_noise(network, workload), backend, threads)
+    subject = f"{workload.describe(network.name)}, on {describe_machine(runner.device)}"
     print(f"Tuning {subject}, for up to {budget:g} s.\n", flush=True)
-    result, tried = _search(search, budget)
+    result, tried = _search(runner, start, budget)
 
-    heading = [_MARK, f"For {subject}.", _outcome(result), "Other calls and machines may differ."]
-    if search.device.name == "cuda-sim":
+    heading = [f"For {subject}.", _outcome(result), "Other machines may differ."]
+    if runner.device.name == "cuda-sim":
         heading[-1] = "These are the simulator's times, which say nothing about a GPU."
-    targets = [target for target in TARGETS if target == search.device.target or target in network.layout]
-    text = layout_text(result.layout, targets, heading)
-    print(f"\nTried {counted(tried, 'layout')}: {_ENDINGS[result.ending]}.\n\n{text}")
+    text = file.text(network, result.layout, runner.device.target, heading)
+    print(f"\nTried {counted(tried, 'change')}: {_ENDINGS[result.ending]}.\n\n{text}")
     try:
-        _check_destination(path, find_spec(spec), overwrite)
-        write_file(path, sealed(path.name, text, _MARK))
+        file.write(text)
     except ArgumentError as error:
         raise ArgumentError(f"{error}; copy the layout from above") from None
     print(f"Wrote {path}; use it with --layout {path}")
@@ -86,17 +84,8 @@ def tune(
         raise KeyboardInterrupt
 
 
-def _check_destination(path: Path, spec: Path, overwrite: bool) -> None:
-    """Before the search, so that its time is not wasted."""
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)) or path.is_dir():
-        raise ArgumentError(f"cannot write {path}; give -o a file in a folder that exists and is writable")
-    if path.exists() and path.samefile(spec):
-        raise ArgumentError(f"{path} is the spec itself; give -o another file")
-    check_replaceable(path, partial(is_sealed, mark=_MARK), overwrite)
-
-
-def _search(search: Search, budget: float) -> tuple[Result, int]:
-    """Prints a line for each layout, above a bar of the time spent if there is a terminal."""
+def _search(runner: Runner, start: Layout, budget: float) -> tuple[Result, int]:
+    """Prints a line for each change, above a bar of the time spent if there is a terminal."""
     console, began, trials = Console(markup=False, highlight=False), time.monotonic(), list[Trial]()
     columns = BarColumn(), TextColumn("{task.elapsed:.0f} of {task.total:g} s")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -105,9 +94,9 @@ def _search(search: Search, budget: float) -> tuple[Result, int]:
         def report(trial: Trial) -> None:
             trials.append(trial)
             progress.update(bar, completed=min(elapsed := time.monotonic() - began, 0.999 * budget))
-            print(f"{elapsed:5.0f} s  {trial.change:30} {_finding(trial)}", flush=True)
+            print(f"{elapsed:5.0f} s  {trial.change:50} {_finding(trial)}", flush=True)
 
-        return search.run(budget, report), len(trials)
+        return Search(runner, start, report).run(budget), len(trials) - 1
 
 
 def _finding(trial: Trial) -> str:

@@ -1,100 +1,199 @@
-"""The layouts worth trying next to a given one. Each costs a compilation, so the likeliest gains come first."""
+"""What is worth trying next to a call's present schedule. Each try costs a build, so the likeliest gains come first."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import ceil, isqrt, prod
 from typing import Any, NamedTuple
 
 from napc.bundle.dry_run import DryRun
-from napc.ir.program import Update
-from napc.schedule.cuda import CudaSchedule
+from napc.ir.program import Operation, Update, WeightGradient
+from napc.schedule import cpu_machine, gpu_machine, winograd
+from napc.schedule.cpu import CpuSchedule
 from napc.schedule.layout import Settings, TargetLayout
-from napc.schedule.staging import can_stage
-from napc.schedule.tiles import Tile
-from napc.tuning.costs import costs
+from napc.schedule.tile_costs import Core, candidate_tiles, shape_of, tile_cost
+from napc.schedule.tiles import Tile, fit, largest_divisor, weight_tile
+from napc.tuning.layout_text import in_one_line
+from napc.tuning.own_layout import plan_choices
 
-_PLANS = {"cpu": ("examples", "columns", "sweep"), "cuda": ("tiled", "resident")}
-_BLOCK_THREADS = (256, 512, 128, 1024, 64)
+_PLANS = {"cpu": ("columns", "sweep", "examples"), "cuda": ("tiled", "resident", "latency")}
+_BLOCK_THREADS = (256, 128, 512, 64)
 _BLOCK_WIDTHS = (32, 16, 8)
-_LEAST_SHARE = 0.02  # of the arithmetic, below which a layer's gain would be lost in the noise
+_MOST_TILES = 8  # of those near one tile
+_STEP = 1.3  # from one side of a tile to the next that is worth a try
+_LEAST_LANE_USE = 0.6  # of the present plan's, below which another is not built
 
 
 class Candidate(NamedTuple):
+    """A change to the whole plan."""
+
     change: str
     layout: TargetLayout
+    promise: float  # 1 is that of the first try on an operation that takes all the time
+    rebuilds: bool  # whether most kernels change
+    objection: str | None = None  # why it is not worth building
 
 
-def candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
+def plan_candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
     """`run` is what `own` does now. Some may be impossible, or come to the same kernels."""
+    now, variables = plan_choices(run), run.variables
+
+    def changed(key: str, value: Any, promise: float, rebuilds: bool = False) -> Iterator[Candidate]:
+        if value != now.get(key):
+            yield Candidate(f"{key}: {in_one_line(value)}", replace(own, **{key: value}), promise, rebuilds)
+
     for plan in _PLANS[run.plan.target]:
-        # Settings that suit one plan seldom suit another.
-        yield Candidate(f"plan {plan}", TargetLayout(plan))
-    # Each names its plan, or other calls would get its settings under a plan that they were not timed with.
-    own = replace(own, plan="tiled" if run.plan.kind == "latency" else run.plan.kind)
-    ranked = [*_whole_network(own, run), *_single_layers(own, run)]
-    yield from (candidate for _, candidate in sorted(ranked, key=lambda pair: -pair[0]))
-
-
-def _whole_network(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Candidate]]:
-    """With how promising each is, where 1 is the first try on a layer that does all the work."""
+        if plan != run.plan.kind and not (plan in ("sweep", "latency") and run.program.backward):
+            # Settings that suit one plan seldom suit another.
+            yield Candidate(f"plan: {plan}", TargetLayout(plan), 3, True, _idle_lanes(run, plan))
     if run.plan.target == "cpu":
-        threads, steps = run.variables["threads"], run.variables["steps"]
-        # These two need no compilation.
-        for count in (count for count in range(1, threads + 1) if threads % count == 0):
-            yield 2, Candidate(f"threads {count}", replace(own, threads=count))
-        for kept in sorted({ceil(steps / 2), isqrt(steps)}) if run.program.backward else ():
-            yield 2, Candidate(f"history {kept}", replace(own, history=kept))
+        for count in (count for count in range(1, variables["threads"] + 1) if variables["threads"] % count == 0):
+            yield from changed("threads", count, 2)
     else:
         for position, count in enumerate(_BLOCK_THREADS):
-            yield 2 / (1 + position), Candidate(f"threads {count}", replace(own, threads=count))
-    settings: list[tuple[str, Any]] = [("channel_order", order) for order in ("chw", "hcw", "hwc")]
+            yield from changed("threads", count, 2 / (1 + position), rebuilds=True)
+    if run.program.backward and run.plan.kind != "resident":
+        for kept in {variables["steps"], ceil(variables["steps"] / 2), isqrt(variables["steps"])} - {
+            variables["segment"]
+        }:
+            yield from changed("history", kept, 0.2)
+    for key in (key for key in ("band", "steps_in_tile", "strips", "slabs", "list_cells") if key in now):
+        most = {"steps_in_tile": variables["steps"] + 1, "slabs": variables.get("threads", 1)}.get(key, 2 * now[key])
+        for value in (min(2 * now[key], most), ceil(now[key] / 2)):
+            yield from changed(key, value, 0.3, rebuilds=run.plan.target == "cuda")
+    for key in ("compact", "unshuffle"):
+        if key in now or getattr(own, key) is False:
+            yield from changed(key, key not in now, 0.1, rebuilds=True)
+    if run.plan.kind in ("tiled", "latency"):
+        yield from changed("recompute", own.recompute is False, 0.1, rebuilds=True)
+    settings: list[tuple[str, Any]] = [("channel_order", order) for order in ("chw", "hcw")]
     settings.append(("fuse", own.default.fuse is False))
+    if run.plan.kind not in ("columns", "sweep"):
+        settings.append(("channel_order", "hwc"))
     for key, value in settings:
-        changed = replace(own, default=replace(own.default, **{key: value}))
-        yield 0.1, Candidate(f"{key} {str(value).lower()}", changed)
+        layout = replace(own, default=replace(own.default, **{key: value}))
+        yield Candidate(f"{key}: {in_one_line(value)}", layout, 0.5 if own.default.given else 0.04, True)
 
 
-def _single_layers(own: TargetLayout, run: DryRun) -> Iterator[tuple[float, Candidate]]:
-    flops = {operation: cost.flops for operation, cost in costs(run).items()}
-    shares, dearest = Counter[str](), dict[str, tuple[Update, Tile]]()
+def _idle_lanes(run: DryRun, plan: str) -> str | None:
+    if run.plan.target != "cpu":
+        return None
+    lanes, batch = run.plan.lanes, run.variables["batch"]
+    work = [(n * run.value(g.rows), run.value(g.columns)) for g, n in run.plan.schedule.analysis.products.items()]
+    by_columns = sum(n * columns for n, columns in work) / sum(n * ceil(columns / lanes) * lanes for n, columns in work)
+    by_examples = batch / (ceil(batch / lanes) * lanes)
+    use, use_now = (by_examples if kind == "examples" else by_columns for kind in (plan, run.plan.kind))
+    if use < _LEAST_LANE_USE * use_now:
+        return f"it would fill {use:.0%} of the lanes, and {run.plan.kind} fills {use_now:.0%}"
+    return None
+
+
+def operation_candidates(run: DryRun, operation: Operation) -> Iterator[Settings]:
+    """Each takes the place of all the operation's settings."""
     schedule = run.plan.schedule
-    for update in sorted(schedule.updates, key=flops.__getitem__):
-        if schedule.updates[update].windows:
-            shares[update.grid.layer] += flops[update]
-            dearest[update.grid.layer] = update, schedule.updates[update].tile
+    if not (now := schedule.settings(operation)).registers:
+        return
+    if isinstance(schedule, CpuSchedule):
+        yield from _cpu_methods(schedule, operation, now)
+        core = cpu_machine.core(schedule.kind, schedule.lanes, operation.grid.scale or 1)
+    else:
+        yield from _cuda_forms(run, operation, now)
+        core = gpu_machine.WIDE_CORE
+        now = replace(now, tile=None, channel_tiles=None, block_tiles=None, patch=None)  # these follow from the tile
+    if isinstance(operation, Update):
+        tiles = _update_tiles(run, operation, now, core)
+    else:
+        tiles = _weight_tiles(operation, now, core)
+    others = [replace(now, registers=tile) for tile in dict.fromkeys(tiles) if tile != now.registers][:_MOST_TILES]
+    yield from others[:2]
+    if now.deferred is not None and now.rows_at_once:
+        yield replace(now, deferred=not now.deferred)
+        yield from (replace(now, rows_at_once=rows) for rows in (4 * now.rows_at_once, ceil(now.rows_at_once / 4)))
+    yield from others[2:]
 
-    for layer, (update, tile) in dearest.items():
-        if (share := shares[layer] / max(sum(flops.values()), 1)) < _LEAST_SHARE:
-            continue
-        changes: list[tuple[str, Any]] = [("registers", option) for option in _register_tiles(update, tile, run)]
-        windows = schedule.analysis.summed(update).windows
-        if isinstance(schedule, CudaSchedule) and own.plan == "tiled" and can_stage(windows):
-            changes[2:2] = [("tile", (schedule.threads // width, width)) for width in _BLOCK_WIDTHS]
-        for position, (key, value) in enumerate(changes):
-            layers = {**own.layers, layer: replace(own.layers.get(layer, Settings()), **{key: value})}
-            yield share / (1 + position), Candidate(f"{layer}: {key} {list(value)}", replace(own, layers=layers))
+
+def _cpu_methods(schedule: CpuSchedule, operation: Operation, now: Settings) -> Iterator[Settings]:
+    size, lanes = schedule.analysis.likely_shape(operation.grid), schedule.lanes
+    if isinstance(operation, Update):
+        fast = winograd.choose(operation, schedule.analysis.summed(operation).sums, size, lanes, always=True)
+    else:
+        fast = winograd.choose_for_gradient(operation, size, lanes, always=True)
+    if fast and schedule.kind != "examples":
+        yield Settings(winograd=not now.winograd)
+    if now.bfloat16:
+        yield Settings(bfloat16=False)
+    if now.channels_per_vector:
+        nearby = (now.channels_per_vector // 2, 2 * now.channels_per_vector)
+        yield from (Settings(channels_per_vector=count) for count in nearby if count <= lanes)
 
 
-def _register_tiles(update: Update, tile: Tile, run: DryRun) -> list[tuple[int, ...]]:
-    """One side longer, one shorter, or both; first those that keep most nearly the number of sums."""
-    rows, columns = map(run.value, update.grid.extents)
-    if run.plan.kind in ("columns", "sweep"):
-        columns = ceil(columns / run.variables["lanes"])
-    now = tile.channels, tile.rows, tile.columns
-    longer, shorter = zip(*map(_neighbours, now, (update.channels, rows, columns)), strict=True)
-    options = {
-        tuple(longer[axis] if axis == up else shorter[axis] if axis == down else now[axis] for axis in range(3))
-        for up in range(-1, 3)
-        for down in range(-1, 3)
-    }
-    return sorted(options - {now}, key=lambda option: (max(prod(option) / prod(now), prod(now) / prod(option)), option))
+def _cuda_forms(run: DryRun, operation: Operation, now: Settings) -> Iterator[Settings]:
+    for key in ("tensor_cores", "float4"):
+        if getattr(now, key):
+            yield Settings(**{key: False})  # type: ignore[arg-type]
+    if isinstance(operation, WeightGradient):
+        if now.staged:
+            yield Settings(staged=False)
+        yield from (replace(now, slices=n) for n in (ceil((now.slices or 1) / 2), 2 * (now.slices or 1)))
+    elif now.tile and not now.tensor_cores:
+        threads = plan_choices(run)["threads"] // (now.channel_tiles or 1)
+        yield from (replace(now, tile=(threads // width, width)) for width in _BLOCK_WIDTHS if width <= threads)
+        yield Settings(now.registers, staged=False)
+    elif now.split:
+        yield from (replace(now, split=count) for count in gpu_machine.SPLITS)
+
+
+def _update_tiles(run: DryRun, update: Update, now: Settings, core: Core) -> list[tuple[int, ...]]:
+    assert now.registers
+    analysis, (channels, rows, columns) = run.plan.schedule.analysis, now.registers
+    summed = analysis.summed(update)
+    options: list[tuple[int, ...]]
+    if now.winograd:  # as many channels as fit beside each number of vectors
+        options = [(_even((core.registers - 1) // n - 1, update.channels), 1, n) for n in (3, 4, 2, 5, 6)]
+    elif update.mask or now.bfloat16 or now.float4 or now.tensor_cores or now.channels_per_vector:
+        extent = ceil(update.channels / (now.channels_per_vector or 1))
+        options = [(count, rows, columns) for count in _neighbours(channels, extent)]
+        if not (update.mask or now.bfloat16):
+            options += [(channels, count, columns) for count in (2 * rows, ceil(rows / 2))]
+    else:
+        size = run.value(update.grid.rows), run.value(update.grid.columns)
+        extents = update.channels, size[0], ceil(size[1] / core.vector_columns)
+        near = product(*((side, *_neighbours(side, n)) for side, n in zip(now.registers, extents, strict=True)))
+        tiles = [fit(Tile(*sides), len(summed.sums), core.registers) for sides in near]
+        tiles += candidate_tiles(len(summed.sums), update.channels, core)
+        shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size, core
+        ranked = sorted(filter(None, tiles), key=lambda tile: tile_cost(tile, *shape))
+        return [(tile.channels, tile.rows, tile.columns) for tile in ranked]
+    return [sides for sides in options if fit(Tile(sides[0], sides[1], sides[2]), 1, core.registers)]
+
+
+def _weight_tiles(gradient: WeightGradient, now: Settings, core: Core) -> list[tuple[int, ...]]:
+    window = gradient.window
+    if now.winograd:
+        groups = ceil(window.channels / core.vector_columns)
+        vectors = (n for n in (2, 1, 4, 3) if groups % n == 0)
+        return [(n, largest_divisor(window.depth, (core.registers - 1) // n - 1), 1, 1) for n in vectors]
+    sides = {_even(most, window.channels) for most in range(1, core.channels + 1)}
+    wishes = product(sides, range(1, core.channels + 1), *(range(1, min(axis.taps, 8) + 1) for axis in window.axes))
+    tiles = {weight_tile(window, wish) for wish in wishes}
+    fitting = [(t.channels, t.depth, *t.taps) for t in tiles if t.size + t.channels + 2 <= core.registers]
+
+    def loads(tile: tuple[int, ...]) -> tuple[float, tuple[int, ...]]:
+        """For each product."""
+        return (tile[0] + core.load * prod(tile[1:])) / prod(tile), tile
+
+    return sorted(fitting, key=loads)
+
+
+def _even(most: int, extent: int) -> int:
+    """The longest side up to `most` that cuts the extent into near-equal parts."""
+    return ceil(extent / ceil(extent / max(most, 1)))
 
 
 def _neighbours(side: int, extent: int) -> tuple[int, int]:
-    """The next longer and the next shorter side that cut the extent into near-equal parts, a fair step away."""
+    """The next longer and the next shorter such side, a fair step away."""
     even = {ceil(extent / parts) for parts in range(1, extent + 1)}
-    longer = min((length for length in even if length >= 1.3 * side), default=max(side, extent))
-    return longer, max((length for length in even if 1.3 * length <= side), default=1)
+    longer = min((length for length in even if length >= _STEP * side), default=max(side, extent))
+    return longer, max((length for length in even if _STEP * length <= side), default=1)

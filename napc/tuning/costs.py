@@ -37,6 +37,11 @@ def costs(run: DryRun) -> dict[Operation, Cost]:
     return found
 
 
+def times_run(run: DryRun, operation: Operation) -> int:
+    """For each example."""
+    return _steps(run, operation).total()
+
+
 def _steps(run: DryRun, operation: Operation) -> Counter[frozenset[Int]]:
     """How often it runs, by which of the conditions inside it hold then."""
     steps, variables = run.variables["steps"], dict(run.variables)

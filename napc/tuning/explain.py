@@ -15,6 +15,7 @@ from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc.tuning.costs import Cost, costs
 from napc.tuning.nvrtc import Resources, compile_cuda
+from napc.tuning.own_layout import section_of
 from napc_runtime.arguments import MOST_STEPS, Sizes, whole_number
 from napc_runtime.errors import ArgumentError, BackendError
 
@@ -35,7 +36,13 @@ class Kernel:
 
 
 def plan_call(
-    network: Network, layout: Layout, workload: Workload, target: str, facts: Mapping[str, int], memory: int
+    network: Network,
+    layout: Layout,
+    workload: Workload,
+    target: str,
+    facts: Mapping[str, int],
+    memory: int,
+    profiled: bool = False,
 ) -> DryRun:
     """On a device with these facts and bytes of memory."""
     size, steps = workload.settled(network)
@@ -44,7 +51,7 @@ def plan_call(
         raise ArgumentError(f"the global layer ties {network.name} to the size {width}x{height}; leave out --size")
     sizes = Sizes(workload.batch, *network.size_seen(size), whole_number("steps", steps, MOST_STEPS))
     entry: Entry = "gradient" if workload.gradient else "run"
-    return dry_run(network, layout, target, entry, sizes, {**facts, "memory": memory // 2})
+    return dry_run(network, layout, target, entry, sizes, {**facts, "memory": memory // 2}, profiled)
 
 
 def kernels_of(run: DryRun) -> list[Kernel]:
@@ -89,5 +96,5 @@ def memory_of(run: DryRun) -> dict[str, int]:
 
 def programs(network: Network, layout: Layout, run: DryRun) -> Iterator[tuple[str, Program]]:
     """The program of this plan after each pass."""
-    unfused = layout.of(run.plan.target).unfused(network)
+    unfused = section_of(layout, run).unfused(network)
     return passes(network, run.plan.entry, run.plan.size, lambda grid: grid.layer not in unfused, run.plan.optional)

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from napc.bundle.layout_file import TARGETS, VERSION, as_written
-from napc.schedule.layout import SCOPES, Layout
+from napc.bundle.layout_file import TARGETS, VERSION, as_written, settings_as_written
+from napc.schedule.layout import SCOPES, Layout, Settings
 
 _PLANS = {
     "examples": "a vector's lanes hold examples",
@@ -53,6 +53,10 @@ def layout_text(layout: Layout, targets: Iterable[str], heading: Iterable[str]) 
 def in_one_line(written: object) -> str:
     """Settings, as they can be pasted into a layout."""
     return json.dumps(written).replace('"', "")
+
+
+def settings_text(settings: Settings) -> str:
+    return in_one_line(settings_as_written(settings))
 
 
 def _lines(settings: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:

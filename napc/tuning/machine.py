@@ -2,8 +2,10 @@
 
 import platform
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from napc.schedule.gpu_machine import CARDS, Card
 from napc_runtime.device import Device
 
 
@@ -12,6 +14,13 @@ def describe_machine(device: Device) -> str:
         card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)
         return f"{card['name'].decode()} (sm_{card['major']}{card['minor']})"
     return f"{processor()} with cuda-sim" if device.name == "cuda-sim" else f"{processor()}, threads: {device.threads}"
+
+
+def card_here(device: Device) -> tuple[str, Card]:
+    """A GPU's architecture; and the nearest listed card, with its arithmetic scaled to this one's multiprocessors."""
+    number, processors = int(device.xp.cuda.Device().compute_capability), device.facts()["processors"]
+    card = CARDS[min(CARDS, key=lambda arch: abs(int(arch.removeprefix("sm_")) - number))]
+    return f"sm_{number}", replace(card, processors=processors, flops=card.flops * processors / card.processors)
 
 
 def processor() -> str:

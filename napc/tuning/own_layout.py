@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from napc.bundle.dry_run import DryRun
 from napc.schedule.layout import LAYER_KEYS, Case, Layout, Settings, TargetLayout
-from napc.schedule.sites import Site, sites
+from napc.schedule.sites import PASSES, Site, sites
 from napc.spec.network import Network
 
 _ALIKE = 1.5  # times as large or as small: a batch, a side or a number of steps that is like a call's own
@@ -19,6 +19,8 @@ def like(run: DryRun, own: TargetLayout) -> Case:
     """A layout for the calls that are like this one."""
     sizes = {name: run.variables[name] for name in ("batch", "height", "width", "steps")}
     ranges = {name: (int(size / _ALIKE) + 1, int(size * _ALIKE)) for name, size in sizes.items()}
+    if own.steps_in_tile or own.strips or own.slabs:  # what these cost grows with the steps
+        ranges["steps"] = sizes["steps"], sizes["steps"]
     if run.plan.target == "cpu":
         ranges |= {name: (run.variables[name],) * 2 for name in ("threads", "lanes")}
     return Case(run.plan.entry == "gradient", ranges, own)
@@ -46,51 +48,66 @@ def choices_made(run: DryRun) -> dict[Site, Settings]:
 
 def plan_choices(run: DryRun) -> dict[str, Any]:
     found: dict[str, Any] = {"plan": run.plan.kind, **run.plan.schedule.plan_settings(run.value)}
-    if run.program.backward and run.plan.kind != "resident":
+    if run.variables.get("segment", run.variables["steps"]) < run.variables["steps"]:
         found["history"] = run.variables["segment"]
     found |= {name: True for name in run.plan.optional if name in ("compact", "unshuffle")}
     return found
 
 
-def own_layout(network: Network, layout: Layout, run: DryRun) -> Layout:
-    """`layout`, which gave this call its plan, with all that the compiler added to it."""
-    given = section_of(layout, run)
+def by_operation(own: TargetLayout, run: DryRun) -> TargetLayout:
+    """The same for this call, with all that it says of an operation under that one's name."""
 
     def of_layer(settings: Settings) -> Settings:
         return Settings(**{key: getattr(settings, key) for key in LAYER_KEYS})
 
-    layers = {name: of_layer(each) for name, each in given.layers.items() if of_layer(each).given}
-    own = replace(given, default=of_layer(given.default), layers=layers, **plan_choices(run))
-    # What decides the program's form shows in no operation's schedule.
-    asked = {site: Settings(winograd=given.at(site).winograd) for site in sites(run.program).values()}
+    layers = {name: of_layer(each) for name, each in own.layers.items() if of_layer(each).given}
+    asked = {site: replace(own.at(site), **dict.fromkeys(LAYER_KEYS)) for site in sites(run.program).values()}
     made = choices_made(run)
-    named = {site: own_part | made.get(site) for site, own_part in asked.items() if own_part.given or site in made}
-    return with_case(layout, run.plan.target, like(run, by_feature(network, own, named)))
+    # An update that has lost its windows to fast convolution has no choices left, but has to go on asking for that.
+    asked = {site: each if site in made else Settings(winograd=each.winograd) for site, each in asked.items()}
+    operations = {site.name: each for site, each in asked.items() if each.given}
+    return replace(own, default=of_layer(own.default), layers=layers, features={}, operations=operations)
 
 
-def by_feature(network: Network, own: TargetLayout, named: Mapping[Site, Settings]) -> TargetLayout:
-    """With these settings: under a feature's name where all those of one pass agree, and else under their own."""
-    groups = defaultdict(list)
-    for site in named:
-        groups[site.feature, site.pass_name].append(site)
+def own_layout(network: Network, layout: Layout, run: DryRun) -> Layout:
+    """`layout`, which gave this call its plan, with all that the compiler added to it."""
+    own, made = replace(by_operation(section_of(layout, run), run), **plan_choices(run)), choices_made(run)
+    groups = defaultdict[tuple[str, str], dict[str, Settings]](dict)
+    for site in sites(run.program).values():
+        asked = own.operations.get(site.name, Settings())
+        if (settings := Settings(winograd=asked.winograd) | made.get(site)).given:
+            groups[site.feature, site.pass_name][site.name] = settings
+    # Under a feature's name where all operations of one pass agree, and else under their own.
     features, operations = defaultdict[str, Settings](Settings), dict[str, Settings]()
-    for (feature, pass_name), group in groups.items():
-        if feature in network.features and len({named[site] for site in group}) == 1:
-            features[feature] = replace(features[feature], **{pass_name: named[group[0]]})  # type: ignore[arg-type]
+    for (feature, pass_name), named in groups.items():
+        if feature in network.features and len(set(named.values())) == 1:
+            features[feature] = replace(features[feature], **{pass_name: named.popitem()[1]})  # type: ignore[arg-type]
         else:
-            operations |= {site.name: named[site] for site in group}
-    return replace(own, features=dict(features), operations=operations)
+            operations |= named
+    own = replace(own, features=dict(features), operations=operations)
+    return with_case(layout, run.plan.target, like(run, own))
 
 
 def not_followed(layout: Layout, run: DryRun) -> Iterator[str]:
-    """Of the settings for single operations, those that this call goes without."""
-    made = {site.name: own for site, own in choices_made(run).items()}
-    for name, asked in section_of(layout, run).operations.items():
-        if name not in made:
+    """The settings for features and operations that this call goes without, or has only cut to size."""
+    own, made = section_of(layout, run), choices_made(run)
+
+    def unmet(asked: Settings, found: list[Settings]) -> str:
+        keys = (key for key, value in asked.given.items() if not any(_is_met(value, getattr(f, key)) for f in found))
+        return " or ".join(keys)
+
+    for name, asked in own.operations.items():
+        if not (found := [each for site, each in made.items() if site.name == name]):
             if asked != Settings(winograd=asked.winograd):
                 yield f'this call has no operation "{name}" with sums to lay out'
-        elif keys := [key for key, value in asked.given.items() if not _is_met(value, getattr(made[name], key))]:
-            yield f'"{name}" cannot have the {" or ".join(keys)} asked for'
+        elif keys := unmet(asked, found):
+            yield f'"{name}" cannot have the {keys} asked for'
+    for name, scope in own.features.items():
+        for pass_name in PASSES:
+            found = [each for site, each in made.items() if (site.feature, site.pass_name) == (name, pass_name)]
+            asked = getattr(scope, pass_name) or (scope.in_pass(pass_name) if pass_name == "forward" else Settings())
+            if found and (keys := unmet(asked, found)):
+                yield f"no {pass_name.replace('_', ' ')} operation of {name} has the {keys} asked for"
 
 
 def _is_met(asked: object, made: object) -> bool:

@@ -1,37 +1,46 @@
-"""Climbs from a layout to faster ones, on the machine that it runs on."""
+"""Climbs from a layout to faster ones, guided by the profile.
+
+A change to the whole plan is judged by the time of a call. Operations have timers of their own, so one build tries
+new settings for several of them at once, and each keeps or loses its own.
+"""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import napc
-from napc.bench.harness import napc_contender
-from napc.bench.timing import BenchmarkError, Contender, check, event_clock, wall_clock
-from napc.bench.workload import Workload, pose
+from napc.bench.timing import BenchmarkError
 from napc.bundle.dry_run import DryRun
 from napc.bundle.layout_file import load_layout
-from napc.schedule.layout import Layout, TargetLayout
-from napc.spec import Network, SpecError, initial_parameters
-from napc.tuning.candidates import Candidate, candidates
-from napc.tuning.explain import plan_call
+from napc.schedule.layout import Layout, Settings, TargetLayout
+from napc.schedule.sites import sites
+from napc.spec import SpecError
+from napc.tuning.candidates import Candidate, operation_candidates, plan_candidates
+from napc.tuning.layout_text import settings_text
+from napc.tuning.own_layout import by_operation, choices_made, like, section_of, with_case
+from napc.tuning.profile import Timing, TooSlowError, timed_together
+from napc.tuning.runner import Runner, Timer
 from napc_runtime import NapcError
-from napc_runtime.devices import open_device
 
 _LEAST_GAIN = 1.03  # anything less may be noise
-_HOPELESS = 1.5  # times slower, which the first calls show
+_LEAST_SHARE = 0.015  # of a call, below which an operation is left alone
+_ROUND_SPREAD = 4  # an operation joins a round if its promise is within this factor of the greatest
 _DUEL_SECONDS = 0.25
-_FEWEST_ROUNDS = 3
+_REBUILDS_SHARE = 0.4  # of the budget, for changes that build most kernels again
+_PATIENCE, _FIRST_CALL_SECONDS = 4, 0.5  # a first call may take so many of the best's, and so long to get its memory
+
+Verdict = Literal["start", "faster", "no faster", "refused", "dropped", "wrong", "failed"]
+Ending = Literal["exhausted", "budget", "interrupted"]
 
 
 @dataclass(frozen=True)
 class Trial:
     change: str
-    verdict: Literal["start", "faster", "no faster", "wrong", "failed"]
-    seconds: float | None = None
-    speedup: float | None = None  # over the best layout so far
+    verdict: Verdict
+    seconds: float | None = None  # of a call, or of the operation that was changed
+    speedup: float | None = None  # of that, over the best so far
     cause: str = ""
 
 
@@ -40,110 +49,230 @@ class Result:
     layout: Layout
     seconds: float
     default_seconds: float
-    ending: Literal["exhausted", "budget", "interrupted"]
+    ending: Ending
+    kept: tuple[Trial, ...] = ()  # the changes that led to it
 
     @property
     def speedup(self) -> float:
         return self.default_seconds / self.seconds
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Entrant:
-    layout: Layout
+    own: TargetLayout
     run: DryRun
-    contender: Contender
+    timer: Timer
+    timing: Timing
+
+
+class _RejectedError(Exception):
+    """Its arguments are a verdict and the cause."""
 
 
 class Search:
-    def __init__(self, network: Network, start: Layout, workload: Workload, backend: str, threads: int | None) -> None:
-        """Only the section of `start` for this backend changes."""
-        self.network, self.start, self.workload = network, start, workload
-        self.device = open_device(backend, threads)
-        self.own: TargetLayout = getattr(start, self.device.target)
-        self.default = self.plan(TargetLayout())
-        self._clock = event_clock if self.device.name == "cuda" else wall_clock
-        self._asked: set[tuple[str, str]] = set()  # a change that has lost once is not tried again under that plan
-        self._built = {_identity(self.default[1])}
+    def __init__(self, runner: Runner, start: Layout, report: Callable[[Trial], None]) -> None:
+        """Only what `start` says of calls like the runner's, on its target, changes."""
+        self.runner, self.start, self._report = runner, start, report
+        self.target = runner.device.target
+        self._kept: list[Trial] = []
+        self._built: set[Hashable] = set()
+        self._changes_tried: set[tuple[str, str]] = set()  # by plan; one that has lost is not tried again
+        self._settings_tried = defaultdict[tuple[str, str], set[Settings]](set)  # by plan and operation
+        self._losses = Counter[tuple[str, str]]()
+        self._round_seconds = 0.0
 
-    def plan(self, own: TargetLayout) -> tuple[Layout, DryRun]:
-        device = self.device
-        layout = load_layout(self.network, replace(self.start, **{device.target: own}))  # type: ignore[arg-type]
-        return layout, plan_call(self.network, layout, self.workload, device.target, device.facts(), device.memory())
-
-    def run(self, budget: float, report: Callable[[Trial], None]) -> Result:
-        """Starts no candidate that is likely to end after `budget` seconds. Ctrl-C ends it with the best so far."""
-        deadline = time.monotonic() + budget
-        self._problem = pose(self.network, self.workload, initial_parameters(self.network, 0))
-        best = default = self._enter(*self.default)
-        self._expected = default.contender.call()
-        check("the default layout", default.contender.call(), self._expected)
-        report(Trial("the default layout", "start", self._clock(default.contender.resident)))
-        longest = budget - (deadline - time.monotonic())
-        ending: Literal["exhausted", "budget", "interrupted"] = "exhausted"
+    def run(self, budget: float, from_default: bool = True) -> Result:
+        """Starts nothing that is likely to end after `budget` seconds. Ctrl-C ends it with the best so far.
+        It climbs from the faster of the default and the given layout. Without `from_default` it keeps to the latter
+        and its plan, which shows what the climb alone can do."""
+        began = self.runner.now()
+        run = self._plan(TargetLayout())
+        self._built.add(_identity(run))
+        timer = self.runner.profiled(run)
+        self.best = default = _Entrant(TargetLayout(), run, timer, *self.runner.in_turns([timer], 0))
+        self._build_seconds = self.runner.now() - began
+        self._report(Trial("the default layout", "start", default.timing.total))
+        ending: Ending = "interrupted"
         try:
-            while found := self._next(best):
-                if (began := time.monotonic()) + longest > deadline:
-                    ending = "budget"
-                    break
-                trial, entrant = self._try(*found, best)
-                best = entrant or best
-                report(trial)
-                longest = max(longest, time.monotonic() - began)
+            if (given := section_of(self.start, run)) != TargetLayout():
+                self._try_plan(Candidate("the given layout", given, 0, True), must_win=from_default)
+            # The last comparison builds both sides as users get them.
+            ending = self._climb(began + budget - 2 * self._build_seconds, _REBUILDS_SHARE * budget, from_default)
+            timers = [default.timer]
+            if self.best is not default:
+                timers = [self.runner.ordinary(self._layout(each.own)) for each in (default, self.best)]
         except KeyboardInterrupt:
-            ending = "interrupted"
+            ending, timers = "interrupted", [default.timer, self.best.timer]
         # Each step was the best of many noisy comparisons, so the whole gain is measured afresh.
-        default_seconds, seconds = self._duel(default, best, 2 * _DUEL_SECONDS)
-        if best is default or default_seconds < _LEAST_GAIN * seconds:
-            return Result(default.layout, default_seconds, default_seconds, ending)
-        return Result(best.layout, seconds, default_seconds, ending)
+        times = [timing.total for timing in self.runner.in_turns(timers, 4 * _DUEL_SECONDS)]
+        if self.best is default or (from_default and times[0] < _LEAST_GAIN * times[-1]):
+            return Result(self._for_such_calls(default), times[0], times[0], ending)
+        return Result(self._for_such_calls(self.best), times[-1], times[0], ending, tuple(self._kept))
 
-    def _next(self, best: _Entrant) -> tuple[str, Layout, DryRun] | None:
-        """The first candidate that is possible, and that launches something not yet timed."""
-        around = candidates(getattr(best.layout, self.device.target), best.run)
-        for change, own in (Candidate("the given layout", self.own), *around):
-            if (asked := (own.plan or "", change)) in self._asked:
-                continue
-            self._asked.add(asked)
-            try:
-                layout, run = self.plan(own)
-            except SpecError:
-                continue
-            if not (run.layout_warnings or run.is_refused) and (identity := _identity(run)) not in self._built:
-                self._built.add(identity)
-                return change, layout, run
-        return None
+    def _for_such_calls(self, entrant: _Entrant) -> Layout:
+        if entrant.own == section_of(self.start, entrant.run) == TargetLayout():
+            return self.start
+        return with_case(self.start, self.target, like(entrant.run, entrant.own))
 
-    def _enter(self, layout: Layout, run: DryRun) -> _Entrant:
-        device, problem = self.device, self._problem
-        net = napc.compile(self.network, device.name, problem.parameters, layout=layout, threads=device.threads)
-        return _Entrant(layout, run, napc_contender(net, problem))
+    def _climb(self, deadline: float, for_rebuilds: float, any_plan: bool) -> Ending:
+        ending: Ending = "exhausted"
+        while True:
+            kind, began = self.best.run.plan.kind, self.runner.now()
+            promise, changes = self._next_round()
+            found = plan_candidates(self._named(self.best), self.best.run)
+            fresh = (each for each in found if (kind, each.change) not in self._changes_tried)
+            allowed = (each for each in fresh if any_plan or each.layout.plan == kind)
+            candidate = max(allowed, key=lambda each: each.promise, default=None)
+            if candidate and candidate.promise >= promise:
+                self._changes_tried.add((kind, candidate.change))
+                is_dear = candidate.rebuilds and not candidate.objection
+                room = min(deadline - began, for_rebuilds) if is_dear else deadline - began
+                if (self._build_seconds if is_dear else self._round_seconds) > room:
+                    ending = "budget"
+                    continue
+                self._try_plan(candidate)
+                for_rebuilds -= self.runner.now() - began if is_dear else 0
+            elif not changes:
+                return ending
+            elif began + self._round_seconds > deadline:
+                return "budget"
+            else:
+                self._try_operations(changes)
+                self._round_seconds = self.runner.now() - began
 
-    def _try(self, change: str, layout: Layout, run: DryRun, best: _Entrant) -> tuple[Trial, _Entrant | None]:
-        """And the candidate, if it is the new best: it has to win twice."""
+    def _named(self, entrant: _Entrant) -> TargetLayout:
+        """Its settings, with its plan named and each operation's own under its name."""
+        own = by_operation(entrant.own, entrant.run)
+        threads = entrant.run.plan.schedule.plan_settings(entrant.run.value)["threads"]
+        return replace(own, plan=entrant.run.plan.kind, threads=threads if self.target == "cuda" else own.threads)
+
+    def _next_round(self) -> tuple[float, dict[str, Settings]]:
+        """New settings for the operations that take the most time and have lost least often; and their promise."""
+        run, timing, kind = self.best.run, self.best.timing, self.best.run.plan.kind
+        operations = {site.name: operation for operation, site in sites(run.program).items()}
+
+        def promise(name: str) -> float:
+            return timing.operations.get(name, 0) / timing.total / (1 + self._losses[kind, name] / 2)
+
+        def untried(names: list[str]) -> Iterator[tuple[str, Settings]]:
+            for name in sorted(names, key=promise, reverse=True):
+                if timing.operations.get(name, 0) >= _LEAST_SHARE * timing.total:
+                    tried = self._settings_tried[kind, name]
+                    tried.add(run.plan.schedule.settings(operations[name]))
+                    yield from ((name, own) for own in operation_candidates(run, operations[name]) if own not in tried)
+
+        found = dict(filter(None, (next(untried(group), None) for group in timed_together(run))))
+        most = max(map(promise, found), default=0)
+        changes = {name: own for name, own in found.items() if _ROUND_SPREAD * promise(name) >= most}
+        return sum(map(promise, changes)), changes
+
+    def _try_plan(self, candidate: Candidate, must_win: bool = True) -> None:
+        """It has to win twice."""
         try:
-            entrant = self._enter(layout, run)
-            check("the candidate", entrant.contender.call(), self._expected)
-        except BenchmarkError as error:
-            return Trial(change, "wrong", cause=str(error)), None
-        except NapcError as error:
-            return Trial(change, "failed", cause=str(error)), None
+            if candidate.objection:
+                raise _RejectedError("dropped", candidate.objection)
+            if (identity := _identity(run := self._plan(candidate.layout))) in self._built:
+                return
+            self._built.add(identity)
+            entrant = self._enter(candidate.layout, run, must_win)
+        except _RejectedError as error:
+            self._report(Trial(candidate.change, error.args[0], cause=error.args[1]))
+            return
         for _ in range(2):
-            before, seconds = self._duel(best, entrant, _DUEL_SECONDS)
-            if before < _LEAST_GAIN * seconds:
-                return Trial(change, "no faster", seconds, before / seconds), None
-        return Trial(change, "faster", seconds, before / seconds), entrant
+            speedup = self._duel(entrant, may_give_up=True)
+            if must_win and speedup < _LEAST_GAIN:
+                self._report(Trial(candidate.change, "no faster", entrant.timing.total, speedup))
+                return
+        self.best = entrant
+        self._keep(Trial(candidate.change, "faster" if must_win else "start", entrant.timing.total, speedup))
 
-    def _duel(self, holder: _Entrant, challenger: _Entrant, seconds: float) -> tuple[float, float]:
-        """The lower quartile of each one's times. They take turns, so that other work on the machine slows both."""
-        deadline, times = time.monotonic() + seconds, (list[float](), list[float]())
-        while len(times[0]) < _FEWEST_ROUNDS or time.monotonic() < deadline:
-            for entrant, own in zip((holder, challenger), times, strict=True):
-                # The first call brings its memory back into the caches, and on a GPU may record its graph.
-                entrant.contender.resident()
-                own.append(self._clock(entrant.contender.resident))
-            if len(times[0]) >= 2 and min(times[1]) > _HOPELESS * max(times[0]):
-                break
-        return sorted(times[0])[len(times[0]) // 4], sorted(times[1])[len(times[1]) // 4]
+    def _try_operations(self, changes: Mapping[str, Settings]) -> None:
+        holder, kind = self.best, self.best.run.plan.kind
+        groups = {name: group for group in timed_together(holder.run) for name in group}
+        for name, settings in changes.items():
+            self._settings_tried[kind, name].add(settings)
+            self._losses[kind, name] += 1
+
+        def seconds(entrant: _Entrant, name: str) -> float:
+            """With that of the parts that fast convolution splits off."""
+            times, parts = entrant.timing.operations.items(), tuple(f"{each} part" for each in groups[name])
+            return sum(time for other, time in times if other in groups[name] or other.startswith(parts))
+
+        def speedup(name: str) -> float:
+            return seconds(holder, name) / (seconds(entrant, name) or seconds(holder, name))
+
+        try:
+            entrant, winners = self._enter_with(changes), list(changes)
+            for _ in range(2):
+                if winners:
+                    self._duel(entrant)
+                    winners = [name for name in winners if speedup(name) >= _LEAST_GAIN]
+            made = {site.name: own for site, own in choices_made(entrant.run).items()}
+            trials = {
+                name: Trial(_in_words(name, made.get(name, own)), "no faster", seconds(entrant, name), speedup(name))
+                for name, own in changes.items()
+            }
+            for name in changes.keys() & made.keys():
+                self._settings_tried[kind, name].add(made[name])
+            if 0 < len(winners) < len(changes):
+                entrant = self._enter_with({name: changes[name] for name in winners})
+                self._duel(entrant)
+        except _RejectedError as error:
+            change = "; ".join(_in_words(name, own) for name, own in changes.items())
+            self._report(Trial(change, error.args[0], cause=error.args[1]))
+            return
+        # A tile also bears on other operations: on what they find in the caches, and on a sweep's lag.
+        if not winners or entrant.timing.total > holder.timing.total * _LEAST_GAIN**0.5:
+            winners, entrant = [], holder
+        self.best = entrant
+        for name, trial in trials.items():
+            if name in winners:
+                self._losses[kind, name] -= 1
+                self._keep(replace(trial, verdict="faster"))
+            else:
+                self._report(trial)
+
+    def _keep(self, trial: Trial) -> None:
+        self._kept.append(trial)
+        self._report(trial)
+
+    def _layout(self, own: TargetLayout) -> Layout:
+        return load_layout(self.runner.subject.network, self.start.on(self.target, own))
+
+    def _plan(self, own: TargetLayout) -> DryRun:
+        try:
+            run = self.runner.plan(self._layout(own))
+        except SpecError as error:
+            raise _RejectedError("refused", error.messages[0].partition(": ")[2]) from None
+        if own != TargetLayout() and (run.layout_warnings or run.is_refused):
+            raise _RejectedError("refused", [*run.layout_warnings, "it takes more memory than the layout allows"][0])
+        return run
+
+    def _enter_with(self, changes: Mapping[str, Settings]) -> _Entrant:
+        own = self._named(self.best)
+        own = replace(own, operations={**own.operations, **changes})
+        return self._enter(own, self._plan(own))
+
+    def _enter(self, own: TargetLayout, run: DryRun, may_drop: bool = True) -> _Entrant:
+        limit = _PATIENCE * self.best.timing.total + _FIRST_CALL_SECONDS
+        try:
+            return _Entrant(own, run, self.runner.profiled(run, limit if may_drop else None), self.best.timing)
+        except TooSlowError as error:
+            raise _RejectedError("dropped", str(error)) from None
+        except BenchmarkError as error:
+            raise _RejectedError("wrong", str(error)) from None
+        except NapcError as error:
+            raise _RejectedError("failed", str(error)) from None
+
+    def _duel(self, entrant: _Entrant, may_give_up: bool = False) -> float:
+        """Times it and the best anew, and returns its speedup."""
+        timers = self.best.timer, entrant.timer
+        self.best.timing, entrant.timing = self.runner.in_turns(timers, _DUEL_SECONDS, may_give_up)
+        return self.best.timing.total / entrant.timing.total
+
+
+def _in_words(name: str, settings: Settings) -> str:
+    return f"{name}: {settings_text(settings)}"
 
 
 def _identity(run: DryRun) -> Hashable:

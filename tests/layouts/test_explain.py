@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 from pyramids import pyramid
 
 import napc
@@ -92,7 +93,7 @@ def test_the_report(spec):
     assert "1 launch a call." in out
     assert re.search(r"resident +1 +\d+ +\d+ +[\d.]+ Ki?B +\d+ +0 B +\d+% \(\d+\)\n", out)
     assert re.search(r"resident +[\d.]+ M +[\d.]+ KiB +[\d.]+ +[\d.]+ [nu]s +(memory|arithmetic)\n", out)
-    assert re.search(r"level0.state\n.*registers \d x \d x \d sums.* \(layer level0\)", out)
+    assert re.search(r"level0.state\n +level0.state: \{registers: \[\d, \d, \d\].*\}  # layer level0", out)
     assert re.search(r"inputs and outputs +124 KiB", out)  # 264 x (96 + 24) floats
     assert out.endswith("~ marks an estimate, counted from the program. Nothing was run or timed.\n")
 
@@ -108,7 +109,7 @@ def test_the_cpu_and_the_passes(spec, tmp_path):
     layout = write_spec(tmp_path / "a.yaml", {"napc": 1, "history": 2, "cpu": {"registers": [2, 3, 1]}})
     out = succeed("explain", spec, "--target", "cpu", "--threads", 1, "--gradient", "--ir", "--layout", layout)
     assert "1 team of 1 thread. The backward pass keeps 2 steps at a time" in out
-    assert "registers 2 x 3 x 1 sums" in out and "Roofline" not in out
+    assert "level0.state: {registers: [2, 3, 1]}" in out and "Roofline" not in out
     assert {"lower", "differentiate", "merge"} <= set(re.findall(r"(?m)^After (\w+)$", out))
     assert "for t = steps..0:" in out
 
@@ -121,7 +122,42 @@ def test_it_warns_as_the_runtime_would(spec, tmp_path, monkeypatch):
     assert "That is more than the device's 80 GiB, so the call would be refused." in result.out
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_what_it_prints_can_be_pasted_into_a_layout(spec, target, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    words = "explain", spec, "--target", target, "--gradient", "--size", "40x30"
+    out = succeed(*words)
+    operations = yaml.safe_load("\n".join(re.findall(r"(?m)^ +(\S.*  # layer \w+)$", out)))
+    assert {"level0.state", "level1.state error", "gradient of level0.state.lateral.weights"} <= set(operations)
+    own = yaml.safe_load(re.search(r"As a layout: (.*)", out)[1]) | {"operations": operations}
+    again = call(*words, "--layout", write_spec(tmp_path / "a.yaml", {"napc": 2, target: own}))
+    assert (again.status, again.err, again.out) == (0, "", out)
+
+
+def test_writing_the_layout(spec, tmp_path):
+    words, file = ("explain", spec, "--target", "cpu"), tmp_path / "own.yaml"
+    out = succeed(*words, "--write-layout", file)
+    assert succeed(*words, "--write-layout", file, "--layout", file).replace("_case1", "") == out
+    file.write_text(edited := file.read_text() + "# mine\n")
+    assert "pass --overwrite to replace it, or another --write-layout" in refusal(*words, "--write-layout", file)
+    assert file.read_text() == edited
+
+
+def test_it_says_which_settings_a_call_goes_without(spec, tmp_path):
+    own = {"plan": "examples", "features": {"level1.state": {"winograd": True}}}
+    own["operations"] = {"level0.state": {"registers": [5, 1, 1]}, "level0.state eror": {"registers": [1, 1, 1]}}
+    layout = write_spec(tmp_path / "a.yaml", {"napc": 2, "cpu": own})
+    assert call("explain", spec, "--target", "cpu", "--layout", layout).err.splitlines() == [
+        'warning: "level0.state" cannot have the registers asked for',
+        'warning: this call has no operation "level0.state eror" with sums to lay out',
+        "warning: no forward operation of level1.state has the winograd asked for",
+    ]
+
+
 def test_bad_options(spec):
+    assert "runs on this machine's own device; leave out --arch" in refusal(
+        "explain", spec, "--profile", "--arch", "sm_80"
+    )
     assert 'no architecture "sm_10"; choose from sm_75, sm_80' in refusal("explain", spec, "--arch", "sm_10")
     assert "'12' is not WIDTHxHEIGHT" in refusal("explain", spec, "--size", "12")
     assert "ties reconstruction to the size 28x28" in refusal("explain", "reconstruction", "--size", "9x9")

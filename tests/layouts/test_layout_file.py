@@ -125,6 +125,12 @@ IMPOSSIBLE = [
         "hwc",
         "the plan columns loads neighbouring columns as one vector, and hwc stores them apart",
     ),
+    (
+        'cpu.features."level.state".weight_gradient.registers',
+        "{cpu: {features: {level.state: {weight_gradient: {registers: %s}}}}}",
+        [4, 4, 3, 3],
+        "[4, 4, 3, 3] takes 149 registers, and the largest processors have 32 vector registers",
+    ),
     ("memory", "{memory: %s}", 100, "even a run of one example takes"),
 ]
 
@@ -173,6 +179,19 @@ def test_plans_that_cannot_run_the_network():
         ({"history": 0}, '"history" must be a whole number from 1 to 100000, not 0'),
         ({"memory": "8 bananas"}, '"8 bananas" is not an amount of memory; write a number and one of kB'),
         (Layout(cuda=TargetLayout(threads=33)), "layout.cuda.threads: a block's threads are a multiple of 32"),
+        ({"cpu": {"features": {"level1.stat": {}}}}, 'there is no feature "level1.stat"; did you mean "level1.state"?'),
+        ({"cpu": {"operations": {"level1.stat error": {}}}}, 'there is no feature "level1.stat"; did you mean'),
+        ({"cpu": {"operations": {"state": {}}}}, 'there is no operation "state"; napc explain shows their names'),
+        ({"cpu": {"features": {"level.state": {"fuse": False}}}}, '"fuse" holds for whole layers; move it under'),
+        ({"cpu": {"layers": {"level": {"deferred": True}}}}, '"deferred" is for weight gradients; move it under'),
+        ({"cpu": {"weight_gradient": {"registers": [1, 1, 1]}}}, "a weight gradient's registers are channels, source"),
+        ({"cpu": {"registers": [1, 1, 1, 1]}}, 'a list of 4 belongs under "weight_gradient"'),
+        ({"cpu": {"forward": {"backward": {}}}}, 'these settings are for one pass already; move "backward"'),
+        ({"cuda": {"weight_gradient": {"tile": [2, 2]}}}, '"tile" is for updates, and not for weight gradients'),
+        ({"cpu": {"when": {"batch": 1}}}, 'layout.cpu.when: "when" belongs in an item of "calls"'),
+        ({"cpu": {"calls": [{"plan": "sweep"}]}}, 'layout.cpu.calls[0]: the key "when" is missing'),
+        ({"cpu": {"calls": [{"when": {"batch": [4, 2]}}]}}, "no batch lies from 4 to 2; write [2, 4]"),
+        ({"cuda": {"calls": [{"when": {}, "threads": 50}]}}, "calls[0].threads: a block's threads are a multiple"),
         (5, "layout: a layout must be a mapping, not 5"),
     ],
 )

@@ -28,6 +28,21 @@ def draw_settings(rng, target):
     return {key: value for key, value in options.items() if rng.random() < 0.45}
 
 
+def draw_for_feature(rng, target):
+    def some(**options):
+        return {key: rng.choice(values) for key, values in options.items() if rng.random() < 0.5}
+
+    either, update = [True, False], {k: v for k, v in draw_settings(rng, target).items() if k in ("registers", "tile")}
+    gradient = some(registers=[[1, 1, 1, 1], [2, 3, 1, 3], [3, 1, 2, 2]], rows_at_once=[1, 3])
+    if target == "cpu":
+        update |= some(winograd=either, channels_per_vector=[1, 2, 4, 16])
+        gradient |= some(winograd=either, deferred=either)
+    else:
+        update |= some(staged=either, float4=either, split=[1, 4, 5, 32], channel_tiles=[1, 2])
+        gradient |= some(staged=either, split=[1, 8, 32], slices=[1, 7], patch=[[2, 8]], block_tiles=[[1, 2]])
+    return {rng.choice(["forward", "backward"]): update, "weight_gradient": gradient}
+
+
 def random_layout(network, target, seed):
     """Its plan is settled first, or those with the fewest limits would be drawn most."""
     rng = random.Random(seed)
@@ -35,6 +50,7 @@ def random_layout(network, target, seed):
     for attempt in range(1000):
         own = draw_settings(rng, target) | {"plan": plans[(seed + attempt // 200) % len(plans)]}
         own["layers"] = {layer.name: draw_settings(rng, target) for layer in network.layers if rng.random() < 0.5}
+        own["features"] = {name: draw_for_feature(rng, target) for name in network.features if rng.random() < 0.6}
         options = {"threads": rng.choice([1, 2, 3] if target == "cpu" else [32, 64, 96, 256, 1024])}
         options["history"] = rng.choice([1, 2, 3])
         layout = {target: own | {key: value for key, value in options.items() if rng.random() < 0.6}}
