@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing import get_context
@@ -17,17 +16,16 @@ import napc
 from benchmarks.workloads import Case
 from napc.bench import Comparison, compare
 from napc.bench.harness import napc_contender
-from napc.bench.timing import Contender, check, median_seconds, wall_clock
+from napc.bench.timing import Contender, check, median_seconds
 from napc.bench.workload import Problem, pose
 from napc.bundle.layout_file import load_layout
 from napc.spec import initial_parameters, load_network
 from napc.tuning.costs import costs
 from napc.tuning.explain import plan_call
-from napc_runtime import toolchain
+from napc.tuning.peaks import peak_flops
 from napc_runtime.devices import open_device
 
 T = TypeVar("T")
-_PEAK_ROUNDS, _PEAK_TRIES = 10_000_000, 10
 
 
 @dataclass
@@ -63,13 +61,7 @@ class Suite:
     @cached_property
     def peak_flops(self) -> float:
         """Of all the threads together: the best of a few tries."""
-        loop = toolchain.build(Path(__file__).with_name("fma_peak.c").read_text()).multiply_add
-        loop.argtypes, loop.restype = (ctypes.c_long,), ctypes.c_double
-        with ThreadPoolExecutor(self.threads) as pool:
-            tries = [
-                wall_clock(lambda: list(pool.map(loop, [_PEAK_ROUNDS] * self.threads))) for _ in range(_PEAK_TRIES)
-            ]
-        return float(loop(1) * _PEAK_ROUNDS * self.threads / min(tries))
+        return peak_flops(self.threads)
 
 
 def products_flops(case: Case, threads: int) -> int:

@@ -24,6 +24,7 @@ from benchmarks.networks.today import GrowingNCA
 from napc.bench import torch_peer
 from napc.bench.timing import Contender
 from napc.bench.workload import LOSS, Floats
+from napc_runtime import Net
 
 Arrays = Mapping[str, Any]
 _OPSET = 17  # OpenVINO has no `Pad` that wraps, which later ones use
@@ -80,7 +81,12 @@ def _unroll(task: Task, model: Model, step: Callable[[Arrays], Any], inputs: Arr
 
 
 def _napc(task: Task, backend: str, threads: int, precision: str) -> Contender:
-    """Through the public interface, as a user would call it."""
+    net, contender = napc_net(task, backend, threads, precision)
+    return contender(net)
+
+
+def napc_net(task: Task, backend: str, threads: int, precision: str) -> tuple[Net, Callable[[Net], Contender]]:
+    """And what calls it, or the same network in another layout, through the public interface as a user would."""
     model, inputs = task.build()
     options: dict[str, Any] = {"backend": backend, "threads": threads}
     if precision != "float32":
@@ -95,7 +101,7 @@ def _napc(task: Task, backend: str, threads: int, precision: str) -> Contender:
         with torch.no_grad():
             targets[output] = np.zeros_like(_call(model, first_step(task.build()[1]))[0].numpy())
 
-    def compute(inputs: Arrays, targets: Arrays) -> Arrays:
+    def compute(net: Net, inputs: Arrays, targets: Arrays) -> Arrays:
         if not task.gradient:
             return net.run(inputs, task.steps, task.every_step)
         loss, gradients = net.loss_and_grad(inputs, targets, task.steps, "last")
@@ -110,7 +116,7 @@ def _napc(task: Task, backend: str, threads: int, precision: str) -> Contender:
 
     xp = import_module("cupy" if backend == "cuda" else "numpy")
     held = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in (inputs, targets)]
-    return Contender(lambda: compute(inputs, targets), lambda: compute(*held), comparable)
+    return net, lambda net: Contender(lambda: compute(net, inputs, targets), lambda: compute(net, *held), comparable)
 
 
 def _shipped_automaton(model: GrowingNCA, options: Mapping[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from napc.ir.program import Array, Operation, Program, WeightGradient
@@ -25,9 +26,8 @@ def sites(program: Program) -> dict[Operation, Site]:
     """A tensor or parameter is named after the feature that it serves, and an operation after the first that it
     stores. The passes' running numbers are left out, since they differ from plan to plan."""
     found, seen = {}, Counter[str]()
-    for pass_name, operations in zip(
-        PASSES, (program.forward, program.backward, program.weight_gradients), strict=True
-    ):
+    parts: list[Sequence[Operation]] = [program.forward, program.backward, program.weight_gradients]
+    for pass_name, operations in zip(PASSES, parts, strict=True):
         for operation in operations:
             name = re.sub(r" \d+\b", "", _name(operation))
             seen[name] += 1

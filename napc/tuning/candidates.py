@@ -19,6 +19,7 @@ from napc.tuning.layout_text import in_one_line
 from napc.tuning.own_layout import plan_choices
 
 _PLANS = {"cpu": ("columns", "sweep", "examples"), "cuda": ("tiled", "resident", "latency")}
+_BLOCKINGS = ("band", "steps_in_tile", "strips", "slabs", "list_cells")
 _BLOCK_THREADS = (256, 128, 512, 64)
 _BLOCK_WIDTHS = (32, 16, 8)
 _MOST_TILES = 8  # of those near one tile
@@ -59,7 +60,7 @@ def plan_candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
             variables["segment"]
         }:
             yield from changed("history", kept, 0.2)
-    for key in (key for key in ("band", "steps_in_tile", "strips", "slabs", "list_cells") if key in now):
+    for key in (key for key in now if key in _BLOCKINGS):
         most = {"steps_in_tile": variables["steps"] + 1, "slabs": variables.get("threads", 1)}.get(key, 2 * now[key])
         for value in (min(2 * now[key], most), ceil(now[key] / 2)):
             yield from changed(key, value, 0.3, rebuilds=run.plan.target == "cuda")
@@ -161,7 +162,7 @@ def _update_tiles(run: DryRun, update: Update, now: Settings, core: Core) -> lis
         size = run.value(update.grid.rows), run.value(update.grid.columns)
         extents = update.channels, size[0], ceil(size[1] / core.vector_columns)
         near = product(*((side, *_neighbours(side, n)) for side, n in zip(now.registers, extents, strict=True)))
-        tiles = [fit(Tile(*sides), len(summed.sums), core.registers) for sides in near]
+        tiles = [fit(Tile(k, y, x), len(summed.sums), core.registers) for k, y, x in near]
         tiles += candidate_tiles(len(summed.sums), update.channels, core)
         shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size, core
         ranked = sorted(filter(None, tiles), key=lambda tile: tile_cost(tile, *shape))

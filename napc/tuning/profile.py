@@ -106,7 +106,7 @@ class ProfiledNet(Net):
         if plan.target == "cpu":
             device.watch = partial(self._watch, device.watch)
             padded = 2 * len(plan.module.timers) + CACHE_LINE_PAIR // np.dtype(np.int64).itemsize
-            self._timers = np.zeros((run.variables["teams"] * run.variables["members"], padded), np.int64)
+            self._timers = np.zeros((self.threads, padded), np.int64)
             self._rows = np.array([row.ctypes.data for row in self._timers], np.uintp)
             self._pointer = ctypes.c_void_p.in_dll(toolchain.build(self._source), "napc_timers")
             self._chunks = _chunks_if_all_active(run)
@@ -134,7 +134,8 @@ class ProfiledNet(Net):
     def _from_timers(self, total: float, kernels: Mapping[str, float]) -> Timing:
         timers, sums = self._dry_run.plan.module.timers, self._timers.sum(axis=0).tolist()
         names = [what if isinstance(what, str) else self._names[what] for what in timers]
-        seconds = {name: sums[2 * n] / len(self._timers) / 1e9 for n, name in enumerate(names)}
+        working = max(np.count_nonzero(self._timers.any(axis=1)), 1)
+        seconds = {name: sums[2 * n] / working / 1e9 for n, name in enumerate(names)}
         calls = {what: sums[2 * n + 1] for n, what in enumerate(timers)}
         shares = {update.mask: min(calls[update] / count, 1) for update, count in self._chunks.items() if count}
         active = {name: shares[op.mask] for op, name in self._names.items() if op.mask in shares}

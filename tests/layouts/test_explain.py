@@ -54,9 +54,11 @@ def test_costs_are_counted_for_the_steps_that_run():
 
     # The image's windows are summed once; the feature's own at every step, with one addition of the two.
     assert cost_of("base.f invariant.*") == Cost(cells * 2 * 9 * 2, cells * 4 * (1 + 2), cells * 2 * 9)
+    # At step 1 the feature is still zero, so its window is skipped.
     step = Cost(cells * 2 * (2 * 5 * 2 + 1), cells * 4 * (2 + 2 + 2))
-    assert cost_of("base.f") == Cost(7 * step.flops, 7 * step.bytes, 7 * cells * 2 * 5 * 2)
-    assert cost_of("base.f", True, history=3).flops == (7 + 6) * step.flops
+    first = Cost(cells * 2, cells * 4 * (2 + 2))
+    assert cost_of("base.f") == first + Cost(6 * step.flops, 6 * step.bytes, 6 * cells * 2 * 5 * 2)
+    assert cost_of("base.f", True, history=3).flops == 2 * first.flops + (6 + 5) * step.flops
 
 
 @pytest.mark.parametrize(
