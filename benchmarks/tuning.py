@@ -16,7 +16,7 @@ import yaml
 
 from benchmarks.pages import DOCS, machine, publish, table
 from benchmarks.workloads import TEN
-from napc.bench.timing import BenchmarkError
+from napc.bench.timing import cause
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import as_written, load_layout
 from napc.schedule.layout import Layout
@@ -25,7 +25,7 @@ from napc.tuning.layout_text import in_one_line
 from napc.tuning.runner import Runner, Subject, on_noise
 from napc.tuning.search import Result, Search, Trial
 from napc.tuning.units import seconds_text
-from napc_runtime import limits
+from napc_runtime import NapcError, limits
 
 _TO_SPOIL = "reconstruction, run 256", "face_localization, gradient of 64"
 _SPOILING_TILES = [1, 1, 1], [1, 2, 1], [2, 1, 1], [2, 2, 1]
@@ -142,8 +142,8 @@ def main() -> None:
             print(title, file=sys.stderr)
             try:
                 rows.append(measure(title, Runner(subject, "cpu", given.threads), budget))
-            except BenchmarkError as error:
-                rows.append([title, "", "", "", f"not timed: {error}"])
+            except NapcError as error:
+                rows.append([title, "", "", "", f"not timed: {cause(error)}"])
         text = (
             f"{table(['Workload', *heads], rows)}\n\nMeasured on {machine(given.threads)}, with {budget:g} s for each."
         )

@@ -1,9 +1,13 @@
-"""Builds a series of modules that differ in a few functions, and compiles each function only once."""
+"""Builds a series of modules that differ in a few functions, and compiles each function only once.
+
+Every source holds all of a module's operations, since they decide which support code it gets. A compiler spends next
+to no time on those that it does not use.
+"""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,25 +20,17 @@ from napc_runtime import limits, toolchain
 from napc_runtime.device import Device, Launcher
 
 
-class _Calls:
-    """Which of a module's functions call which."""
+def _called(function: Function) -> list[str]:
+    used = (part for statement in statements(function.body) for part in parts(statement))
+    return list(dict.fromkeys(part.function for part in used if isinstance(part, Apply)))
 
-    def __init__(self, module: Module) -> None:
-        self.functions = module.functions
-        self.needs: dict[str, dict[str, Function]] = {}  # for each: itself and all that it calls, callees first
-        for function in module.functions:
-            used = (part for statement in statements(function.body) for part in parts(statement))
-            called = (part.function for part in used if isinstance(part, Apply) and part.function in self.needs)
-            self.needs[function.name] = {name: f for each in called for name, f in self.needs[each].items()}
-            self.needs[function.name][function.name] = function
 
-    def key(self, function: Function) -> Hashable:
-        """Equal for functions that give the same machine code."""
-        return tuple(self.needs[function.name].values())
-
-    def with_callees(self, roots: Iterable[Function]) -> tuple[Function, ...]:
-        needed = {name for root in roots for name in self.needs[root.name]}
-        return tuple(function for function in self.functions if function.name in needed)
+def _keys(module: Module) -> dict[str, Hashable]:
+    """By name; equal for functions that give the same machine code."""
+    keys: dict[str, Hashable] = {}
+    for function in module.functions:
+        keys[function.name] = function, *(keys[name] for name in _called(function) if name in keys)
+    return keys
 
 
 def _texts(plan: Plan, module: Module) -> list[str]:
@@ -50,16 +46,14 @@ class CpuBuilds:
 
     def source(self, plan: Plan) -> str:
         """Compiles the operations that are new. The result is ready to be loaded."""
-        module, calls = plan.module, _Calls(plan.module)
-        drivers = (function for function in module.functions if function.role != "operation")
-        used = (part for function in drivers for statement in statements(function.body) for part in parts(statement))
-        named = {part.function for part in used if isinstance(part, Apply)}
-        keys = {f.name: calls.key(f) for f in module.functions if f.role == "operation" and f.name in named}
-        operations = [function for function in module.functions if function.name in keys]
+        module = plan.module
+        inner = tuple(function for function in module.functions if function.role == "operation")
+        named = {name for function in module.functions if function.role != "operation" for name in _called(function)}
+        operations, keys = [function for function in inner if function.name in named], _keys(module)
         new = [function for function in operations if keys[function.name] not in self._addresses]
 
         def build(batch: list[Function]) -> None:
-            alone = replace(module, functions=calls.with_callees(batch), partial_sums=(), timers=())
+            alone = replace(module, functions=inner, partial_sums=(), timers=())
             table = f"void *const napc_functions[] = {{{', '.join(function.name for function in batch)}}};\n"
             library = toolchain.build("\n".join([*_texts(plan, alone), table]))
             for function, address in zip(
@@ -67,8 +61,10 @@ class CpuBuilds:
             ):
                 self._addresses[keys[function.name]] = address
 
-        # The operations stay in the text, since they decide which support code it gets. Unused, they cost nothing.
-        unused = tuple(replace(f, name=f"unused_{f.name}") if f.name in keys else f for f in module.functions)
+        unused = tuple(
+            replace(f, name=f"unused_{f.name}") if f.role == "operation" and f.name in named else f
+            for f in module.functions
+        )
         *support, rest = _texts(plan, replace(module, functions=unused))
         pointers = (f"void (*{f.name})({', '.join(map(declaration, f.parameters))});" for f in operations)
         source = "\n".join([*support, *pointers, rest])
@@ -80,8 +76,8 @@ class CpuBuilds:
             for batch in batches:
                 batch.result()
         self.compiled += len(new)
-        for name, key in keys.items():
-            ctypes.c_void_p.in_dll(library, name).value = self._addresses[key]
+        for function in operations:
+            ctypes.c_void_p.in_dll(library, function.name).value = self._addresses[keys[function.name]]
         return source
 
 
@@ -94,14 +90,15 @@ class CudaBuilds:
         self.compiled = 0  # kernels so far
 
     def launcher(self, plan: Plan) -> Launcher:
-        module, calls = plan.module, _Calls(plan.module)
+        module, of_functions = plan.module, _keys(plan.module)
         arguments = module.pointers, module.integers, module.launch_tensors, module.launch_integers
         kernels = [function for function in module.functions if function.role == "kernel"]
-        keys = {kernel.name: (calls.key(kernel), arguments) for kernel in kernels}
+        keys = {kernel.name: (of_functions[kernel.name], arguments) for kernel in kernels}
         new = [kernel for kernel in kernels if keys[kernel.name] not in self._built]
         places: dict[str, tuple[Launcher, str]] = {}
         if new or module.partial_sums:
-            source = "\n".join(_texts(plan, replace(module, functions=calls.with_callees(new))))
+            inner = (function for function in module.functions if function.role != "kernel")
+            source = "\n".join(_texts(plan, replace(module, functions=(*inner, *new))))
             own = self._device.load(source, plan.shared)
             self._built |= {keys[kernel.name]: (own, kernel.name) for kernel in new}
             places["napc_reduce"] = own, "napc_reduce"

@@ -131,7 +131,8 @@ class Search:
                     ending = "budget"
                     continue
                 self._try_plan(candidate)
-                for_rebuilds -= self.runner.now() - began if is_dear else 0
+                if is_dear:
+                    for_rebuilds -= self.runner.now() - began
             elif not changes:
                 return ending
             elif began + self._round_seconds > deadline:
