@@ -13,8 +13,8 @@ from benchmarks import pages
 from benchmarks.sass import Trace, trace
 from benchmarks.workloads import TEN
 from napc.bench.workload import Workload
+from napc.ir.program import Update
 from napc.ir.window import Tensor
-from napc.schedule.cuda_halos import HaloUpdate
 from napc.schedule.gpu_machine import CARDS
 from napc.schedule.layout import Layout
 from napc.schedule.storage import FLOAT_BYTES
@@ -92,10 +92,14 @@ class Inspection:
     @property
     def staging_cost(self) -> float | None:
         """Instructions for each float that the passes stage, in blocks at the border too."""
-        passes = self.total(False)
-        updates = self.run.plan.schedule.updates.values()
-        is_staged = any(isinstance(own, HaloUpdate) or any(loops.stage for loops in own.windows) for own in updates)
-        return passes.staging_instructions / passes.staged_floats if is_staged and passes.staged_floats else None
+        passes, kernels = Trace(), self.run.plan.module.kernels
+        for launch in self.launches if self.run.plan.kind != "resident" else ():
+            # A region stages nothing, but writes its tables and lists to shared memory.
+            if all(
+                isinstance(operation, Update) and not operation.mask for operation in kernels.get(launch.kernel, ())
+            ):
+                passes.add(launch.trace)
+        return passes.staging_instructions / passes.staged_floats if passes.staged_floats else None
 
     @property
     def fewest_blocks(self) -> int:

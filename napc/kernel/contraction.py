@@ -16,8 +16,10 @@ from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
 from napc.kernel.cuda_mma import multiply_matrices
 from napc.kernel.tree import ZERO, Literal, Value, apply
-from napc.schedule.tiles import Tile, WindowLoops
+from napc.schedule.tiles import Tile, WindowLoops, largest_divisor
 from napc.spec.network import Pair
+
+_SPLIT_CHANNELS = 8  # in one pass of a split sum's inner loop
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,13 @@ class Contraction:
 
     def split(self, view: View) -> None:
         b, depth, (rows, columns) = self.access.b, self.window.depth, self.taps()
+        if ((rows * columns).value or 0) >= self.tile.split:  # a tap's place then serves all its channels
+            at_once = largest_divisor(depth, _SPLIT_CHANNELS)
+            with b.loop("tap", self.place.part, rows * columns, self.tile.split, unroll_by=1) as tap:
+                u, v = b.unflatten(tap, u=columns, v=rows)
+                with b.loop("c", 0, depth, at_once, unroll_by=1) as c, b.unrolled(next_c=at_once) as (next_c,):
+                    self.multiply(self.sums[0], view, c + next_c, [(v, u)])
+            return
         with b.loop("tap", self.place.part, depth * rows * columns, self.tile.split) as tap:
             u, v, c = b.unflatten(tap, u=columns, v=rows, c=depth)
             self.multiply(self.sums[0], view, c, [(v, u)])

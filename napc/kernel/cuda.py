@@ -16,11 +16,13 @@ from napc.kernel.access import Own, StepOf
 from napc.kernel.builder import Builder
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, SHARED
 from napc.kernel.cuda_operations import BLOCK, EXAMPLE, ITEM, THREAD, build_operation, threads_of
+from napc.kernel.cuda_pointers import step_pointers
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import ZERO, Apply, Barrier, Function, Launch, Let, Operand, Pointer, Return, Store, Type
 from napc.schedule.cuda import PORTION, CudaSchedule, staged_bytes
+from napc.schedule.cuda_gradients import BiasInProduct
 from napc.schedule.cuda_regions import RegionGradient
 from napc.schedule.gpu_machine import GRADIENT_BLOCKS_AT_ONCE, GRADIENT_THREADS, WARP
 from napc.schedule.schedule import BATCH
@@ -80,7 +82,8 @@ class _Host:
         tensors, integers = (
             max(len(getattr(each, kind)) for each in self.launches) for kind in ("tensors", "integers")
         )
-        return module.finish(b.body, tensors, integers)
+        built = module.finish(b.body, tensors, integers)
+        return replace(built, functions=tuple(map(step_pointers, built.functions)))
 
     def clear_partials(self) -> None:
         """Regions add to theirs at every step at which a block has active cells."""
@@ -111,9 +114,9 @@ class _Host:
                 return b.let("runs", within & known(active, step(behind)))
 
             for wave in order.waves():
-                lags = [(update, order.delay[update] // order.period) for update in reversed(wave)]
-                gradients = {g: behind for update, behind in lags for g in self.gradients_beside(update)}
-                yield [_Work(op, step(behind), runs(behind, op.active)) for op, behind in (*lags, *gradients.items())]
+                lags: dict[Operation, int] = {update: order.delay[update] // order.period for update in reversed(wave)}
+                lags |= {gradient: lags[update] for update in wave for gradient in self.gradients_beside(update)}
+                yield [_Work(each, step(behind), runs(behind, each.active)) for each, behind in lags.items()]
 
     def gradients_beside(self, update: Update) -> list[WeightGradient]:
         phases = self.schedule.groups.get(update, ())
@@ -219,6 +222,8 @@ class _Host:
                         thread = b.let_index("thread", Apply("opaque", (thread,), Type.IDX))
                     for phase in phases:
                         for work in phase:
+                            if isinstance(self.schedule.of(work.operation), BiasInProduct):
+                                continue
                             function, arguments = self.invoke(work.operation, at_step)
                             is_needed = work.runs == runs or _only_stores_lists(work.operation)
                             with b.when(TRUE if is_needed else number(work.runs)):

@@ -17,7 +17,7 @@ from napc.kernel.tree import Barrier, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.cuda import CudaSchedule
 from napc.schedule.cuda_updates import Held
 from napc.schedule.gpu_machine import CHUNK
-from napc.schedule.staging import staged_depth
+from napc.schedule.staging import Stage, staged_depth
 from napc.schedule.tiles import WindowLoops
 from napc.spec.network import Border
 
@@ -146,26 +146,43 @@ class Threads(Access):
             return Load(pointer, Type.REAL, "__ldg")
         return Load(pointer.plus(cell.channel_in_tile * -1), Type.REAL, f"one_of_{width}", (cell.channel_in_tile,))
 
+    def stage_early(self, update: Update) -> None:
+        """Copies the patches that have places of their own."""
+        parts = (part for node in self.schedule.analysis.summed(update).sums for part in node.parts)
+        for (condition, window), loops in zip(parts, self.schedule.updates[update].windows, strict=True):
+            if loops.stage and loops.stage.place is not None:
+                with self.b.when(self.at_step("is_read", condition)):
+                    self._copy(window, loops.stage, FALSE).build()
+                self._stage_in_use = True
+        if self._stage_in_use:
+            finish_copies(self.b)
+
+    def _copy(self, window: Window, stage: Stage, first: Int) -> PatchCopy:
+        """Of the block's patch of a window's source, from this one of the channels that it reads."""
+        patch = self.patch
+        assert patch and window.source
+        to = SHARED.plus((self.own_held.floats if self.own_held else 0) + (stage.place or 0))
+        channel = (patch.channel if window.span else first) + window.first
+        corner = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
+        copies, extents = [(self.source(window), to)], self.extents(window.source.grid)
+        return PatchCopy(self.b, stage, copies, extents, channel, *corner, patch.thread, self.schedule.threads)
+
     @contextmanager
     def staged(self, window: Window, loops: WindowLoops) -> Iterator[tuple[View, Int, int]]:
-        b, patch, whole = self.b, self.patch, self.source(window)
+        b, patch = self.b, self.patch
         if patch is None or (stage := loops.stage) is None:
+            whole = self.source(window)
             with b.when(patch.is_busy if patch else TRUE):
                 yield whole, Int(0), window.depth
             return
-        assert window.source is not None
-        corner = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
         depth = staged_depth(window, stage)
         with b.loop("round", 0, window.depth // depth, unroll_by=1) as turn:
-            if self._stage_in_use or depth < window.depth:
-                b.add(Barrier())
-            self._stage_in_use = True
-            first, extents = (
-                (patch.channel if window.span else turn * depth) + window.first,
-                self.extents(window.source.grid),
-            )
-            to = SHARED.plus(self.own_held.floats if self.own_held else 0)
-            PatchCopy(b, stage, [(whole, to)], extents, first, *corner, patch.thread, self.schedule.threads).build()
-            finish_copies(b)
+            copy = self._copy(window, stage, turn * depth)
+            if stage.place is None:
+                if self._stage_in_use or depth < window.depth:
+                    b.add(Barrier())
+                self._stage_in_use = True
+                copy.build()
+                finish_copies(b)
             with b.when(patch.is_busy):
-                yield staged_view(stage, to, first, *corner), turn * depth, depth
+                yield copy.view, turn * depth, depth

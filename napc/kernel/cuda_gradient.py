@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import prod
+from functools import reduce
+from math import ceil, prod
+from operator import add
 
 from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum
 from napc.ir.program import STEPS, WeightGradient
@@ -11,7 +13,7 @@ from napc.ir.window import Window
 from napc.kernel.access import Own, View
 from napc.kernel.builder import Builder, Registers
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, SHARED, Threads
-from napc.kernel.cuda_staging import PatchCopy, finish_copies, from_chunk, staged_view
+from napc.kernel.cuda_staging import PatchCopy, finish_copies, from_chunk
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.tree import ZERO, Barrier, Load, Local, Store, Type, apply
 from napc.schedule.cuda_gradients import StagedGradient, phase_axes
@@ -51,6 +53,7 @@ def build_staged_gradient(
     sums = b.declare("weight_sum", tile.size)
     with b.loop("i", 0, tile.size, unroll=True) as i:
         b.assign(sums(i), ZERO)
+    bias = _Bias(b, own, thread, group_k, group_c) if own.bias_lanes else None
 
     extents = [
         b.given(f"phase_{hint}", side, 1) for hint, side in zip(("rows", "columns"), phase_shape(gradient), strict=True)
@@ -66,6 +69,8 @@ def build_staged_gradient(
         with b.when(b.given_parts(gradient.active, t=t)):
             firsts = group_k * own.errors.channels, group_c * own.sources.channels + window.first
             errors, sources = _stage(replace(access, example=example, t=t), gradient, own, firsts, corner, thread)
+            if bias:
+                bias.add(errors, access.extents(gradient.grid)[1], gradient.grid.columns)
             chunks = own.patch[1] // CHUNK
             end = b.let("end", minimum(extents[0] - corner[0], own.patch[0]) * chunks)
             with b.when(thread < used), b.loop("place", lane, end, own.lanes, unroll_by=1) as place:
@@ -85,6 +90,37 @@ def build_staged_gradient(
         item = item * counts[name] + digit
     own_slice = piece * own.warps + (lane // WARP if own.warps > 1 else 0)
     add_partial_sums(b, sums, own_slice * tile.count(window) + item, min(own.lanes, WARP), lane, thread < used)
+    if bias:
+        bias.store(window, piece)
+
+
+class _Bias:
+    """Adds up each channel of the staged errors. Of the blocks that stage the same ones, the first does."""
+
+    def __init__(self, b: Builder, own: StagedGradient, thread: Int, group_k: Int, group_c: Int) -> None:
+        self.b, self.own, self.sum = b, own, b.declare("bias_sum", 1)
+        b.assign(self.sum(0), ZERO)
+        self.lane = thread % own.bias_lanes
+        self.channel = group_k * own.errors.channels + thread // own.bias_lanes
+        self.is_active = group_c.equals(0) & (thread < own.errors.channels * own.bias_lanes)
+
+    def add(self, errors: View, columns: Int, whole_columns: Int) -> None:
+        """Rows below the grid are zeros, but only the first few columns beside it."""
+        b, stage, (_, top, left) = self.b, self.own.errors, errors.origin
+        across = stage.pitch // CHUNK
+        with (
+            b.when(self.is_active),
+            b.loop("chunk", self.lane, stage.rows * across, self.own.bias_lanes, unroll_by=1) as chunk,
+            b.when(TRUE if (whole_columns % stage.pitch).value == 0 else CHUNK * (chunk % across) + left < columns),
+        ):
+            values = (from_chunk(errors.at(self.channel, top, CHUNK * chunk + left + x)) for x in range(CHUNK))
+            b.accumulate(self.sum(0), reduce(add, values))
+
+    def store(self, window: Window, piece: Int) -> None:
+        own, lanes = self.own, self.own.bias_lanes
+        own_slice = piece * ceil(lanes / WARP) + self.lane // WARP
+        number = own.slices * own.tile.count(window) * own.tile.size + own_slice * window.channels + self.channel
+        add_partial_sums(self.b, self.sum, number, min(lanes, WARP), self.lane, self.is_active)
 
 
 def _stage(
@@ -106,9 +142,10 @@ def _stage(
         assert read.source is not None
         whole, extents = access.view(read.source, read.lag), access.extents(read.source.grid)
         top, left = axes[0].source(corner[0]), axes[1].source(corner[1])
-        to = SHARED.plus(place)
-        PatchCopy(access.b, stage, [(whole, to)], extents, first, top, left, thread, GRADIENT_THREADS).build()
-        views.append(staged_view(stage, to, first, top, left))
+        copies = [(whole, SHARED.plus(place))]
+        copy = PatchCopy(access.b, stage, copies, extents, first, top, left, thread, GRADIENT_THREADS)
+        copy.build()
+        views.append(copy.view)
     finish_copies(access.b)
     return views
 

@@ -68,6 +68,8 @@ def build_operation(
     block = schedule.updates[operation].block
     place = _in_patches(access, operation, block) if block else _in_line(access, operation)
     access.open_views()
+    if block:
+        access.stage_early(operation)
     if isinstance(with_halo := schedule.updates[operation], HaloUpdate):
         build_halo_update(access, operation, with_halo)
     elif operation.order:

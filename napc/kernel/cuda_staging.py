@@ -86,6 +86,11 @@ class PatchCopy:
     def origin(self) -> Int:
         return _first_copied(self.stage, self.left)
 
+    @property
+    def view(self) -> View:
+        """Of the first copy."""
+        return staged_view(self.stage, self.copies[0][1], self.first, self.top, self.left)
+
     def build(self) -> None:
         stage, (rows, columns) = self.stage, self.extents
         interior = FALSE

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from math import ceil
+from math import ceil, prod
 from typing import TypeVar
 
 from napc.ir.index import Int, maximum, minimum, variable
@@ -15,7 +15,7 @@ from napc.ir.program import STEPS, Operation, Program, Update, WeightGradient
 from napc.ir.window import SAME, Grid, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
-from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
+from napc.schedule.cuda_gradients import BiasInProduct, StagedGradient, join_biases, schedule_gradient
 from napc.schedule.cuda_halos import HaloUpdate, pointwise_sources, schedule_with_halo
 from napc.schedule.cuda_inlining import inline_shifted
 from napc.schedule.cuda_regions import (
@@ -27,7 +27,7 @@ from napc.schedule.cuda_regions import (
     regions_of,
     schedule_region,
 )
-from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler
+from napc.schedule.cuda_updates import CudaUpdate, UpdateScheduler, staged_early
 from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
 from napc.schedule.layout import ChannelOrder, Layout, Settings
 from napc.schedule.order import Order, in_waves
@@ -57,8 +57,9 @@ class CudaSchedule(Schedule):
         return number == held.computed or (read.axes == (SAME, SAME) and (number, read.lag) in dict(held.places))
 
     def is_staged_earlier(self, operation: Operation, read: Window) -> bool:
-        """Whether an earlier update of its block has brought what it reads into shared memory."""
-        return self.is_held(operation, read) and not isinstance(self.of(operation), HaloUpdate)
+        """Whether an earlier operation of its block has brought what it reads into shared memory."""
+        own = self.of(operation)
+        return isinstance(own, BiasInProduct) or (self.is_held(operation, read) and not isinstance(own, HaloUpdate))
 
     def settings(self, operation: Operation) -> Settings:
         own, found = self.of(operation), super().settings(operation)
@@ -130,7 +131,12 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
     for region in regions_of(program):
         cells = region_cells(region, min(threads, layout.cuda.list_cells or threads), tensor_cores)
         in_regions.update(schedule_region(analysis, region, asked, cells, threads, tensor_cores))
-    updates = each_once((update for update in program.updates if update not in in_regions), scheduler.schedule)
+    crowding = _crowding(analysis, orders)
+
+    def schedule_update(update: Update, own: Settings) -> CudaUpdate:
+        return replace(scheduler, batch=batch and round(batch * crowding[update])).schedule(update, own)
+
+    updates = each_once((update for update in program.updates if update not in in_regions), schedule_update)
     updates |= {op: own for op, own in in_regions.items() if isinstance(op, Update) and isinstance(own, RegionUpdate)}
     # Those of regions come first, which keeps their partial sums at multiples of 16 bytes.
     gradients: dict[WeightGradient, GradientSchedule] = {
@@ -138,6 +144,7 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
     }
     deferred = (gradient for gradient in program.weight_gradients if not gradient.mask)
     gradients |= each_once(deferred, partial(schedule_gradient, analysis, storage=storage))
+    gradients, with_biases = join_biases(gradients, asked)
 
     with_halos: set[Tensor] = set()
     for source, reader in pointwise_sources(program) if kind == "tiled" else ():
@@ -146,6 +153,7 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
             updates[source], updates[reader] = found
             groups.append(((source,), (reader,)))
             with_halos.update(source.tensors)
+    updates |= {u: staged_early(analysis.summed(u).windows, own) for u, own in updates.items() if own.block}
     if with_halos:
         storage = stored_for(orders := _orders(program, groups))
     shared_bytes = max(
@@ -179,6 +187,7 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         (machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE) // threads, 1
     )
     common = analysis, kind, orders, updates, gradients, storage, derived, buffers
+    groups += [(pair,) for pair in with_biases]
     group_of = {operation: phases for phases in groups for phase in phases for operation in phase}
     return CudaSchedule(*common, threads, at_once, resident, shared_bytes, group_of)
 
@@ -231,6 +240,26 @@ def _alignment(grid: Grid, order: ChannelOrder, kind: Kind) -> int:
     """Rows in global memory are padded to 16 bytes, unless they are very short."""
     is_short = (grid.columns.value or machine.CHUNK) < machine.CHUNK
     return 1 if kind == "resident" or is_short or order[-1] != "w" else machine.CHUNK
+
+
+def _crowding(analysis: Analysis, orders: Iterable[Order]) -> dict[Update, float]:
+    """How many times its own work an update's launch has. The others help to fill a card, so tiles can grow."""
+
+    def products(update: Update) -> int:
+        each = sum(window.products for window in analysis.summed(update).windows)
+        return 0 if update.mask else update.channels * prod(analysis.usual_shape(update.grid)) * each
+
+    found: dict[Update, float] = {}
+    for wave in (wave for order in orders for wave in order.waves()):
+        total = sum(products(update) for update in wave if _runs_every_step(update))
+        found |= {update: min(max(total / max(products(update), 1), 1), machine.MOST_CROWDING) for update in wave}
+    return found
+
+
+def _runs_every_step(update: Update) -> bool:
+    """In the usual call, which has no sequences and wants no gradients of its inputs."""
+    usual = dict.fromkeys(update.active.variables, 0) | {"t": 1 << 10, "steps": 1 << 11}
+    return bool(update.active.substitute(usual))
 
 
 def _usual_batch(program: Program) -> int:

@@ -9,8 +9,8 @@ from itertools import product
 from math import ceil, prod
 from typing import NamedTuple
 
-from napc.ir.program import WeightGradient
-from napc.ir.window import Axis, Tensor, Window
+from napc.ir.program import Operation, WeightGradient
+from napc.ir.window import SAME, Axis, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.gpu_machine import CHUNK, GRADIENT_THREADS, WARP
@@ -38,6 +38,7 @@ class StagedGradient(GradientSchedule):
     errors: Stage
     sources: Stage
     groups: int  # of blocks, which cover different weights
+    bias_lanes: int = 0  # threads that add up each channel of the staged errors, if it also sums a bias's gradient
 
     @property
     def warps(self) -> int:
@@ -60,6 +61,18 @@ class StagedGradient(GradientSchedule):
     def __str__(self) -> str:
         shared = f"registers {self.tile}, each for {self.lanes} threads; {self.blocks} blocks in {self.groups} groups"
         return f"{shared}; errors {self.errors}, sources {self.sources}"
+
+
+@dataclass(frozen=True)
+class BiasInProduct(GradientSchedule):
+    """The blocks of a matrix product with the same errors sum it. Its partial sums follow that one's."""
+
+    @property
+    def settings(self) -> Settings:
+        return Settings()
+
+    def __str__(self) -> str:
+        return f"from the errors that the product before it stages; {self.slices} slices"
 
 
 class _Product(NamedTuple):
@@ -94,6 +107,36 @@ def schedule_gradient(
         tile = weight_tile(gradient.window, own.registers, tile.rows)
     slices = own.slices or machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
     return GradientSchedule(tile, True, lanes=lanes, slices=min(max(slices, 1), machine.GRADIENT_SLICES[lanes]))
+
+
+def join_biases(
+    gradients: Mapping[WeightGradient, GradientSchedule], asked: Mapping[Operation, Settings]
+) -> tuple[dict[WeightGradient, GradientSchedule], list[tuple[WeightGradient, WeightGradient]]]:
+    """The schedules with each bias behind a staged product that has its errors, if there is one; and those pairs."""
+    biases = {
+        (gradient.error, gradient.active): gradient
+        for gradient, own in gradients.items()
+        if own.deferred and _is_bias(gradient.window) and not asked[gradient].given
+    }
+    pairs: dict[WeightGradient, WeightGradient] = {}
+    for gradient, own in gradients.items():
+        has_room = isinstance(own, StagedGradient) and own.errors.channels <= GRADIENT_THREADS
+        if has_room and (bias := biases.pop((gradient.error, gradient.active), None)):
+            pairs[gradient] = bias
+    joined: dict[WeightGradient, GradientSchedule] = {}
+    for gradient, own in gradients.items():
+        if gradient in pairs and isinstance(own, StagedGradient):
+            lanes = 1 << (GRADIENT_THREADS // own.errors.channels).bit_length() - 1
+            slices = own.slices // own.warps * ceil(lanes / WARP)
+            joined[gradient] = replace(own, bias_lanes=lanes)
+            joined[pairs[gradient]] = BiasInProduct(WeightTile(1, 1, (1, 1)), True, lanes=lanes, slices=slices)
+        elif gradient not in pairs.values():
+            joined[gradient] = own
+    return joined, list(pairs.items())
+
+
+def _is_bias(window: Window) -> bool:
+    return window.source is None and window.span is None and window.axes == (SAME, SAME)
 
 
 def _is_matrix_product(gradient: WeightGradient) -> bool:

@@ -52,13 +52,14 @@ class CudaUpdate(UpdateSchedule):
             tensor_cores=self.has_mma or None,
             float4=self.float4 or None,
             split=self.tile.split if self.tile.split > 1 else None,
-            tile=block and (block.rows, block.columns),
-            channel_tiles=block and block.channels,
+            tile=(block.rows, block.columns) if block else None,
+            channel_tiles=block.channels if block else None,
         )
 
     @property
     def staged_floats(self) -> int:
-        return self.held_floats + max((loops.stage.floats for loops in self.windows if loops.stage), default=0)
+        stages = (loops.stage for loops in self.windows if loops.stage)
+        return self.held_floats + max(((stage.place or 0) + stage.floats for stage in stages), default=0)
 
     @property
     def held_floats(self) -> int:
@@ -222,6 +223,18 @@ class UpdateScheduler:
             return replace(plain, method="mma") if is_matrix else plain
 
         return CudaUpdate(tile, tuple(map(loops, summed.windows)), block)
+
+
+def staged_early(windows: list[Window], own: CudaUpdate) -> CudaUpdate:
+    """As many of its first patches as fit get places of their own, so that a block waits once for all of them."""
+    loops, end = list(own.windows), 0
+    for number, (window, each) in enumerate(zip(windows, own.windows, strict=True)):
+        if stage := each.stage:
+            fits = own.held_floats + end + stage.floats <= machine.EARLY_STAGE_FLOATS
+            if not fits or staged_depth(window, stage) < window.depth:
+                break
+            loops[number], end = replace(each, stage=replace(stage, place=end)), end + stage.floats
+    return replace(own, windows=tuple(loops))
 
 
 def _unstaged(core: Core) -> Core:

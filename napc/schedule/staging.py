@@ -37,6 +37,7 @@ class Stage:
     edge_columns: int = 0  # that 16-byte copies leave out: those beyond the border, and the last few before it
     edge_share: Share | None = None
     has_interior: bool = False  # whether patches that lie wholly inside get code of their own
+    place: int | None = None  # in shared memory, if it is copied when the block starts, together with others
 
     @property
     def pitch(self) -> int:

@@ -12,8 +12,11 @@ import napc
 from benchmarks import kernels
 from benchmarks.workloads import TEN
 from cases import load_case, relative_error
+from napc.schedule.gpu_machine import CARDS
+from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning import nvrtc
+from napc.tuning.explain import kernels_of, plan_call
 from napc_runtime import simulator
 from plans import compile_plan, plant
 
@@ -69,6 +72,13 @@ def test_the_trace_finds_the_products_of_a_batch_and_little_else():
     assert found.fewest_blocks >= 132
 
 
+def test_contrast_norm_at_1080p_stores_no_energy():
+    card = CARDS["sm_90"]
+    run = plan_call(load_network("contrast_norm"), Layout(), TEN[1].workload, "cuda", card.facts(), card.memory)
+    assert not [tensor.name for tensor in run.plan.schedule.buffers if "energy" in tensor.name]
+    assert sum(kernel.cost.bytes for kernel in kernels_of(run)) < 1.3e9
+
+
 def test_contrast_norm_takes_35_launches_at_most(monkeypatch):
     recorder, net = Recorder(monkeypatch), napc.compile("contrast_norm", "cuda-sim")
     net.run(zeros(net, net.inputs, 1))
@@ -104,8 +114,23 @@ for name, plan in {cases!r}:
     assert all(relative_error(outputs[key], expected) < 1e-4 for key, expected in case.outputs.items())
     pullback(outputs)
 """
+    return run_sanitized(program)
+
+
+def run_sanitized(program):
     options = {"env": simulator.sanitizer_environment(), "cwd": Path(__file__).parents[1]}
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, **options)
+
+
+def test_regions_and_computed_halos_are_clean_under_the_sanitizers():
+    done = run_sanitized("""
+import numpy as np
+from plans import compile_plan
+automaton = compile_plan("growing_nca", "cuda-sim", "tiled")
+automaton.loss_and_grad({"seed": np.ones((2, 16, 7, 11), "f")}, {"picture": np.ones((2, 4, 7, 11), "f")}, steps=2)
+compile_plan("contrast_norm", "cuda-sim", "tiled").run({"image": np.ones((75, 141), "f")}, steps=2)
+""")
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_kernels_are_clean_under_the_sanitizers():
@@ -139,12 +164,14 @@ extern "C" __attribute__((visibility("default"))) void traffic(long *totals) {
 }
 #undef __ldg
 #define __ldg(p) traced(p, __COUNTER__)
+#define napc_sim_copy(to, from, bytes, read) \\
+    bytes == 16 ? (void)__ldg((const float4 *)(from)) : (void)__ldg(from), napc_sim_copy(to, from, bytes, read)
 """
 
 
 @pytest.mark.parametrize("name", ["contrast_norm", "data_matrix"])
 def test_a_warps_global_loads_are_coalesced(name, monkeypatch):
-    """The 32-byte sectors that each load of a warp spans, against the fewest that could hold its values."""
+    """The 32-byte sectors that each load or copy of a warp spans, against the fewest that could hold its values."""
     plant(monkeypatch, "#define INLINE", TRACE + "#define INLINE")
     launch, totals = simulator.Module.launch, (ctypes.c_long * 2)()
 

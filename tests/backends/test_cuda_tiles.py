@@ -6,6 +6,7 @@ import pytest
 import napc
 from cases import relative_error
 from napc.bundle.choices import choices
+from napc.schedule.cuda_gradients import BiasInProduct
 from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning import nvrtc
@@ -154,3 +155,23 @@ def test_a_pointwise_source_is_computed_in_the_blocks_of_its_stencils(border, mo
         expected = napc.compile(network, "reference").run(inputs)["out"]
         assert relative_error(net.run(inputs)["out"], expected) < 1e-5
         assert net.plan == "run_tiled_any"
+
+
+def test_channelwise_windows_are_staged_and_biases_share_the_staged_errors(monkeypatch):
+    own = {"from": "wide", "window": 3, "channelwise": True}
+    features = (
+        {"name": "wide", "count": 12, "bias": "learn", "projections": {"p": {"from": "image", "window": 3}}},
+        {"name": "each", "count": 12, "bias": "learn", "transfer": "tanh", "projections": {"own": own}},
+        {"name": "few", "count": 3, "bias": "learn", "projections": {"p": {"from": "each", "window": 3}}},
+    )
+    network = load_network(one_layer(*features, height=30, width=62, border="reflect"))
+    schedule = next(plan.schedule for plan in choices(network, Layout()) if plan.name == "gradient_tiled_usual")
+    assert all(own.windows[0].stage for update, own in schedule.updates.items() if update.title == "base.each")
+    assert sum(isinstance(own, BiasInProduct) for own in schedule.gradients.values()) == 2
+    inputs, targets, weights = random_case(network, 0, 2)
+    expected = results(napc.compile(network, "cpu", weights), inputs, targets)
+    net = compile_plan(network, "cuda-sim", "tiled", weights=weights)
+    for order in ("forward", "reversed"):
+        monkeypatch.setenv("NAPC_SIM_ORDER", order)
+        for name, found in results(net, inputs, targets).items():
+            assert relative_error(found, expected[name]) < 1e-4, name

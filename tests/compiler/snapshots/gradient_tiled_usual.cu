@@ -27,6 +27,24 @@ INLINE void update_state(const cell *state_before, const cell *image_now, cell *
     const cell *state_before_own = &state_before[16384 * (wide)example];
     const cell *image_now_own = &image_now[4096 * (wide)example];
     cell *state_now_own = &state_now[16384 * (wide)example];
+    if (is_read)
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            {
+                cell *shared_tile = &shared[40 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                    const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                    const cell *state_before_own_tile = &state_before_own[64 * row + 4 * column];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1360 * c], &state_before_own_tile[4096 * c], 1);
+                    shared_tile = step_pointer(shared_tile, 480);
+                }
+            }
+        }
+    wait_for_copies();
+    __syncthreads();
     real state_sum[4][8];
     UNROLL for (idx k = 0; k < 4; ++k) {
         UNROLL for (idx y = 0; y < 8; ++y)
@@ -34,71 +52,60 @@ INLINE void update_state(const cell *state_before, const cell *image_now, cell *
     }
     /* 3 x 3 taps of state */
     if (is_read) {
-        if (thread <= 119) {
-            const idx copy_x = thread % 10;
-            const idx copy_y = thread / 10;
-            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
-            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
-                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-                cell *shared_tile = &shared[40 * y + 4 * copy_x];
-                const cell *state_before_own_tile = &state_before_own[64 * row + 4 * column];
-                UNROLL for (idx c = 0; c < 4; ++c)
-                    copy_16_bytes(&shared_tile[1360 * c], &state_before_own_tile[4096 * c], 1);
-            }
-        }
-        wait_for_copies();
-        __syncthreads();
-        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
-                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
-                const float *weights_tile = &weights[36 * c + 4 * u];
-                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
-                    const real state_in = shared_tile[1360 * next_c + 3];
-                    const real state_in2 = shared_tile[1360 * next_c + 43];
-                    const real state_in3 = shared_tile[1360 * next_c + 83];
-                    const real state_in4 = shared_tile[1360 * next_c + 123];
-                    const real state_in5 = shared_tile[1360 * next_c + 163];
-                    const real state_in6 = shared_tile[1360 * next_c + 203];
-                    const real state_in7 = shared_tile[1360 * next_c + 243];
-                    const real state_in8 = shared_tile[1360 * next_c + 283];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
-                        state_sum[k][0] += weight * state_in;
-                        state_sum[k][1] += weight * state_in2;
-                        state_sum[k][2] += weight * state_in3;
-                        state_sum[k][3] += weight * state_in4;
-                        state_sum[k][4] += weight * state_in5;
-                        state_sum[k][5] += weight * state_in6;
-                        state_sum[k][6] += weight * state_in7;
-                        state_sum[k][7] += weight * state_in8;
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u)
+            {
+                cell *shared_tile = &shared[320 * thread_y + thread_x + u];
+                const float *weights_tile = &weights[4 * u];
+                UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                    UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                        const real state_in = shared_tile[1360 * next_c + 3];
+                        const real state_in2 = shared_tile[1360 * next_c + 43];
+                        const real state_in3 = shared_tile[1360 * next_c + 83];
+                        const real state_in4 = shared_tile[1360 * next_c + 123];
+                        const real state_in5 = shared_tile[1360 * next_c + 163];
+                        const real state_in6 = shared_tile[1360 * next_c + 203];
+                        const real state_in7 = shared_tile[1360 * next_c + 243];
+                        const real state_in8 = shared_tile[1360 * next_c + 283];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                            state_sum[k][0] += weight * state_in;
+                            state_sum[k][1] += weight * state_in2;
+                            state_sum[k][2] += weight * state_in3;
+                            state_sum[k][3] += weight * state_in4;
+                            state_sum[k][4] += weight * state_in5;
+                            state_sum[k][5] += weight * state_in6;
+                            state_sum[k][6] += weight * state_in7;
+                            state_sum[k][7] += weight * state_in8;
+                        }
+                        const real state_in9 = shared_tile[1360 * next_c + 323];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                            state_sum[k][0] += weight * state_in2;
+                            state_sum[k][1] += weight * state_in3;
+                            state_sum[k][2] += weight * state_in4;
+                            state_sum[k][3] += weight * state_in5;
+                            state_sum[k][4] += weight * state_in6;
+                            state_sum[k][5] += weight * state_in7;
+                            state_sum[k][6] += weight * state_in8;
+                            state_sum[k][7] += weight * state_in9;
+                        }
+                        const real state_in10 = shared_tile[1360 * next_c + 363];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                            state_sum[k][0] += weight * state_in3;
+                            state_sum[k][1] += weight * state_in4;
+                            state_sum[k][2] += weight * state_in5;
+                            state_sum[k][3] += weight * state_in6;
+                            state_sum[k][4] += weight * state_in7;
+                            state_sum[k][5] += weight * state_in8;
+                            state_sum[k][6] += weight * state_in9;
+                            state_sum[k][7] += weight * state_in10;
+                        }
                     }
-                    const real state_in9 = shared_tile[1360 * next_c + 323];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
-                        state_sum[k][0] += weight * state_in2;
-                        state_sum[k][1] += weight * state_in3;
-                        state_sum[k][2] += weight * state_in4;
-                        state_sum[k][3] += weight * state_in5;
-                        state_sum[k][4] += weight * state_in6;
-                        state_sum[k][5] += weight * state_in7;
-                        state_sum[k][6] += weight * state_in8;
-                        state_sum[k][7] += weight * state_in9;
-                    }
-                    const real state_in10 = shared_tile[1360 * next_c + 363];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
-                        state_sum[k][0] += weight * state_in3;
-                        state_sum[k][1] += weight * state_in4;
-                        state_sum[k][2] += weight * state_in5;
-                        state_sum[k][3] += weight * state_in6;
-                        state_sum[k][4] += weight * state_in7;
-                        state_sum[k][5] += weight * state_in8;
-                        state_sum[k][6] += weight * state_in9;
-                        state_sum[k][7] += weight * state_in10;
-                    }
+                    shared_tile = step_pointer(shared_tile, 2720);
+                    weights_tile = step_pointer(weights_tile, 72);
                 }
             }
-        }
     }
     cell *state_now_own_tile = &state_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
     const cell *image_now_own_tile = &image_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
@@ -177,26 +184,30 @@ INLINE void update_image_input_gradient(const cell *state_error_now, float *imag
     UNROLL for (idx y = 0; y < 8; ++y)
         image_input_gradient_sum[y] = 0.0f;
     /* 1 x 1 taps of state_error */
-    UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
-        const cell *state_error_now_own_tile = &state_error_now_own[4096 * c + 512 * tile_y + tile_x];
-        const real state_error_in = __ldg(state_error_now_own_tile);
-        const real state_error_in2 = __ldg(&state_error_now_own_tile[64]);
-        const real state_error_in3 = __ldg(&state_error_now_own_tile[128]);
-        const real state_error_in4 = __ldg(&state_error_now_own_tile[192]);
-        const real state_error_in5 = __ldg(&state_error_now_own_tile[256]);
-        const real state_error_in6 = __ldg(&state_error_now_own_tile[320]);
-        const real state_error_in7 = __ldg(&state_error_now_own_tile[384]);
-        const real state_error_in8 = __ldg(&state_error_now_own_tile[448]);
-        const float *weights_tile = &weights[c];
-        const real weight = __ldg(weights_tile);
-        image_input_gradient_sum[0] += weight * state_error_in;
-        image_input_gradient_sum[1] += weight * state_error_in2;
-        image_input_gradient_sum[2] += weight * state_error_in3;
-        image_input_gradient_sum[3] += weight * state_error_in4;
-        image_input_gradient_sum[4] += weight * state_error_in5;
-        image_input_gradient_sum[5] += weight * state_error_in6;
-        image_input_gradient_sum[6] += weight * state_error_in7;
-        image_input_gradient_sum[7] += weight * state_error_in8;
+    {
+        const cell *state_error_now_own_tile = &state_error_now_own[512 * tile_y + tile_x];
+        const float *weights_tile = weights;
+        UNROLL_BY(2) for (idx c = 0; c < 4; ++c) {
+            const real state_error_in = __ldg(state_error_now_own_tile);
+            const real state_error_in2 = __ldg(&state_error_now_own_tile[64]);
+            const real state_error_in3 = __ldg(&state_error_now_own_tile[128]);
+            const real state_error_in4 = __ldg(&state_error_now_own_tile[192]);
+            const real state_error_in5 = __ldg(&state_error_now_own_tile[256]);
+            const real state_error_in6 = __ldg(&state_error_now_own_tile[320]);
+            const real state_error_in7 = __ldg(&state_error_now_own_tile[384]);
+            const real state_error_in8 = __ldg(&state_error_now_own_tile[448]);
+            const real weight = __ldg(weights_tile);
+            image_input_gradient_sum[0] += weight * state_error_in;
+            image_input_gradient_sum[1] += weight * state_error_in2;
+            image_input_gradient_sum[2] += weight * state_error_in3;
+            image_input_gradient_sum[3] += weight * state_error_in4;
+            image_input_gradient_sum[4] += weight * state_error_in5;
+            image_input_gradient_sum[5] += weight * state_error_in6;
+            image_input_gradient_sum[6] += weight * state_error_in7;
+            image_input_gradient_sum[7] += weight * state_error_in8;
+            state_error_now_own_tile = step_pointer(state_error_now_own_tile, 4096);
+            weights_tile = step_pointer(weights_tile, 1);
+        }
     }
     float *image_input_gradient_own_tile = &image_input_gradient_own[512 * tile_y + tile_x];
     UNROLL for (idx y = 0; y < 8; ++y)
@@ -214,6 +225,24 @@ INLINE void start_state_state_gradient(const cell *state_error_after, float *sta
     const idx thread_y = thread / 32;
     const cell *state_error_after_own = &state_error_after[16384 * (wide)example];
     float *state_state_gradient_own = &state_state_gradient[16384 * (wide)(example + first_example)];
+    if (is_read)
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            {
+                cell *shared_tile = &shared[40 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                    const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                    const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
+                    shared_tile = step_pointer(shared_tile, 480);
+                }
+            }
+        }
+    wait_for_copies();
+    __syncthreads();
     real state_state_gradient_sum[4][8];
     UNROLL for (idx k = 0; k < 4; ++k) {
         UNROLL for (idx y = 0; y < 8; ++y)
@@ -221,71 +250,60 @@ INLINE void start_state_state_gradient(const cell *state_error_after, float *sta
     }
     /* 3 x 3 taps of state_error */
     if (is_read) {
-        if (thread <= 119) {
-            const idx copy_x = thread % 10;
-            const idx copy_y = thread / 10;
-            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
-            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
-                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-                cell *shared_tile = &shared[40 * y + 4 * copy_x];
-                const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
-                UNROLL for (idx c = 0; c < 4; ++c)
-                    copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
-            }
-        }
-        wait_for_copies();
-        __syncthreads();
-        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
-                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
-                const float *weights_tile = &weights[36 * c + 4 * u];
-                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
-                    const real state_error_in = shared_tile[1360 * next_c + 3];
-                    const real state_error_in2 = shared_tile[1360 * next_c + 43];
-                    const real state_error_in3 = shared_tile[1360 * next_c + 83];
-                    const real state_error_in4 = shared_tile[1360 * next_c + 123];
-                    const real state_error_in5 = shared_tile[1360 * next_c + 163];
-                    const real state_error_in6 = shared_tile[1360 * next_c + 203];
-                    const real state_error_in7 = shared_tile[1360 * next_c + 243];
-                    const real state_error_in8 = shared_tile[1360 * next_c + 283];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
-                        state_state_gradient_sum[k][0] += weight * state_error_in;
-                        state_state_gradient_sum[k][1] += weight * state_error_in2;
-                        state_state_gradient_sum[k][2] += weight * state_error_in3;
-                        state_state_gradient_sum[k][3] += weight * state_error_in4;
-                        state_state_gradient_sum[k][4] += weight * state_error_in5;
-                        state_state_gradient_sum[k][5] += weight * state_error_in6;
-                        state_state_gradient_sum[k][6] += weight * state_error_in7;
-                        state_state_gradient_sum[k][7] += weight * state_error_in8;
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u)
+            {
+                cell *shared_tile = &shared[320 * thread_y + thread_x + u];
+                const float *weights_tile = &weights[4 * u];
+                UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                    UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                        const real state_error_in = shared_tile[1360 * next_c + 3];
+                        const real state_error_in2 = shared_tile[1360 * next_c + 43];
+                        const real state_error_in3 = shared_tile[1360 * next_c + 83];
+                        const real state_error_in4 = shared_tile[1360 * next_c + 123];
+                        const real state_error_in5 = shared_tile[1360 * next_c + 163];
+                        const real state_error_in6 = shared_tile[1360 * next_c + 203];
+                        const real state_error_in7 = shared_tile[1360 * next_c + 243];
+                        const real state_error_in8 = shared_tile[1360 * next_c + 283];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                            state_state_gradient_sum[k][0] += weight * state_error_in;
+                            state_state_gradient_sum[k][1] += weight * state_error_in2;
+                            state_state_gradient_sum[k][2] += weight * state_error_in3;
+                            state_state_gradient_sum[k][3] += weight * state_error_in4;
+                            state_state_gradient_sum[k][4] += weight * state_error_in5;
+                            state_state_gradient_sum[k][5] += weight * state_error_in6;
+                            state_state_gradient_sum[k][6] += weight * state_error_in7;
+                            state_state_gradient_sum[k][7] += weight * state_error_in8;
+                        }
+                        const real state_error_in9 = shared_tile[1360 * next_c + 323];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                            state_state_gradient_sum[k][0] += weight * state_error_in2;
+                            state_state_gradient_sum[k][1] += weight * state_error_in3;
+                            state_state_gradient_sum[k][2] += weight * state_error_in4;
+                            state_state_gradient_sum[k][3] += weight * state_error_in5;
+                            state_state_gradient_sum[k][4] += weight * state_error_in6;
+                            state_state_gradient_sum[k][5] += weight * state_error_in7;
+                            state_state_gradient_sum[k][6] += weight * state_error_in8;
+                            state_state_gradient_sum[k][7] += weight * state_error_in9;
+                        }
+                        const real state_error_in10 = shared_tile[1360 * next_c + 363];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                            state_state_gradient_sum[k][0] += weight * state_error_in3;
+                            state_state_gradient_sum[k][1] += weight * state_error_in4;
+                            state_state_gradient_sum[k][2] += weight * state_error_in5;
+                            state_state_gradient_sum[k][3] += weight * state_error_in6;
+                            state_state_gradient_sum[k][4] += weight * state_error_in7;
+                            state_state_gradient_sum[k][5] += weight * state_error_in8;
+                            state_state_gradient_sum[k][6] += weight * state_error_in9;
+                            state_state_gradient_sum[k][7] += weight * state_error_in10;
+                        }
                     }
-                    const real state_error_in9 = shared_tile[1360 * next_c + 323];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
-                        state_state_gradient_sum[k][0] += weight * state_error_in2;
-                        state_state_gradient_sum[k][1] += weight * state_error_in3;
-                        state_state_gradient_sum[k][2] += weight * state_error_in4;
-                        state_state_gradient_sum[k][3] += weight * state_error_in5;
-                        state_state_gradient_sum[k][4] += weight * state_error_in6;
-                        state_state_gradient_sum[k][5] += weight * state_error_in7;
-                        state_state_gradient_sum[k][6] += weight * state_error_in8;
-                        state_state_gradient_sum[k][7] += weight * state_error_in9;
-                    }
-                    const real state_error_in10 = shared_tile[1360 * next_c + 363];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
-                        state_state_gradient_sum[k][0] += weight * state_error_in3;
-                        state_state_gradient_sum[k][1] += weight * state_error_in4;
-                        state_state_gradient_sum[k][2] += weight * state_error_in5;
-                        state_state_gradient_sum[k][3] += weight * state_error_in6;
-                        state_state_gradient_sum[k][4] += weight * state_error_in7;
-                        state_state_gradient_sum[k][5] += weight * state_error_in8;
-                        state_state_gradient_sum[k][6] += weight * state_error_in9;
-                        state_state_gradient_sum[k][7] += weight * state_error_in10;
-                    }
+                    shared_tile = step_pointer(shared_tile, 2720);
+                    weights_tile = step_pointer(weights_tile, 72);
                 }
             }
-        }
     }
     float *state_state_gradient_own_tile = &state_state_gradient_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
     UNROLL for (idx y = 0; y < 8; ++y) {
@@ -314,6 +332,24 @@ INLINE void update_state_error(const cell *error_of_out_now, const cell *state_e
     const cell *state_now_own = &state_now[16384 * (wide)example];
     const float *state_next_state_gradient_own = &state_next_state_gradient[16384 * (wide)(example + first_example)];
     cell *state_error_now_own = &state_error_now[16384 * (wide)example];
+    if (is_read)
+        if (thread <= 119) {
+            const idx copy_x = thread % 10;
+            const idx copy_y = thread / 10;
+            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
+            {
+                cell *shared_tile = &shared[40 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
+                    const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
+                    const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
+                    shared_tile = step_pointer(shared_tile, 480);
+                }
+            }
+        }
+    wait_for_copies();
+    __syncthreads();
     real state_error_sum[4][8];
     UNROLL for (idx k = 0; k < 4; ++k) {
         UNROLL for (idx y = 0; y < 8; ++y)
@@ -321,71 +357,60 @@ INLINE void update_state_error(const cell *error_of_out_now, const cell *state_e
     }
     /* 3 x 3 taps of state_error */
     if (is_read) {
-        if (thread <= 119) {
-            const idx copy_x = thread % 10;
-            const idx copy_y = thread / 10;
-            const idx column = copied_nearby(WRAP, 8 * block_x + copy_x - 1, 16);
-            UNROLL_BY(1) for (idx y = copy_y; y < 34; y += 12) {
-                const idx row = copied_nearby(WRAP, 32 * block_y + y - 1, 64);
-                cell *shared_tile = &shared[40 * y + 4 * copy_x];
-                const cell *state_error_after_own_tile = &state_error_after_own[64 * row + 4 * column];
-                UNROLL for (idx c = 0; c < 4; ++c)
-                    copy_16_bytes(&shared_tile[1360 * c], &state_error_after_own_tile[4096 * c], 1);
-            }
-        }
-        wait_for_copies();
-        __syncthreads();
-        UNROLL_BY(1) for (idx u = 0; u < 3; ++u) {
-            UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
-                cell *shared_tile = &shared[1360 * c + 320 * thread_y + thread_x + u];
-                const float *weights_tile = &weights[36 * c + 4 * u];
-                UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
-                    const real state_error_in = shared_tile[1360 * next_c + 3];
-                    const real state_error_in2 = shared_tile[1360 * next_c + 43];
-                    const real state_error_in3 = shared_tile[1360 * next_c + 83];
-                    const real state_error_in4 = shared_tile[1360 * next_c + 123];
-                    const real state_error_in5 = shared_tile[1360 * next_c + 163];
-                    const real state_error_in6 = shared_tile[1360 * next_c + 203];
-                    const real state_error_in7 = shared_tile[1360 * next_c + 243];
-                    const real state_error_in8 = shared_tile[1360 * next_c + 283];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c], k);
-                        state_error_sum[k][0] += weight * state_error_in;
-                        state_error_sum[k][1] += weight * state_error_in2;
-                        state_error_sum[k][2] += weight * state_error_in3;
-                        state_error_sum[k][3] += weight * state_error_in4;
-                        state_error_sum[k][4] += weight * state_error_in5;
-                        state_error_sum[k][5] += weight * state_error_in6;
-                        state_error_sum[k][6] += weight * state_error_in7;
-                        state_error_sum[k][7] += weight * state_error_in8;
+        UNROLL_BY(1) for (idx u = 0; u < 3; ++u)
+            {
+                cell *shared_tile = &shared[320 * thread_y + thread_x + u];
+                const float *weights_tile = &weights[4 * u];
+                UNROLL_BY(1) for (idx c = 0; c < 4; c += 2) {
+                    UNROLL for (idx next_c = 0; next_c < 2; ++next_c) {
+                        const real state_error_in = shared_tile[1360 * next_c + 3];
+                        const real state_error_in2 = shared_tile[1360 * next_c + 43];
+                        const real state_error_in3 = shared_tile[1360 * next_c + 83];
+                        const real state_error_in4 = shared_tile[1360 * next_c + 123];
+                        const real state_error_in5 = shared_tile[1360 * next_c + 163];
+                        const real state_error_in6 = shared_tile[1360 * next_c + 203];
+                        const real state_error_in7 = shared_tile[1360 * next_c + 243];
+                        const real state_error_in8 = shared_tile[1360 * next_c + 283];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c], k);
+                            state_error_sum[k][0] += weight * state_error_in;
+                            state_error_sum[k][1] += weight * state_error_in2;
+                            state_error_sum[k][2] += weight * state_error_in3;
+                            state_error_sum[k][3] += weight * state_error_in4;
+                            state_error_sum[k][4] += weight * state_error_in5;
+                            state_error_sum[k][5] += weight * state_error_in6;
+                            state_error_sum[k][6] += weight * state_error_in7;
+                            state_error_sum[k][7] += weight * state_error_in8;
+                        }
+                        const real state_error_in9 = shared_tile[1360 * next_c + 323];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
+                            state_error_sum[k][0] += weight * state_error_in2;
+                            state_error_sum[k][1] += weight * state_error_in3;
+                            state_error_sum[k][2] += weight * state_error_in4;
+                            state_error_sum[k][3] += weight * state_error_in5;
+                            state_error_sum[k][4] += weight * state_error_in6;
+                            state_error_sum[k][5] += weight * state_error_in7;
+                            state_error_sum[k][6] += weight * state_error_in8;
+                            state_error_sum[k][7] += weight * state_error_in9;
+                        }
+                        const real state_error_in10 = shared_tile[1360 * next_c + 363];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
+                            state_error_sum[k][0] += weight * state_error_in3;
+                            state_error_sum[k][1] += weight * state_error_in4;
+                            state_error_sum[k][2] += weight * state_error_in5;
+                            state_error_sum[k][3] += weight * state_error_in6;
+                            state_error_sum[k][4] += weight * state_error_in7;
+                            state_error_sum[k][5] += weight * state_error_in8;
+                            state_error_sum[k][6] += weight * state_error_in9;
+                            state_error_sum[k][7] += weight * state_error_in10;
+                        }
                     }
-                    const real state_error_in9 = shared_tile[1360 * next_c + 323];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 12], k);
-                        state_error_sum[k][0] += weight * state_error_in2;
-                        state_error_sum[k][1] += weight * state_error_in3;
-                        state_error_sum[k][2] += weight * state_error_in4;
-                        state_error_sum[k][3] += weight * state_error_in5;
-                        state_error_sum[k][4] += weight * state_error_in6;
-                        state_error_sum[k][5] += weight * state_error_in7;
-                        state_error_sum[k][6] += weight * state_error_in8;
-                        state_error_sum[k][7] += weight * state_error_in9;
-                    }
-                    const real state_error_in10 = shared_tile[1360 * next_c + 363];
-                    UNROLL for (idx k = 0; k < 4; ++k) {
-                        const real weight = one_of_4(&weights_tile[36 * next_c + 24], k);
-                        state_error_sum[k][0] += weight * state_error_in3;
-                        state_error_sum[k][1] += weight * state_error_in4;
-                        state_error_sum[k][2] += weight * state_error_in5;
-                        state_error_sum[k][3] += weight * state_error_in6;
-                        state_error_sum[k][4] += weight * state_error_in7;
-                        state_error_sum[k][5] += weight * state_error_in8;
-                        state_error_sum[k][6] += weight * state_error_in9;
-                        state_error_sum[k][7] += weight * state_error_in10;
-                    }
+                    shared_tile = step_pointer(shared_tile, 2720);
+                    weights_tile = step_pointer(weights_tile, 72);
                 }
             }
-        }
     }
     const cell *error_of_out_now_own_tile = &error_of_out_now_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
     const float *state_next_state_gradient_own_tile = &state_next_state_gradient_own[2048 * block_y + 512 * thread_y + 32 * block_x + thread_x];
@@ -550,21 +575,27 @@ INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const
             const idx copy_x = thread % 16;
             const idx copy_y = thread / 16;
             const idx column = copy_x;
-            UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
-                const idx row = 32 * patch_y + y;
-                cell *shared_tile = &shared[64 * y + 4 * copy_x];
-                const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
-                UNROLL for (idx c = 0; c < 4; ++c)
-                    copy_16_bytes(&shared_tile[2048 * c], &state_error_steps_own_tile[4096 * c], 1);
+            {
+                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
+                    const idx row = 32 * patch_y + y;
+                    const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[2048 * c], &state_error_steps_own_tile[4096 * c], 1);
+                    shared_tile = step_pointer(shared_tile, 512);
+                }
             }
             const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
             const cell *image_steps_own = &image_steps[4096 * (wide)(example + examples * slot2)];
             const idx column2 = copied_nearby(WRAP, copy_x, 16);
-            UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
-                const idx row = copied_nearby(WRAP, 32 * patch_y + y, 64);
-                cell *shared_tile = &shared[64 * y + 4 * copy_x];
-                const cell *image_steps_own_tile = &image_steps_own[64 * row + 4 * column2];
-                copy_16_bytes(&shared_tile[8192], image_steps_own_tile, 1);
+            {
+                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
+                    const idx row = copied_nearby(WRAP, 32 * patch_y + y, 64);
+                    const cell *image_steps_own_tile = &image_steps_own[64 * row + 4 * column2];
+                    copy_16_bytes(&shared_tile[8192], image_steps_own_tile, 1);
+                    shared_tile = step_pointer(shared_tile, 512);
+                }
             }
             wait_for_copies();
             __syncthreads();
@@ -614,12 +645,15 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
             const idx copy_x = thread % 16;
             const idx copy_y = thread / 16;
             const idx column = copy_x;
-            UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
-                const idx row = 16 * patch_y + y;
-                cell *shared_tile = &shared[64 * y + 4 * copy_x];
-                const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
-                UNROLL for (idx c = 0; c < 4; ++c)
-                    copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
+            {
+                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
+                UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
+                    const idx row = 16 * patch_y + y;
+                    const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
+                    shared_tile = step_pointer(shared_tile, 512);
+                }
             }
             const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
             const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot2)];
@@ -627,12 +661,15 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
                 const idx copy_x2 = thread % 18;
                 const idx copy_y2 = thread / 18;
                 const idx column2 = copied_nearby(WRAP, copy_x2 - 1, 16);
-                UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
-                    const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
-                    cell *shared_tile = &shared[72 * y + 4 * copy_x2];
-                    const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
-                    UNROLL for (idx c = 0; c < 4; ++c)
-                        copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
+                {
+                    cell *shared_tile = &shared[72 * copy_y2 + 4 * copy_x2];
+                    UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
+                        const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
+                        const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
+                        UNROLL for (idx c = 0; c < 4; ++c)
+                            copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
+                        shared_tile = step_pointer(shared_tile, 504);
+                    }
                 }
             }
             wait_for_copies();
