@@ -75,11 +75,12 @@ def _only_read_by(last: Update, mask: Window, program: Program) -> list[Update]:
 def _region(members: Sequence[Update], grid: Grid) -> list[Update]:
     last, stager = members[-1], _Stager(grid, members[-1].active)
     masked = {t: Tensor(t.name, grid, t.channels) for update in members for t in update.tensors}
+    inner = {t: own for t, own in masked.items() if t not in last.tensors}  # its step before is an ordinary tensor
 
     for update in members:
         (tensor,), (root,) = update.tensors, update.roots
         value = root.operands[-1] if update is last else root
-        stager.add(Update(grid, update.channels, {masked[tensor]: reading(masked, value)}, last.active))
+        stager.add(Update(grid, update.channels, {masked[tensor]: reading(inner, value)}, last.active))
     return [*_in_stages(stager.updates), replace(last, stores={last.tensors[0]: load(masked[last.tensors[0]])})]
 
 

@@ -90,3 +90,14 @@ def test_pooled_masks_that_are_computed_where_they_are_read_agree_with_the_cpu(b
         monkeypatch.setenv("NAPC_SIM_ORDER", order)
         for name, found in net.loss_and_grad(inputs, targets, seed=1)[1].items():
             assert expected[name].any() and relative_error(found, expected[name]) < 1e-5, name
+
+
+@pytest.mark.parametrize(("backend", "plan"), [("cpu", "columns"), ("cuda-sim", "tiled")])
+def test_a_masked_feature_reads_its_own_step_before(backend, plan):
+    firing = {"name": "firing", "transfer": "x > 0.5", "projections": {"dice": "image"}}
+    own = {"name": "state", "count": 24, "where": "firing", "bias": "learn", "projections": {"p": {"from": "state"}}}
+    network = load_network(one_layer(firing, own, height=9, width=20, steps=3))
+    assert any(update.mask for update in run_schedule(network).updates)
+    inputs, _, weights = random_case(network, 0, 2)
+    expected = napc.compile(network, "reference", weights).run(inputs)["out"]
+    assert relative_error(compile_plan(network, backend, plan, weights=weights).run(inputs)["out"], expected) < 1e-5
