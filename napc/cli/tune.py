@@ -103,7 +103,9 @@ def _finding(trial: Trial) -> str:
     if trial.seconds is None:
         return f"{trial.verdict}, so not timed: {trial.cause}"
     speed = f"  {trial.speedup:.2f}x the best's speed" if trial.speedup else ""
-    return f"{seconds_text(trial.seconds):>8}{speed}{': kept' if trial.verdict == 'faster' else ''}"
+    return (
+        f"{seconds_text(trial.seconds):>8}{speed}{': kept' if trial.verdict == 'faster' else ''} {trial.cause}".rstrip()
+    )
 
 
 def _outcome(result: Result) -> str:

@@ -121,6 +121,8 @@ class TargetLayout:
         found = Settings()
         for scope in (self.default, self.layers.get(site.layer), self.features.get(site.feature)):
             found |= scope and scope.in_pass(site.pass_name)
+        if whole := self.operations.get(site.whole or ""):
+            found |= Settings(winograd=whole.winograd)
         return found | self.operations.get(site.name)
 
     def settings(self, program: Program) -> dict[Operation, Settings]:

@@ -21,6 +21,12 @@ class Site(NamedTuple):
     pass_name: PassName
     name: str  # no other operation of the program has it
 
+    @property
+    def whole(self) -> str | None:
+        """The name of the update that fast convolution has split it from, if any."""
+        found = re.fullmatch(r"(.*)(?<! invariant) part( \d+)?", self.name)
+        return found[1] if found else None
+
 
 def sites(program: Program) -> dict[Operation, Site]:
     """A tensor or parameter is named after the feature that it serves, and an operation after the first that it

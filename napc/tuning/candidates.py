@@ -97,10 +97,10 @@ def operation_candidates(run: DryRun, operation: Operation) -> Iterator[Settings
     if not (now := schedule.settings(operation)).registers:
         return
     if isinstance(schedule, CpuSchedule):
-        yield from _cpu_methods(schedule, operation, now)
+        forms = list(_cpu_methods(schedule, operation, now))
         core = cpu_machine.core(schedule.kind, schedule.lanes, operation.grid.scale or 1)
     else:
-        yield from _cuda_forms(run, operation, now)
+        forms = list(_cuda_forms(run, operation, now))
         core = gpu_machine.WIDE_CORE
         now = replace(now, tile=None, channel_tiles=None, block_tiles=None, patch=None)  # these follow from the tile
     if isinstance(operation, Update):
@@ -108,7 +108,9 @@ def operation_candidates(run: DryRun, operation: Operation) -> Iterator[Settings
     else:
         tiles = _weight_tiles(operation, now, core)
     others = [replace(now, registers=tile) for tile in dict.fromkeys(tiles) if tile != now.registers][:_MOST_TILES]
-    yield from others[:2]
+    # Where the cost model has chosen a fast form, it seldom errs; it leaves one out where the gain is in doubt.
+    is_fast = now.winograd or now.bfloat16 or now.tensor_cores
+    yield from [*others[:2], *forms] if is_fast else [*forms, *others[:2]]
     if now.deferred is not None and now.rows_at_once:
         yield replace(now, deferred=not now.deferred)
         yield from (replace(now, rows_at_once=rows) for rows in (4 * now.rows_at_once, ceil(now.rows_at_once / 4)))

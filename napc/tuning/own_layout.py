@@ -54,6 +54,11 @@ def plan_choices(run: DryRun) -> dict[str, Any]:
     return found
 
 
+def _without_sums(settings: Settings) -> Settings:
+    """What bears on an update that sums nothing: its loads, and that fast convolution has taken its windows."""
+    return Settings(winograd=settings.winograd, float4=settings.float4)
+
+
 def by_operation(own: TargetLayout, run: DryRun) -> TargetLayout:
     """The same for this call, with all that it says of an operation under that one's name."""
 
@@ -63,8 +68,7 @@ def by_operation(own: TargetLayout, run: DryRun) -> TargetLayout:
     layers = {name: of_layer(each) for name, each in own.layers.items() if of_layer(each).given}
     asked = {site: replace(own.at(site), **dict.fromkeys(LAYER_KEYS)) for site in sites(run.program).values()}
     made = choices_made(run)
-    # An update that has lost its windows to fast convolution has no choices left, but has to go on asking for that.
-    asked = {site: each if site in made else Settings(winograd=each.winograd) for site, each in asked.items()}
+    asked = {site: each if site in made else _without_sums(each) for site, each in asked.items()}
     operations = {site.name: each for site, each in asked.items() if each.given}
     return replace(own, default=of_layer(own.default), layers=layers, features={}, operations=operations)
 
@@ -73,14 +77,21 @@ def own_layout(network: Network, layout: Layout, run: DryRun) -> Layout:
     """`layout`, which gave this call its plan, with all that the compiler added to it."""
     own, made = replace(by_operation(section_of(layout, run), run), **plan_choices(run)), choices_made(run)
     groups = defaultdict[tuple[str, str], dict[str, Settings]](dict)
-    for site in sites(run.program).values():
-        asked = own.operations.get(site.name, Settings())
-        if (settings := Settings(winograd=asked.winograd) | made.get(site)).given:
+    places = sites(run.program).values()
+    split = {site.whole for site in places}
+    for site in places:
+        asked = _without_sums(own.operations.get(site.name, Settings()))
+        if site.name not in split:  # which does not show in an update's own schedule
+            asked = replace(asked, winograd=False if asked.winograd is False else None)
+        if site in made:
+            asked = replace(asked, float4=None)
+        if (settings := asked | made.get(site)).given:
             groups[site.feature, site.pass_name][site.name] = settings
     # Under a feature's name where all operations of one pass agree, and else under their own.
     features, operations = defaultdict[str, Settings](Settings), dict[str, Settings]()
     for (feature, pass_name), named in groups.items():
-        if feature in network.features and len(set(named.values())) == 1:
+        do_agree = len(set(named.values())) == 1 and all(each.registers for each in named.values())
+        if feature in network.features and do_agree:
             features[feature] = replace(features[feature], **{pass_name: named.popitem()[1]})  # type: ignore[arg-type]
         else:
             operations |= named
@@ -97,8 +108,8 @@ def not_followed(layout: Layout, run: DryRun) -> Iterator[str]:
         return " or ".join(keys)
 
     for name, asked in own.operations.items():
-        if not (found := [each for site, each in made.items() if site.name == name]):
-            if asked != Settings(winograd=asked.winograd):
+        if not (found := [each for site, each in made.items() if name in (site.name, site.whole)]):
+            if asked != _without_sums(asked):
                 yield f'this call has no operation "{name}" with sums to lay out'
         elif keys := unmet(asked, found):
             yield f'"{name}" cannot have the {keys} asked for'

@@ -25,7 +25,8 @@ from napc.tuning.runner import Runner, Timer
 from napc_runtime import NapcError
 
 _LEAST_GAIN = 1.03  # anything less may be noise
-_LEAST_SHARE = 0.015  # of a call, below which an operation is left alone
+_NO_SLOWER = 0.99
+_LEAST_SHARE = 0.015  # of all operations' time, below which an operation is left alone
 _ROUND_SPREAD = 4  # an operation joins a round if its promise is within this factor of the greatest
 _DUEL_SECONDS = 0.25
 _REBUILDS_SHARE = 0.4  # of the budget, for changes that build most kernels again
@@ -151,13 +152,17 @@ class Search:
         """New settings for the operations that take the most time and have lost least often; and their promise."""
         run, timing, kind = self.best.run, self.best.timing, self.best.run.plan.kind
         operations = {site.name: operation for operation, site in sites(run.program).items()}
+        work = sum(timing.operations.values()) or timing.total
+
+        def share(name: str) -> float:
+            return timing.operations.get(name, 0) / work
 
         def promise(name: str) -> float:
-            return timing.operations.get(name, 0) / timing.total / (1 + self._losses[kind, name] / 2)
+            return share(name) / (1 + self._losses[kind, name] / 2)
 
         def untried(names: list[str]) -> Iterator[tuple[str, Settings]]:
             for name in sorted(names, key=promise, reverse=True):
-                if timing.operations.get(name, 0) >= _LEAST_SHARE * timing.total:
+                if share(name) >= _LEAST_SHARE:
                     tried = self._settings_tried[kind, name]
                     tried.add(run.plan.schedule.settings(operations[name]))
                     yield from ((name, own) for own in operation_candidates(run, operations[name]) if own not in tried)
@@ -188,50 +193,54 @@ class Search:
         self._keep(Trial(candidate.change, "faster" if must_win else "start", entrant.timing.total, speedup))
 
     def _try_operations(self, changes: Mapping[str, Settings]) -> None:
-        holder, kind = self.best, self.best.run.plan.kind
-        groups = {name: group for group in timed_together(holder.run) for name in group}
+        kind = self.best.run.plan.kind
         for name, settings in changes.items():
             self._settings_tried[kind, name].add(settings)
             self._losses[kind, name] += 1
-
-        def seconds(entrant: _Entrant, name: str) -> float:
-            """With that of the parts that fast convolution splits off."""
-            times, parts = entrant.timing.operations.items(), tuple(f"{each} part" for each in groups[name])
-            return sum(time for other, time in times if other in groups[name] or other.startswith(parts))
-
-        def speedup(name: str) -> float:
-            return seconds(holder, name) / (seconds(entrant, name) or seconds(holder, name))
-
         try:
-            entrant, winners = self._enter_with(changes), list(changes)
-            for _ in range(2):
-                if winners:
-                    self._duel(entrant)
-                    winners = [name for name in winners if speedup(name) >= _LEAST_GAIN]
-            made = {site.name: own for site, own in choices_made(entrant.run).items()}
-            trials = {
-                name: Trial(_in_words(name, made.get(name, own)), "no faster", seconds(entrant, name), speedup(name))
-                for name, own in changes.items()
-            }
-            for name in changes.keys() & made.keys():
-                self._settings_tried[kind, name].add(made[name])
+            entrant = self._enter_with(changes)
+            trials = self._judge(entrant, changes)
+            winners = {name: own for name, own in changes.items() if trials[name].verdict == "faster"}
             if 0 < len(winners) < len(changes):
-                entrant = self._enter_with({name: changes[name] for name in winners})
-                self._duel(entrant)
+                entrant = self._enter_with(winners)
         except _RejectedError as error:
             change = "; ".join(_in_words(name, own) for name, own in changes.items())
             self._report(Trial(change, error.args[0], cause=error.args[1]))
             return
-        # A tile also bears on other operations: on what they find in the caches, and on a sweep's lag.
-        if not winners or entrant.timing.total > holder.timing.total * _LEAST_GAIN**0.5:
-            winners, entrant = [], holder
-        self.best = entrant
+        # A tile also bears on other operations: on what they find in the caches, and on how long they wait.
+        if winners and any(self._duel(entrant) >= _NO_SLOWER for _ in range(2)):
+            self.best = entrant
         for name, trial in trials.items():
-            if name in winners:
-                self._losses[kind, name] -= 1
-                self._keep(replace(trial, verdict="faster"))
-            else:
+            if name not in winners:
                 self._report(trial)
+            elif self.best is entrant:
+                self._losses[kind, name] -= 1
+                self._keep(trial)
+            else:
+                self._report(replace(trial, verdict="no faster", cause="but the call is slower"))
+
+    def _judge(self, entrant: _Entrant, changes: Mapping[str, Settings]) -> dict[str, Trial]:
+        """Each changed operation by its own time. It has to win twice."""
+        groups = {name: group for group in timed_together(self.best.run) for name in group}
+        made = {site.name: own for site, own in choices_made(entrant.run).items()}
+
+        def seconds(timing: Timing, name: str) -> float:
+            """With that of the parts that fast convolution splits off."""
+            parts = tuple(f"{each} part" for each in groups[name])
+            return sum(t for other, t in timing.operations.items() if other in groups[name] or other.startswith(parts))
+
+        trials, contenders = dict[str, Trial](), list(changes)
+        for _ in range(2):
+            if contenders:
+                self._duel(entrant)
+            for name in contenders:
+                before, after = seconds(self.best.timing, name), seconds(entrant.timing, name)
+                speedup, got = before / (after or before), Settings(winograd=changes[name].winograd) | made.get(name)
+                verdict: Verdict = "faster" if speedup >= _LEAST_GAIN else "no faster"
+                trials[name] = Trial(_in_words(name, got), verdict, after, speedup)
+                self._settings_tried[self.best.run.plan.kind, name].add(made.get(name, got))
+            contenders = [name for name in contenders if trials[name].verdict == "faster"]
+        return trials
 
     def _keep(self, trial: Trial) -> None:
         self._kept.append(trial)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from test_random_layouts import random_layout
 
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
@@ -43,7 +44,8 @@ def test_random_specs(seed, target):
     size = rng.choice([None, (37, 53), (1500, 2000)]) if has_size else None
     batch = 1 if size == (1500, 2000) else rng.choice([1, 40, 3000])
     workload = Workload(batch, size, None, not network.is_serial and size != (1500, 2000) and rng.random() < 0.6)
-    round_trip(network, Layout(), workload, target, rng.choice([4, 8, 16]), rng.choice([1, 2, 8]))
+    layout = load_layout(network, random_layout(network, target, seed)) if seed % 3 == 2 else Layout()
+    round_trip(network, layout, workload, target, rng.choice([4, 8, 16]), rng.choice([1, 2, 8]))
 
 
 @pytest.mark.parametrize(

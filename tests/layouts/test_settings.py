@@ -5,7 +5,9 @@ import pytest
 from pyramids import pyramid
 
 import napc
+import napc_runtime
 from cases import relative_error
+from commands import ADDER, succeed, write_spec
 from napc.bench.workload import Workload, pose
 from napc.bundle.layout_file import load_layout
 from napc.schedule.layout import Settings
@@ -120,3 +122,13 @@ def test_a_case_holds_for_its_calls_and_leaves_the_others_their_kernels():
     net = napc.compile(CHAIN, "cpu", layout=layout)
     net.run({"image": np.ones((5, 9))})
     assert net.plan.startswith("run_sweep") and net.plan.endswith("case2")
+
+
+def test_a_bundle_keeps_its_cases(tmp_path):
+    spec, cases = write_spec(tmp_path / "adder.yaml", ADDER), [{"when": {"batch": 2, "threads": 1}, "plan": "examples"}]
+    layout = write_spec(tmp_path / "a.yaml", {"napc": 2, "cpu": {"calls": cases}})
+    succeed("compile", spec, "--layout", layout, "-o", tmp_path / "bundle")
+    net = napc_runtime.load(tmp_path / "bundle", "cpu", threads=1)
+    for batch, is_case in ((2, True), (3, False)):
+        assert (net.run({"image": np.ones((batch, 1, 4, 6))})["total"] == 0.5).all()
+        assert net.plan.endswith("case1") == is_case
