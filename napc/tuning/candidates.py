@@ -73,7 +73,8 @@ def plan_candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
     settings.append(("fuse", own.default.fuse is False))
     if run.plan.kind not in ("columns", "sweep"):
         settings.append(("channel_order", "hwc"))
-    for key, value in settings:
+    order_now = {storage.order for storage in run.plan.schedule.storage.values() if not storage.grid.mask}
+    for key, value in (setting for setting in settings if {setting[1]} != order_now):
         layout = replace(own, default=replace(own.default, **{key: value}))
         yield Candidate(f"{key}: {in_one_line(value)}", layout, 0.5 if own.default.given else 0.04, True)
 

@@ -200,7 +200,7 @@ class Search:
         try:
             entrant = self._enter_with(changes)
             trials = self._judge(entrant, changes)
-            winners = {name: own for name, own in changes.items() if trials[name].verdict == "faster"}
+            winners = {name: changes[name] for name, trial in trials.items() if trial.verdict == "faster"}
             if 0 < len(winners) < len(changes):
                 entrant = self._enter_with(winners)
         except _RejectedError as error:
@@ -220,16 +220,16 @@ class Search:
                 self._report(replace(trial, verdict="no faster", cause="but the call is slower"))
 
     def _judge(self, entrant: _Entrant, changes: Mapping[str, Settings]) -> dict[str, Trial]:
-        """Each changed operation by its own time. It has to win twice."""
+        """Each operation whose schedule has changed, by its own time. It has to win twice."""
         groups = {name: group for group in timed_together(self.best.run) for name in group}
-        made = {site.name: own for site, own in choices_made(entrant.run).items()}
+        held, made = ({site.name: own for site, own in choices_made(e.run).items()} for e in (self.best, entrant))
 
         def seconds(timing: Timing, name: str) -> float:
             """With that of the parts that fast convolution splits off."""
             parts = tuple(f"{each} part" for each in groups[name])
             return sum(t for other, t in timing.operations.items() if other in groups[name] or other.startswith(parts))
 
-        trials, contenders = dict[str, Trial](), list(changes)
+        trials, contenders = dict[str, Trial](), [name for name in changes if made.get(name) != held[name]]
         for _ in range(2):
             if contenders:
                 self._duel(entrant)
@@ -261,7 +261,8 @@ class Search:
     def _enter_with(self, changes: Mapping[str, Settings]) -> _Entrant:
         own = self._named(self.best)
         own = replace(own, operations={**own.operations, **changes})
-        return self._enter(own, self._plan(own))
+        self._built.add(_identity(run := self._plan(own)))
+        return self._enter(own, run)
 
     def _enter(self, own: TargetLayout, run: DryRun, may_drop: bool = True) -> _Entrant:
         limit = _PATIENCE * self.best.timing.total + _FIRST_CALL_SECONDS
