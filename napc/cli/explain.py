@@ -138,9 +138,9 @@ def _launches(run: DryRun, kernels: list[Kernel]) -> str:
 
 
 def _history(run: DryRun) -> str:
-    if (kept := run.variables.get("segment")) is None:
+    if not run.program.backward:
         return ""
-    if kept == run.variables["steps"]:
+    if (kept := run.variables["segment"]) == run.variables["steps"]:
         return " All steps are kept for the backward pass."
     return f" The backward pass keeps {counted(kept, 'step')} at a time, and computes the others again."
 
