@@ -28,7 +28,7 @@ CHECKS = {
     "memcheck": 3,
     "racecheck": 3,
 }
-TIMINGS = {"speed": 24, "eight": 12, "threads": 3}
+TIMINGS = {"speed": 24, "eight": 12, "bfloat16": 12, "threads": 3}
 PARTS = CHECKS | TIMINGS | {"profile": 3}
 _OVERDRAFT = 2  # times its share that a part may take, as the shares are guesses
 _MOST_OF_REST = 0.9  # of the time that is left, unless it is the last part

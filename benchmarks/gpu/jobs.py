@@ -39,6 +39,7 @@ WORKLOADS: dict[str, Callable[[], Sequence[Case | Task]]] = {
     "speed": lambda: TEN,
     "threads": lambda: TEN,
     "eight": _eight,
+    "bfloat16": _eight,
 }
 
 
@@ -66,6 +67,7 @@ class Job:
     peer: Peer | Engine | None  # None is napc, whose results the peers have to give
     backend: str  # cuda-sim cuts the workload down
     on_cpu: bool = False  # napc's C, on each number of threads
+    precision: str = "float32"  # in bfloat16, the peers run under autocast
 
     @property
     def title(self) -> str:
@@ -80,14 +82,15 @@ class Job:
         else:
             self.peer.configure(_LAUNCHING_THREADS)
             contender = self.contender()
-            yield Setting(STRICT, contender, partial(self.peer.allow_tf32, False))
+            if self.precision == "float32":
+                yield Setting(STRICT, contender, partial(self.peer.allow_tf32, False))
             yield Setting(DEFAULTS, contender, partial(self.peer.allow_tf32, True), ROUNDED_TOLERANCE)
 
     def contender(self, threads: int = _LAUNCHING_THREADS) -> Contender:
         if not isinstance(self.workload, Case):
             engine = self.peer or import_module("benchmarks.networks.contenders").NAPC
             task = self.workload if self.backend == "cuda" else self.workload.cut_down()
-            return engine.contender(task, self.backend, threads)
+            return replace(engine, precision=self.precision).contender(task, self.backend, threads)
         network, workload = load_network(self.workload.spec), self.workload.workload
         if self.backend != "cuda":
             size = None if network.tied else (24, 32)

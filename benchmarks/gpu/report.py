@@ -15,7 +15,11 @@ RESULTS = "results.json"  # a call, in its archive
 STRICT, DEFAULTS = "TF32 off", "defaults"
 OUT_OF_TIME = "out of time; run it again with --workload and --peer"
 _EAGER = "PyTorch eager"
-_SUITES = {"speed": "The ten workloads", "eight": "The eight workloads of today's networks"}
+_SUITES = {
+    "speed": "The ten workloads",
+    "eight": "The eight workloads of today's networks",
+    "bfloat16": "The eight workloads in bfloat16",
+}
 _KINDS = {"resident": "with arrays that stay on the device", "host": "from NumPy to NumPy"}
 _REHEARSAL = "**A rehearsal: no GPU was used, the workloads are cut down, and the times mean nothing.**"
 
@@ -57,7 +61,7 @@ def judge(rows: Sequence[Row]) -> Outcome:
 def worst_workload(rows: Sequence[Row]) -> str | None:
     """The one on which napc does worst against the peers that were timed, at their defaults."""
     ratios = {}
-    for part in _SUITES:
+    for part in ("speed", "eight"):
         for workload, times in _times([row for row in rows if row["part"] == part], DEFAULTS, "resident").items():
             if gain := _gain(times, set(times) - {"napc"}):
                 ratios[workload] = gain
@@ -97,8 +101,12 @@ def _one_machine(calls: Sequence[Call]) -> Iterator[str]:
     for part, suite in _SUITES.items():
         if own := [row for row in rows if row["part"] == part]:
             for kind, arrays in _KINDS.items():
-                yield f"{suite}, {arrays}. Median ms a call, with TF32 off / at the peers' defaults."
-                yield from _comparison(own, kind)
+                if part == "bfloat16":
+                    yield f"{suite}, {arrays}. Median ms a call, with the peers under autocast."
+                    yield from _comparison(own, kind, [DEFAULTS])
+                else:
+                    yield f"{suite}, {arrays}. Median ms a call, with TF32 off / at the peers' defaults."
+                    yield from _comparison(own, kind, [STRICT, DEFAULTS])
     if own := [row for row in rows if row["part"] == "threads" and not row["failure"]]:
         yield "The ten workloads on the CPU. Median ms a call, and the speed-up over one thread."
         yield _threads(own)
@@ -125,23 +133,24 @@ def _gain(times: Mapping[str, float], peers: set[str]) -> float | None:
     return min(times[peer] for peer in peers) / times["napc"]
 
 
-def _comparison(rows: Sequence[Row], kind: str) -> Iterator[str]:
+def _comparison(rows: Sequence[Row], kind: str, settings: Sequence[str]) -> Iterator[str]:
     peers = list(dict.fromkeys(row["contender"] for row in rows if row["contender"] != "napc"))
-    strict, defaults = (_times(rows, setting, kind) for setting in (STRICT, DEFAULTS))
+    by_setting = [_times(rows, setting, kind) for setting in settings]
+    workloads = by_setting[0]
     strongest = set(rows[0]["strongest"])
     gains: dict[str, dict[str, list[float | None]]] = {"eager PyTorch": {}, "the best peer": {}}
-    for workload in strict:
-        both = strict[workload], defaults[workload]
-        gains["eager PyTorch"][workload] = [_gain(times, {_EAGER}) for times in both]
-        gains["the best peer"][workload] = [_gain(times, (strongest | set(times)) - {"napc"}) for times in both]
+    for workload in workloads:
+        own = [times[workload] for times in by_setting]
+        gains["eager PyTorch"][workload] = [_gain(times, {_EAGER}) for times in own]
+        gains["the best peer"][workload] = [_gain(times, (strongest | set(times)) - {"napc"}) for times in own]
 
     def cells(workload: str) -> Iterator[str]:
         yield workload
-        yield _figures([strict[workload].get("napc")], 1000)
-        yield from (_figures([times[workload].get(peer) for times in (strict, defaults)], 1000) for peer in peers)
+        yield _figures([workloads[workload].get("napc")], 1000)
+        yield from (_figures([times[workload].get(peer) for times in by_setting], 1000) for peer in peers)
         yield from (_figures(gain[workload], unit="x") for gain in gains.values())
 
-    yield table(["Workload", "napc", *peers, *(f"Speed-up over {rival}" for rival in gains)], map(cells, strict))
+    yield table(["Workload", "napc", *peers, *(f"Speed-up over {rival}" for rival in gains)], map(cells, workloads))
     means = []
     for rival, gain in gains.items():
         if lacking := sum(None in pair for pair in gain.values()):
@@ -149,7 +158,7 @@ def _comparison(rows: Sequence[Row], kind: str) -> Iterator[str]:
         else:
             each = [geometric_mean(ratios) for ratios in zip(*gain.values(), strict=True)]
             means.append(f"{_figures(each, unit='x')} over {rival}")
-    yield f"Geometric means of these {len(strict)}: {'; '.join(means)}."
+    yield f"Geometric means of these {len(workloads)}: {'; '.join(means)}."
 
 
 def _threads(rows: Sequence[Row]) -> str:

@@ -64,9 +64,10 @@ def main() -> None:
     deadline, part = time.monotonic() + options.seconds, options.part
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(len(os.sched_getaffinity(0)) // _COMPILERS, 1))
     workloads, peers = select(part, options.workload), peers_of(part)
-    own = [Job(workload, None, options.backend, on_cpu=part == "threads") for workload in workloads]
+    precision = "bfloat16" if part == "bfloat16" else "float32"
+    own = [Job(workload, None, options.backend, part == "threads", precision) for workload in workloads]
     chosen = [peer for name, peer in peers.items() if name in (options.peer or peers) and find_spec(peer.library)]
-    others = [Job(workload, peer, options.backend) for peer in chosen for workload in workloads]
+    others = [Job(workload, peer, options.backend, False, precision) for peer in chosen for workload in workloads]
     groups = [jobs[n : n + options.jobs] for jobs in (own, others) for n in range(0, len(jobs), options.jobs)]
     strongest = [peers[name].title for name in STRONGEST if name in peers]
     with tempfile.TemporaryDirectory(dir=".") as folder, options.results.open("w", buffering=1) as results:

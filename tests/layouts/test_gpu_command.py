@@ -93,6 +93,11 @@ def test_a_workload_without_its_strongest_peers_has_no_best_peer():
     assert str(judge(ROWS)) == "incomplete: 5 of 6 contenders and workloads timed"
 
 
+def test_bfloat16_has_a_table_of_its_own_with_the_peers_under_autocast():
+    text = report([call([row("a", "napc", 1, "bfloat16"), row("a", "PyTorch eager", 8, "bfloat16")])])
+    assert "The eight workloads in bfloat16" in text and "| a | 1 | 4 | 4x | - |" in text
+
+
 def test_only_napcs_own_faults_and_differences_fail_a_part():
     assert judge([row("a", "PyTorch eager", None, failure="no driver")]).status == "passed"
     assert judge([row("a", "napc", None, failure="illegal address")]).status == "failed"
