@@ -6,13 +6,21 @@ An index has 32 bits and an address in global memory 64, and NVRTC widens and sc
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 from napc.ir.index import FALSE, TRUE, Int, variable
-from napc.kernel.tree import Advance, Body, For, Function, If, Let, Nest, Pointer, Statement, statements
+from napc.kernel.tree import Advance, Body, Declare, For, Function, If, Let, Nest, Pointer, Statement, statements
+from napc.schedule.gpu_machine import CORE
 
 
 def step_pointers(function: Function) -> Function:
-    """Afterwards an innermost loop names no pointer that moves by a constant from one pass to the next."""
+    """Afterwards an innermost loop names no pointer that moves by a constant from one pass to the next.
+
+    A matrix tile is left alone: it has few passes for its products, and ptxas would take registers that cost a block.
+    """
+    sums = (prod(statement.shape) for statement in statements(function.body) if isinstance(statement, Declare))
+    if max(sums, default=0) > CORE.registers:
+        return function
     return replace(function, body=_rewrite(function.body))
 
 

@@ -129,12 +129,14 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
 
     in_regions: dict[Operation, RegionUpdate | RegionGradient] = {}
     for region in regions_of(program):
-        cells = region_cells(region, min(threads, layout.cuda.list_cells or threads), tensor_cores)
+        cells = region_cells(region, layout.cuda.list_cells, threads, batch, tensor_cores)
         in_regions.update(schedule_region(analysis, region, asked, cells, threads, tensor_cores))
     crowding = _crowding(analysis, orders)
 
     def schedule_update(update: Update, own: Settings) -> CudaUpdate:
-        return replace(scheduler, batch=batch and round(batch * crowding[update])).schedule(update, own)
+        if batch is None or batch == 1:  # a large image has to fill a card in a call's first and last launches too
+            return scheduler.schedule(update, own)
+        return replace(scheduler, batch=round(batch * crowding[update])).schedule(update, own)
 
     updates = each_once((update for update in program.updates if update not in in_regions), schedule_update)
     updates |= {op: own for op, own in in_regions.items() if isinstance(op, Update) and isinstance(own, RegionUpdate)}

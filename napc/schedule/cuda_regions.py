@@ -177,8 +177,11 @@ def _plane(cells: int, tensor_cores: bool) -> int:
     return cells + (MMA_COLUMNS if tensor_cores else CHUNK)
 
 
-def region_cells(region: Region, most: int, tensor_cores: bool) -> int:
-    """That a block takes."""
+def region_cells(region: Region, asked: int | None, threads: int, batch: int | None, tensor_cores: bool) -> int:
+    """That a block takes: as many as fit, if this `batch` then still has a block for each multiprocessor."""
+    grid, most = region.operations[0].grid, min(asked or threads, threads)
+    if batch and not asked:
+        most = min(most, batch * (grid.rows * grid.columns).constant // machine.PROCESSORS)
     sizes = (n for n in machine.REGION_CELLS if n <= max(most, WARP))
     return max(n for n in sizes if region.floats(n, _plane(n, tensor_cores)) <= machine.REGION_FLOATS)
 

@@ -249,7 +249,9 @@ def unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
     depth = staged_depth(window, loops.stage) if loops.stage else gcd(window.depth, CHUNK)
     taps, phases = prod(loops.unrolled), min(window.axes[0].ratio, tile.rows)
     loads = tile.cells + taps * (tile.channels * phases + window.axes[0].stride)
-    most = max(min(machine.LOOP_PRODUCTS // (tile.channels * tile.cells * taps), machine.LOOP_LOADS // loads), 1)
+    sums = tile.channels * tile.cells
+    room = machine.SMALL_TILE_LOADS if sums <= machine.SMALL_TILE else machine.LOOP_LOADS
+    most = max(min(machine.LOOP_PRODUCTS // (sums * taps), room // loads), 1)
     return replace(loops, unroll_by=max(n for n in range(1, most + 1) if depth % n == 0))
 
 

@@ -24,6 +24,7 @@ LAUNCH_PRODUCTS = 250_000  # what one multiprocessor multiplies in the time that
 LAUNCHES_A_STEP = 4  # of a typical pyramid
 LATENCY_UP_TO = 32 * DEVICE_THREADS  # values in a step, up to which small register tiles finish sooner
 LARGE_IMAGE_VALUES = LATENCY_UP_TO // 4  # in a step of one example
+PROCESSORS = 132  # multiprocessors of a large card
 BUSY_BLOCKS = 176  # of a tiled update, below which it takes no less time: one for each multiprocessor, and a few more
 MOST_CROWDING = 2  # times fewer are enough for one that shares its launch with others
 # Tiles for a spec's own size have to fill a card with a batch of so many values in a step, or so many examples.
@@ -37,7 +38,8 @@ WIDE_BLOCK_GAIN = 1 / 200  # for each column of threads, as wide blocks load who
 DEEP_BLOCK_GAIN = 0.1  # for a block with all channels, which stages its sources once
 LEAST_BLOCK_USE = 0.6  # of a block's threads, below which staging does not pay
 THREAD_SETUP, STAGE_SETUP = 60, 60  # instructions: finding a thread's tile, and staging a window beside its copies
-LOOP_PRODUCTS, LOOP_LOADS = 320, 136  # the most in one pass of an inner loop; ptxas: more loads spill
+LOOP_PRODUCTS, LOOP_LOADS = 320, 80  # the most in one pass of an inner loop; ptxas: more loads spill
+SMALL_TILE, SMALL_TILE_LOADS = 8, 136  # so few sums leave registers for so many loads
 UNSTAGED_COST = 1.5  # of windows that map every load by the border, against staged ones
 WIDE_CHANNELS = 16  # in and out, from which a window is worth a matrix tile of 8 by 8
 NARROW_WORKERS = 256  # threads that a layer of one column should keep busy

@@ -645,15 +645,12 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
             const idx copy_x = thread % 16;
             const idx copy_y = thread / 16;
             const idx column = copy_x;
-            {
-                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
-                UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
-                    const idx row = 16 * patch_y + y;
-                    const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
-                    UNROLL for (idx c = 0; c < 4; ++c)
-                        copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
-                    shared_tile = step_pointer(shared_tile, 512);
-                }
+            UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
+                const idx row = 16 * patch_y + y;
+                cell *shared_tile = &shared[64 * y + 4 * copy_x];
+                const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
+                UNROLL for (idx c = 0; c < 4; ++c)
+                    copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
             }
             const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
             const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot2)];
@@ -661,15 +658,12 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
                 const idx copy_x2 = thread % 18;
                 const idx copy_y2 = thread / 18;
                 const idx column2 = copied_nearby(WRAP, copy_x2 - 1, 16);
-                {
-                    cell *shared_tile = &shared[72 * copy_y2 + 4 * copy_x2];
-                    UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
-                        const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
-                        const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
-                        UNROLL for (idx c = 0; c < 4; ++c)
-                            copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
-                        shared_tile = step_pointer(shared_tile, 504);
-                    }
+                UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
+                    const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
+                    cell *shared_tile = &shared[72 * y + 4 * copy_x2];
+                    const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
+                    UNROLL for (idx c = 0; c < 4; ++c)
+                        copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
                 }
             }
             wait_for_copies();
