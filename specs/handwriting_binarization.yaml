@@ -2,8 +2,8 @@
 # It takes dark ink on lighter paper, in strokes 2 to 4 pixels wide. Ink is where `foreground` exceeds `background`.
 #
 # The features, window sizes, transfer function, biases and the two `input` projections are the book's. It shows
-# every other weight only in a figure, so their shapes are designed from its text, and their strengths (the gains)
-# were fitted on synthetic postcodes made of MNIST's training digits, and adjusted until the state settles.
+# every other weight only in a figure, so their shapes are designed from its text, as are their strengths (the gains)
+# but for the first ten, which `python -m examples.designed.fit_gains` fits on synthetic postcodes.
 napc: 1
 name: handwriting_binarization
 size: {height: 96, width: 240}
@@ -34,18 +34,18 @@ layers:
         projections:
           # The one such difference with the book's central weight of 4.031 and sum of 1.5.
           input: {from: darkness, weights: 25.5 * binomial(3) - 24 * binomial(7), bias: -0.8}
-          lateral: {from: foreground, weights: &ring [[1/12, 1/6, 1/12], [1/6, 0, 1/6], [1/12, 1/6, 1/12]], gain: 1.7}
-          rivals: {from: sum, weights: binomial(5), gain: -0.17}
-          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
-          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.2 * feedback}
+          lateral: {from: foreground, weights: &ring [[1/12, 1/6, 1/12], [1/6, 0, 1/6], [1/12, 1/6, 1/12]], gain: 1.83}
+          rivals: {from: sum, weights: binomial(5), gain: -0.25}
+          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.22 * feedback}
+          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.28 * feedback}
       - name: background
         transfer: *saturating
         projections:
           input: {from: darkness, weights: 24 * binomial(7) - 25.5 * binomial(3), bias: 0.75}
-          lateral: {from: background, weights: *ring, gain: 2.85}
-          rivals: {from: sum, weights: binomial(5), gain: -0.5}
-          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.2 * feedback}
-          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.45 * feedback}
+          lateral: {from: background, weights: *ring, gain: 2.76}
+          rivals: {from: sum, weights: binomial(5), gain: -0.53}
+          backward: {from: edges.edges, weights: transpose(edges.edges.forward), gain: 0.3 * feedback}
+          backward_rivals: {from: edges.sum, weights: binomial(3), gain: -0.43 * feedback}
       - name: sum
         projections:
           both: {from: [foreground, background], weights: 1}
@@ -60,13 +60,13 @@ layers:
           # Half of an odd Gabor filter is a bar beside the centre: foreground on one side, background on the other.
           forward:
             from: [pixels.foreground, pixels.background]
-            gain: 0.21
+            gain: 0.22
             weights:
               - [&south "relu(gabor(6, 270, 6, 1.5, pi/2))", &north "relu(gabor(6, 90, 6, 1.5, pi/2))"]
               - [*north, *south]
               - [&east "relu(gabor(6, 180, 6, 1.5, pi/2))", &west "relu(gabor(6, 0, 6, 1.5, pi/2))"]
               - [*west, *east]
-          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -0.46}
+          forward_rivals: {from: pixels.sum, weights: binomial(6), gain: -0.55}
           # An edge continues along itself, and diagonally into the two at right angles to it.
           lateral:
             from: edges

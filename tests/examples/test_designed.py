@@ -5,8 +5,9 @@ import pytest
 from drawn import drawn_digits
 
 import napc
+from benchmarks import pages
 from examples import mnist
-from examples.designed import binarization, invariant_features, postcodes, update_modes
+from examples.designed import binarization, fit_gains, invariant_features, postcodes, update_modes
 from napc.spec import load_network
 
 
@@ -51,6 +52,15 @@ def test_binarization_settles_and_breaks_fewer_strokes_than_any_threshold():
     ours = postcodes.score(found[:, net.steps - 1], ink)
     theirs = postcodes.score(binarization.thresholded(scans, ink)["Best threshold"], ink)
     assert ours.broken < theirs.broken and ours.specks < theirs.specks and ours.f_measure > theirs.f_measure
+
+
+def test_the_specs_gains_are_those_that_the_fit_published():
+    features, page = load_network("handwriting_binarization").features, (pages.DOCS / "results.md").read_text()
+    assert set(fit_gains.learning_network(1).parameters) == {f"{name}.gain" for name in fit_gains.START}
+    for name, start in fit_gains.START.items():
+        feature, _, projection = name.rpartition(".")
+        (gain,) = {gain for p in features[feature].projections if p.name == projection for gain in p.gain.fixed}
+        assert f"| `{name}` | {start:g} | {gain:.2f} |" in page
 
 
 def test_the_score_counts_gaps_missing_digits_and_specks():
