@@ -53,6 +53,12 @@ def effort(result: Result) -> str:
     )
 
 
+def length(result: Result) -> str:
+    """For a run that its seed repeats, on any machine up to rounding."""
+    last = result.history[-1]
+    return f"Trained for {last.update:,} updates ({last.examples:,} examples), backend `{result.net.backend}`."
+
+
 def ship(options: argparse.Namespace, name: str) -> None:
     """If asked to publish, puts the weights of that run among the shipped ones."""
     if options.publish:

@@ -25,3 +25,14 @@ layers:
       - {name: state, count: 32, combine: *gru, projections: {update: "gates[32:64]", state: state, new: *new}}
 order: [half.down, half.gates, half.kept, half.state, quarter, half.up, half.wide, full]
 outputs: {clean: full.clean}
+train: # napc train video_gru --target CLIPS
+  degrade: [{gaussian_noise: [0.02, 0.15]}, {clip: [0, 1]}]
+  augment: [flip_left_right, turn]
+  frames: 16
+  steps: 8
+  step_weights: constant
+  patch: 32
+  batch: 16
+  optimizer: muon
+  rate: 0.01
+  updates: 4000

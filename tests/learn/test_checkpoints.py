@@ -35,6 +35,7 @@ def stored(path):
         {"rate": 0.3},
         {"optimizer": "momentum", "patch": 4},
         {"optimizer": "rprop", "batch": 4, "renew": 0.3},
+        {"optimizer": "muon"},
         {"batches": [(pictures(2, seed=seed), pictures(2)) for seed in range(3)], "degrade": [{"noise": 0.1}]},
     ],
 )

@@ -125,7 +125,9 @@ def test_calls_that_cannot_train(settings, message):
 
 
 @pytest.mark.parametrize("backend", [pytest.param(GPU, marks=needs_gpu)])
-@pytest.mark.parametrize("settings", [{}, {"optimizer": "rprop"}, {"masks": pictures(), "activity": {"strength": 1}}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"optimizer": "rprop"}, {"optimizer": "muon"}, {"masks": pictures(), "activity": {"strength": 1}}]
+)
 def test_a_gpu_trains_like_the_cpu(settings, backend):
     found, expected = (train(SPEC, backend=name, updates=4, **settings) for name in (backend, "cpu"))
     np.testing.assert_allclose(figures(found.history), figures(expected.history), rtol=1e-3)
