@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import gcd
 
-from napc.ir.index import FALSE, TRUE, Index, Int, minimum, variable, wide
+from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, minimum, variable, wide
 from napc.ir.program import Array, T, Update
-from napc.ir.window import SAME, Tensor, Window
+from napc.ir.window import SAME, Axis, Tensor, Window
 from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
 from napc.kernel.cuda_staging import Mapped, PatchCopy, bordered, finish_copies, from_chunk, map_border, staged_view
@@ -17,7 +17,7 @@ from napc.kernel.tree import Barrier, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.cuda import CudaSchedule
 from napc.schedule.cuda_updates import Held
 from napc.schedule.gpu_machine import CHUNK
-from napc.schedule.staging import Stage, staged_depth
+from napc.schedule.staging import Stage, is_aligned, staged_depth
 from napc.schedule.tiles import WindowLoops
 from napc.spec.network import Border
 
@@ -102,12 +102,15 @@ class Threads(Access):
         border, is_read_only = tensor.border if view.outside is None else 0.0, self._is_read_only(tensor)
         down = self._mapped("row", tensor, 0, row, border)
         if self.chunk is not None and column.axis == SAME and tensor.grid.columns == self.grid.columns:
-            last = (self.extents(self.grid)[1] - 1) // CHUNK * CHUNK
-            across = Mapped(self.b.let("chunk", minimum(self.chunk, last)) if self.patch else self.chunk)
+            across = Mapped(self._chunk_inside(self.chunk))
             how, details = "one_of_4" if is_read_only else "element_of_4", (column.position - self.chunk,)
             return bordered(
                 Load(view.at(channel, down.place, across.place), Type.REAL, how, details), border, down, across
             )
+        if self.chunk is not None and is_read_only and self._doubles_columns(tensor, column.axis):
+            across, details = Mapped(self._chunk_inside(self.chunk) // 2), ((column.position - self.chunk) // 2,)
+            pair = view.at(channel, down.place, across.place)
+            return bordered(Load(pair, Type.REAL, "one_of_2", details), border, down, across)
         if self.chunk is not None and (self.grid.columns % CHUNK).value != 0:  # the padding is computed too
             column = replace(column, inside=False)
         across = self._mapped("column", tensor, 1, column, border)
@@ -115,6 +118,16 @@ class Threads(Access):
         if view.outside is not None:
             return apply("select", down.inside & across.inside, value, self.read(view.outside, channel, row, column))
         return bordered(value, border, down, across)
+
+    def _chunk_inside(self, chunk: Int) -> Int:
+        """A block's patch may reach beyond the last chunk of a row."""
+        last = (self.extents(self.grid)[1] - 1) // CHUNK * CHUNK
+        return self.b.let("chunk", minimum(chunk, last)) if self.patch else chunk
+
+    def _doubles_columns(self, tensor: Tensor, axis: Axis) -> bool:
+        """Whether a chunk reads two neighbours in a row of the tensor, which one 8-byte load brings."""
+        is_half = tensor.grid.columns == ceil_div(self.grid.columns, 2)
+        return axis == Axis(ratio=2) and is_half and is_aligned(self.schedule.storage[tensor])
 
     def _mapped(self, hint: str, tensor: Tensor, dimension: int, tap: Tap, border: Border) -> Mapped:
         reach = max(tap.axis.reach(tap.cells, tensor.grid.extents[dimension]))
