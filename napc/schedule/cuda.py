@@ -18,6 +18,7 @@ from napc.schedule.analysis import Analysis
 from napc.schedule.cuda_gradients import BiasInProduct, StagedGradient, join_biases, schedule_gradient
 from napc.schedule.cuda_halos import HaloUpdate, pointwise_sources, schedule_with_halo
 from napc.schedule.cuda_inlining import inline_shifted
+from napc.schedule.cuda_pooling import pool, poolable, pooled_tensors
 from napc.schedule.cuda_regions import (
     Phases,
     RegionGradient,
@@ -65,7 +66,9 @@ class CudaSchedule(Schedule):
         own, found = self.of(operation), super().settings(operation)
         if operation.stage in ("compact", "expand") or not found.given:
             return Settings()
-        if isinstance(own, CudaUpdate):
+        if isinstance(operation, Update) and isinstance(own, CudaUpdate):
+            if pooled_tensors(operation):
+                found = replace(found, pooled=True)
             return found if own.block or operation.mask or self.kind == "resident" else replace(found, staged=False)
         if isinstance(own, GradientSchedule) and not isinstance(own, StagedGradient | RegionGradient):
             return replace(found, staged=False, split=own.lanes, rows_at_once=own.tile.rows, slices=own.slices)
@@ -81,7 +84,11 @@ class CudaSchedule(Schedule):
         places = [f"shared memory at {offsets[tensor]}" for offsets in self.resident if tensor in offsets]
         if tensor in self.buffers:
             places.append("global memory")
-        return f"{super().place(tensor)}, in {' and '.join(places)}" if places else "patches in shared memory"
+        if not places:
+            return "patches in shared memory"
+        place = f"{super().place(tensor)}, in {' and '.join(places)}"
+        is_pooled = any(tensor in pooled_tensors(update) for update in self.program.forward)
+        return f"sums of 2x2 cells, {place}" if is_pooled else place
 
 
 def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: bool = False) -> CudaSchedule:
@@ -92,6 +99,26 @@ def schedule_cuda(analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: 
         return kind != "resident" and is_allowed
 
     analysis = _with_fewest_waves(analysis, may_fuse)
+    program = analysis.program
+    means = poolable(program, layout.cuda.settings(program), may_fuse) if kind == "tiled" else {}
+    while means:  # only a schedule shows which tiles hold whole 2x2 cells
+        pooled = Analysis(pool(program, means), analysis.usual_size, analysis.usual_steps)
+        schedule = _schedule(pooled, layout, kind, tensor_cores, may_fuse)
+        unfit = {
+            tensor
+            for before, after in zip(program.forward, pooled.program.forward, strict=True)
+            if pooled_tensors(after) and not schedule.updates[after].can_pool
+            for tensor in before.tensors
+        }
+        if not unfit:
+            return schedule
+        means = {tensor: reads for tensor, reads in means.items() if tensor not in unfit}
+    return _schedule(analysis, layout, kind, tensor_cores, may_fuse)
+
+
+def _schedule(
+    analysis: Analysis, layout: Layout, kind: Kind, tensor_cores: bool, may_fuse: Callable[[Grid], bool]
+) -> CudaSchedule:
     program, forms = analysis.program, analysis.forms
 
     @cache

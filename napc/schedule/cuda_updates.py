@@ -45,6 +45,11 @@ class CudaUpdate(UpdateSchedule):
         return any(loops.method == "mma" for loops in self.windows)
 
     @property
+    def can_pool(self) -> bool:
+        """Whether a thread's tile is made of whole 2x2 cells; see cuda_pooling.py."""
+        return self.float4 and self.tile.rows % 2 == 0
+
+    @property
     def settings(self) -> Settings:
         block = self.block
         return replace(

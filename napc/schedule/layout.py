@@ -33,6 +33,7 @@ class Settings:
     # Updates alone:
     channels_per_vector: int | None = None  # CPU
     float4: bool | None = None  # CUDA
+    pooled: bool | None = None  # CUDA: whether it stores the sums of 2x2 cells that the layer above reads
     tile: Pair | None = None  # CUDA: rows and columns of threads in a block
     channel_tiles: int | None = None  # CUDA: and its threads along the channels
 
@@ -76,7 +77,7 @@ class Settings:
 
 
 METHODS = ("winograd", "bfloat16", "tensor_cores")
-UPDATE_KEYS = ("channels_per_vector", "float4", "tile", "channel_tiles")
+UPDATE_KEYS = ("channels_per_vector", "float4", "pooled", "tile", "channel_tiles")
 GRADIENT_KEYS = ("rows_at_once", "deferred", "block_tiles", "patch", "slices")
 LAYER_KEYS = ("channel_order", "fuse")
 

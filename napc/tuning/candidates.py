@@ -134,7 +134,7 @@ def _cpu_methods(schedule: CpuSchedule, operation: Operation, now: Settings) -> 
 
 
 def _cuda_forms(run: DryRun, operation: Operation, now: Settings) -> Iterator[Settings]:
-    for key in ("tensor_cores", "float4"):
+    for key in ("tensor_cores", "float4", "pooled"):
         if getattr(now, key):
             yield Settings(**{key: False})  # type: ignore[arg-type]
     if isinstance(operation, WeightGradient):

@@ -75,8 +75,10 @@ def test_the_trace_finds_the_products_of_a_batch_and_little_else():
 def test_contrast_norm_at_1080p_stores_no_energy():
     card = CARDS["sm_90"]
     run = plan_call(load_network("contrast_norm"), Layout(), TEN[1].workload, "cuda", card.facts(), card.memory)
-    assert not [tensor.name for tensor in run.plan.schedule.buffers if "energy" in tensor.name]
-    assert sum(kernel.cost.bytes for kernel in kernels_of(run)) < 1.3e9
+    stored = {tensor.name: tensor.grid.scale for tensor in run.plan.schedule.buffers}
+    assert not [name for name in stored if "energy" in name]
+    assert stored["level0.smoothed"] == 2  # the sums of its 2x2 cells alone
+    assert sum(kernel.cost.bytes for kernel in kernels_of(run)) < 1.1e9
 
 
 def test_contrast_norm_takes_35_launches_at_most(monkeypatch):

@@ -57,7 +57,7 @@ def test_random_specs(seed, target):
         ("video_gru", "bfloat16", Workload(8), "cuda", "tensor_cores: true"),
         ("digit_classifier", "float32", Workload(1), "cpu", "channels_per_vector: 16"),
         ("super_resolution", "float32", Workload(2000, (64, 64), gradient=True), "cuda", "block_tiles"),
-        ("contrast_norm", "float32", Workload(1, (1080, 1920)), "cuda", "float4: true"),
+        ("contrast_norm", "float32", Workload(1, (1080, 1920)), "cuda", "pooled: true"),
     ],
 )
 def test_the_forms_that_small_random_specs_lack(name, precision, workload, target, shown):
