@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, variable
+from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.window import Tensor
 from napc.kernel.builder import Builder
@@ -80,11 +80,20 @@ def build_operation(
         build_tile(access, operation, place)
 
 
+def _unflatten_unsigned(b: Builder, number: Int, **sides: Index) -> list[Int]:
+    """The number of a block or an item, taken apart. Divisors that depend on the call are worth a hint."""
+    if divisors := [side for side in list(sides.values())[:-1] if isinstance(side, Int) and side.value is None]:
+        for value in (number, *divisors):
+            b.call("not_negative", value)
+    return b.unflatten(number, **sides)
+
+
 def _in_patches(access: Threads, update: Update, block: Block) -> Place:
     """A block covers a rectangle of one example. All its threads reach the barriers, in the grid or not."""
     b, tile, threads = access.b, access.schedule.updates[update].tile, access.schedule.threads
     across, down, deep = tile_counts(update, tile)
-    block_x, block_y, block_k, access.example = b.unflatten(
+    block_x, block_y, block_k, access.example = _unflatten_unsigned(
+        b,
         b.given("block", BLOCK),
         block_x=b.given("blocks_across", ceil_div(across, block.columns), 1),
         block_y=b.given("blocks_down", ceil_div(down, block.rows), 1),
@@ -133,7 +142,8 @@ def _in_line(access: Threads, update: Update) -> Place:
             b.add(Return())
         active = TRUE
     across, down, deep = tile_counts(update, tile)
-    part, x, y, k, access.example = b.unflatten(
+    part, x, y, k, access.example = _unflatten_unsigned(
+        b,
         item,
         part=tile.split,
         tile_x=b.given("tiles_across", across, 1),
