@@ -22,7 +22,7 @@ from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import ZERO, Apply, Barrier, Function, Launch, Let, Operand, Pointer, Return, Store, Type
 from napc.schedule.cuda import PORTION, CudaSchedule, staged_bytes
-from napc.schedule.cuda_gradients import BiasInProduct
+from napc.schedule.cuda_gradients import StagedGradient
 from napc.schedule.cuda_regions import RegionGradient
 from napc.schedule.gpu_machine import GRADIENT_BLOCKS_AT_ONCE, GRADIENT_THREADS, WARP
 from napc.schedule.schedule import BATCH
@@ -222,8 +222,8 @@ class _Host:
                         thread = b.let_index("thread", Apply("opaque", (thread,), Type.IDX))
                     for phase in phases:
                         for work in phase:
-                            if isinstance(self.schedule.of(work.operation), BiasInProduct):
-                                continue
+                            if isinstance(own := self.schedule.of(work.operation), StagedGradient) and not own.staged:
+                                continue  # the first of its block sums it
                             function, arguments = self.invoke(work.operation, at_step)
                             is_needed = work.runs == runs or _only_stores_lists(work.operation)
                             with b.when(TRUE if is_needed else number(work.runs)):

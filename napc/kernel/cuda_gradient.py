@@ -1,191 +1,180 @@
-"""A weight gradient as a matrix product over patches that a block stages in shared memory."""
+"""Weight gradients as matrix products over patches that a block stages in shared memory."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
-from math import ceil, prod
-from operator import add
+from math import prod
+from operator import add, or_
 
-from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum
+from napc.ir.index import FALSE, TRUE, Int, ceil_div, maximum, minimum
 from napc.ir.program import STEPS, WeightGradient
-from napc.ir.window import Window
 from napc.kernel.access import Own, View
 from napc.kernel.builder import Builder, Registers
 from napc.kernel.cuda_access import EXAMPLES, FIRST_EXAMPLE, SHARED, Threads
 from napc.kernel.cuda_staging import PatchCopy, finish_copies, from_chunk
 from napc.kernel.module import FIRST_STEP, LAST_STEP
-from napc.kernel.tree import ZERO, Barrier, Load, Local, Store, Type, apply
-from napc.schedule.cuda_gradients import StagedGradient, phase_axes
+from napc.kernel.tree import ZERO, Apply, Barrier, Load, Local, Store, Type, Value, apply
+from napc.schedule.cuda_gradients import StagedGradient, StagedTensor, phase_axes
 from napc.schedule.gpu_machine import CHUNK, GRADIENT_THREADS, WARP
 from napc.schedule.schedule import phase_shape
-
-
-@dataclass(frozen=True)
-class _Weights:
-    """Where a thread's tile lies among the window's weights."""
-
-    channel: Int
-    source_channel: Int
-    tap_row: Int
-    phase: tuple[Int, Int]
 
 
 def build_staged_gradient(
     access: Threads, gradient: WeightGradient, own: StagedGradient, block: Int, thread: Int
 ) -> None:
-    b, tile, window, (own_k, own_c) = access.b, own.tile, gradient.window, own.block_tiles
-    counts = tile.counts(window)
+    """And the others that share its blocks. Every thread has a tile of each, so all reach the same barriers."""
+    b, counts, (own_k, own_c) = access.b, own.tile.counts(gradient.window), own.block_tiles
     group_c, group_k, piece = b.unflatten(
-        block, group_c=counts["tile_c"] // own_c, group_k=counts["tile_k"] // own_k, piece=own.slices // own.warps
+        block, group_c=counts["tile_c"] // own_c, group_k=counts["tile_k"] // own_k, piece=own.slices
     )
-    sides = {**counts, "tile_c": own_c, "tile_k": own_k}
-    used = own.lanes * prod(sides.values())
-    lane, tile_c, tile_v, phase_x, phase_y, tile_k = b.unflatten(
-        minimum(thread, used - 1),
-        lane=own.lanes,
-        **{name: sides[name] for name in ("tile_c", "tile_v", "phase_x", "phase_y", "tile_k")},
+    products = [_Product(access, each, (group_k, group_c), thread) for each in (gradient, *own.others)]
+    down, across = (
+        b.let("patches", reduce(maximum, dict.fromkeys(each.patches[axis] for each in products))) for axis in (0, 1)
     )
-    tile_c, tile_k = group_c * own_c + tile_c, group_k * own_k + tile_k
-    weights = _Weights(
-        tile_k * tile.channels, tile_c * tile.depth + window.first, tile_v * tile.taps[0], (phase_y, phase_x)
-    )
-    sums = b.declare("weight_sum", tile.size)
-    with b.loop("i", 0, tile.size, unroll=True) as i:
-        b.assign(sums(i), ZERO)
-    bias = _Bias(b, own, thread, group_k, group_c) if own.bias_lanes else None
-
-    extents = [
-        b.given(f"phase_{hint}", side, 1) for hint, side in zip(("rows", "columns"), phase_shape(gradient), strict=True)
-    ]
-    down, across = (b.let("patches", ceil_div(side, part)) for side, part in zip(extents, own.patch, strict=True))
     steps, examples = b.given("segment_steps", LAST_STEP - FIRST_STEP + 1, 1), b.given("examples", EXAMPLES, 1)
-    with b.loop("unit", piece, across * down * steps * examples, own.slices // own.warps) as unit:
-        patch_x, patch_y, step, example = b.unflatten(unit, patch_x=across, patch_y=down, step=steps, example=examples)
-        t, corner = (
-            b.let("t", b.given("first_step", FIRST_STEP) + step),
-            (patch_y * own.patch[0], patch_x * own.patch[1]),
+    first_step, turns = b.given("first_step", FIRST_STEP), steps + max(each.own.delay for each in products)
+    with b.loop("unit", piece, across * down * turns * examples, own.slices) as unit:
+        patch_x, patch_y, step, example = b.unflatten(unit, patch_x=across, patch_y=down, step=turns, example=examples)
+        now, runs = replace(access, example=example, t=b.let("t", first_step + step)), []
+        for each in products:
+            own_step = step - each.own.delay
+            is_active = b.given_parts(each.gradient.active, t=first_step + own_step)
+            runs.append(b.let("runs", (own_step >= 0) & (own_step < steps) & is_active))
+        any_runs = _any(runs)
+        with b.when(any_runs):
+            b.add(Barrier())
+            # The sums leave no registers in which the copies could keep their addresses from patch to patch.
+            copier = b.let_index("copier", Apply("opaque", (thread,), Type.IDX)) % GRADIENT_THREADS
+            views = {}
+            for staged in own.staged:
+                group = group_k if staged.read.is_error else group_c
+                copy = _copy(now, staged, group, (patch_y, patch_x), copier)
+                is_read = _any([run for each, run in zip(products, runs, strict=True) if staged.read in each.reads])
+                with b.when(TRUE if is_read == any_runs else is_read):
+                    copy.build()
+                views[staged.read] = copy.view
+            finish_copies(b)
+            for each, run in zip(products, runs, strict=True):
+                with b.when(TRUE if run == any_runs else run):
+                    each.add_patch([views[read] for read in each.reads], patch_y, patch_x)
+    start = 0
+    for each in products:
+        count = each.own.tile.count(each.gradient.window)
+        add_partial_sums(
+            b, each.sums, piece * count + each.item, each.own.lanes, each.lane, each.is_used, start, thread
         )
-        with b.when(b.given_parts(gradient.active, t=t)):
-            firsts = group_k * own.errors.channels, group_c * own.sources.channels + window.first
-            errors, sources = _stage(replace(access, example=example, t=t), gradient, own, firsts, corner, thread)
-            if bias:
-                bias.add(errors, access.extents(gradient.grid)[1], gradient.grid.columns)
-            chunks = own.patch[1] // CHUNK
-            end = b.let("end", minimum(extents[0] - corner[0], own.patch[0]) * chunks)
-            with b.when(thread < used), b.loop("place", lane, end, own.lanes, unroll_by=1) as place:
-                x, y = b.unflatten(place, chunk=chunks, patch_row=own.patch[0])
-                row, column = corner[0] + y, corner[1] + CHUNK * x
-                with b.when(TRUE if ((extents[1] + CHUNK - 1) // CHUNK % chunks).value == 0 else column < extents[1]):
-                    _multiply(b, window, own, sums, weights, errors, sources, row, column)
-
-    item = FALSE
-    for name, digit in (
-        ("tile_k", tile_k),
-        ("tile_c", tile_c),
-        ("tile_v", tile_v),
-        ("phase_y", phase_y),
-        ("phase_x", phase_x),
-    ):
-        item = item * counts[name] + digit
-    own_slice = piece * own.warps + (lane // WARP if own.warps > 1 else 0)
-    add_partial_sums(b, sums, own_slice * tile.count(window) + item, min(own.lanes, WARP), lane, thread < used)
-    if bias:
-        bias.store(window, piece)
+        start += own.slices * count * each.own.tile.size
 
 
-class _Bias:
-    """Adds up each channel of the staged errors. Of the blocks that stage the same ones, the first does."""
-
-    def __init__(self, b: Builder, own: StagedGradient, thread: Int, group_k: Int, group_c: Int) -> None:
-        self.b, self.own, self.sum = b, own, b.declare("bias_sum", 1)
-        b.assign(self.sum(0), ZERO)
-        self.lane = thread % own.bias_lanes
-        self.channel = group_k * own.errors.channels + thread // own.bias_lanes
-        self.is_active = group_c.equals(0) & (thread < own.errors.channels * own.bias_lanes)
-
-    def add(self, errors: View, columns: Int, whole_columns: Int) -> None:
-        """Rows below the grid are zeros, but only the first few columns beside it."""
-        b, stage, (_, top, left) = self.b, self.own.errors, errors.origin
-        across = stage.pitch // CHUNK
-        with (
-            b.when(self.is_active),
-            b.loop("chunk", self.lane, stage.rows * across, self.own.bias_lanes, unroll_by=1) as chunk,
-            b.when(TRUE if (whole_columns % stage.pitch).value == 0 else CHUNK * (chunk % across) + left < columns),
-        ):
-            values = (from_chunk(errors.at(self.channel, top, CHUNK * chunk + left + x)) for x in range(CHUNK))
-            b.accumulate(self.sum(0), reduce(add, values))
-
-    def store(self, window: Window, piece: Int) -> None:
-        own, lanes = self.own, self.own.bias_lanes
-        own_slice = piece * ceil(lanes / WARP) + self.lane // WARP
-        number = own.slices * own.tile.count(window) * own.tile.size + own_slice * window.channels + self.channel
-        add_partial_sums(self.b, self.sum, number, min(lanes, WARP), self.lane, self.is_active)
+def _any(conditions: Sequence[Int]) -> Int:
+    return reduce(or_, dict.fromkeys(conditions))
 
 
-def _stage(
-    access: Threads,
-    gradient: WeightGradient,
-    own: StagedGradient,
-    firsts: tuple[Int, Int],
-    corner: tuple[Int, Int],
-    thread: Int,
-) -> list[View]:
-    """The errors and the sources."""
-    assert isinstance(gradient.error, Window)
-    reads, stages, places = (gradient.error, gradient.window), (own.errors, own.sources), (0, own.errors.floats)
-    views = []
-    access.b.add(Barrier())
-    for read, stage, place, first, axes in zip(
-        reads, stages, places, firsts, phase_axes(gradient.window.axes), strict=True
-    ):
-        assert read.source is not None
-        whole, extents = access.view(read.source, read.lag), access.extents(read.source.grid)
-        top, left = axes[0].source(corner[0]), axes[1].source(corner[1])
-        copies = [(whole, SHARED.plus(place))]
-        copy = PatchCopy(access.b, stage, copies, extents, first, top, left, thread, GRADIENT_THREADS)
-        copy.build()
-        views.append(copy.view)
-    finish_copies(access.b)
-    return views
+def _copy(access: Threads, staged: StagedTensor, group: Int, patch: tuple[Int, Int], thread: Int) -> PatchCopy:
+    read = staged.read
+    top, left = (number * along.step + along.start for number, along in zip(patch, staged.footprint, strict=True))
+    copies, extents = (
+        [(access.view(read.tensor, read.lag), SHARED.plus(staged.place))],
+        access.extents(read.tensor.grid),
+    )
+    first = group * read.channels + read.first
+    return PatchCopy(access.b, staged.stage, copies, extents, first, top, left, thread, GRADIENT_THREADS)
 
 
-def _multiply(
+class _Product:
+    """A thread's tile of one weight gradient."""
+
+    def __init__(self, access: Threads, gradient: WeightGradient, group: tuple[Int, Int], thread: Int) -> None:
+        b, own, window = access.b, access.schedule.gradients[gradient], gradient.window
+        assert isinstance(own, StagedGradient)
+        self.b, self.gradient, self.own, self.reads = b, gradient, own, own.reads(gradient)
+        tile, (own_k, own_c), counts = own.tile, own.block_tiles, own.tile.counts(window)
+        sides = {"tile_c": own_c, **{name: counts[name] for name in ("tile_v", "phase_x", "phase_y")}, "tile_k": own_k}
+        used = own.lanes * prod(sides.values())
+        self.lane, *digits = b.unflatten(minimum(thread, used - 1), lane=own.lanes, **sides)
+        at = dict(zip(sides, digits, strict=True))
+        at["tile_k"] += group[0] * own_k
+        self.is_used = thread < used
+        if window.source:
+            at["tile_c"] += group[1] * own_c
+        else:  # of the blocks that stage the same errors, the first sums their bias
+            self.is_used &= group[1].equals(0)
+        self.channel, self.source_channel = at["tile_k"] * tile.channels, at["tile_c"] * tile.depth + window.first
+        self.tap_row, self.phase = at["tile_v"] * tile.taps[0], (at["phase_y"], at["phase_x"])
+        self.item = FALSE
+        for name in ("tile_k", "tile_c", "tile_v", "phase_y", "phase_x"):
+            self.item = self.item * counts[name] + at[name]
+        rows, columns = phase_shape(gradient)
+        self.extents = b.given("phase_rows", rows, 1), b.given("phase_columns", columns, 1)
+        self.patches = [ceil_div(side, part) for side, part in zip(self.extents, own.patch, strict=True)]
+        self.sums = b.declare("weight_sum" if window.source else "bias_sum", tile.size)
+        with b.loop("i", 0, tile.size, unroll=True) as i:
+            b.assign(self.sums(i), ZERO)
+
+    def add_patch(self, views: Sequence[View], patch_y: Int, patch_x: Int) -> None:
+        b, (rows, columns) = self.b, self.own.patch
+        top, left, chunks = patch_y * rows, patch_x * columns, columns // CHUNK
+        end = b.let("end", minimum(self.extents[0] - top, rows) * chunks)
+        with b.when(self.is_used), b.loop("place", self.lane, end, self.own.lanes, unroll_by=1) as place:
+            x, y = b.unflatten(place, chunk=chunks, patch_row=rows)
+            with b.when(left + CHUNK * x < self.extents[1]):
+                self.add_cells(views, top + y, left + CHUNK * x)
+
+    def add_cells(self, views: Sequence[View], row: Int, column: Int) -> None:
+        """Four of them."""
+        b, tile, window = self.b, self.own.tile, self.gradient.window
+        to_errors, (down, across) = phase_axes(window.axes)
+        held = b.declare("error", tile.channels, CHUNK)
+        with b.unrolled(k=tile.channels, x=CHUNK) as (k, x):
+            place = to_errors[0].source(row, self.phase[0]), to_errors[1].source(column + x, self.phase[1])
+            pointer = views[0].at(self.channel + k, *place)
+            b.assign(held(k, x), from_chunk(pointer) if window.axes[1].ratio == 1 else Load(pointer, Type.REAL))
+        if not window.source:
+            b.accumulate(self.sums(0), (held(0, 0) + held(0, 1)) + (held(0, 2) + held(0, 3)))
+            return
+        with b.unrolled(c=tile.depth, v=tile.taps[0], x=CHUNK, u=tile.taps[1]) as (c, v, x, u):
+            place = down.source(row, self.tap_row + v), across.source(column + x, u)
+            source = b.let_value("source", from_chunk(views[1].at(self.source_channel + c, *place)))
+            with b.loop("k", 0, tile.channels, unroll=True) as k:
+                slot = ((c * tile.taps[0] + v) * tile.taps[1] + u) * tile.channels + k
+                b.accumulate(self.sums(slot), held(k, x) * source)
+
+
+def add_partial_sums(
     b: Builder,
-    window: Window,
-    own: StagedGradient,
     sums: Registers,
-    at: _Weights,
-    errors: View,
-    sources: View,
-    row: Int,
-    column: Int,
+    number: Int,
+    lanes: int,
+    lane: Int,
+    is_active: Int = TRUE,
+    start: int = 0,
+    thread: Int = FALSE,
 ) -> None:
-    """Adds the products of four cells."""
-    tile, (to_errors, (down, across)) = own.tile, phase_axes(window.axes)
-    held = b.declare("error", tile.channels, CHUNK)
-    with b.unrolled(k=tile.channels, x=CHUNK) as (k, x):
-        pointer = errors.at(
-            at.channel + k, to_errors[0].source(row, at.phase[0]), to_errors[1].source(column + x, at.phase[1])
-        )
-        b.assign(held(k, x), from_chunk(pointer) if window.axes[1].ratio == 1 else Load(pointer, Type.REAL))
-    with b.unrolled(c=tile.depth, v=tile.taps[0], x=CHUNK, u=tile.taps[1]) as (c, v, x, u):
-        pointer = sources.at(at.source_channel + c, down.source(row, at.tap_row + v), across.source(column + x, u))
-        source = b.let_value("source", from_chunk(pointer))
-        with b.loop("k", 0, tile.channels, unroll=True) as k:
-            b.accumulate(sums(((c * tile.taps[0] + v) * tile.taps[1] + u) * tile.channels + k), held(k, x) * source)
-
-
-def add_partial_sums(b: Builder, sums: Registers, number: Int, lanes: int, lane: Int, is_active: Int = TRUE) -> None:
-    """Adds a tile's sums over the `lanes` threads that share it, and then to the tile with this number in memory."""
+    """Adds a tile's sums over the `lanes` threads that share it, and then to the tile with this number in memory,
+    counted from `start`. If those are several warps, they use shared memory, and all of the block has to come here."""
     (size,) = sums.shape
     is_first = b.given("is_first", FIRST_EXAMPLE.equals(FALSE) & LAST_STEP.equals(STEPS))
-    partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(number * size)
-    if lanes == WARP:
+    partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(number * size + start)
+
+    def store(i: Int, total: Value) -> None:
+        b.add(Store(partials.plus(i), apply("select", is_first, total, Load(partials.plus(i), Type.REAL) + total)))
+
+    if lanes > WARP:
+        b.add(Barrier())
+        b.call("add_warp_sums", SHARED.plus(thread // WARP * size), Local(sums.name, Type.REAL), thread % WARP, TRUE)
+        b.add(Barrier())
+        b.forget()
+        with b.when(is_active), b.loop("i", lane, size, lanes, unroll_by=1) as i:
+            warps = (thread // lanes * (lanes // WARP) + warp for warp in range(lanes // WARP))
+            parts: list[Value] = [Load(SHARED.plus(warp * size + i), Type.REAL) for warp in warps]
+            store(i, b.let_value("total", reduce(add, parts)))
+    elif lanes == WARP:
         with b.when(is_active):
             b.call("add_warp_sums", partials, Local(sums.name, Type.REAL), lane % WARP, is_first)
-        return
-    with b.loop("i", 0, size, unroll=True) as i:
-        total = b.let_value("total", apply("lane_sum", sums(i), Int(lanes))) if lanes > 1 else sums(i)
-        with b.when(is_active & lane.equals(0)):
-            b.add(Store(partials.plus(i), apply("select", is_first, total, Load(partials.plus(i), Type.REAL) + total)))
+    else:
+        with b.loop("i", 0, size, unroll=True) as i:
+            total = b.let_value("total", apply("lane_sum", sums(i), Int(lanes))) if lanes > 1 else sums(i)
+            with b.when(is_active & lane.equals(0)):
+                store(i, total)

@@ -167,7 +167,7 @@ class ModuleBuilder:
 
         def instead(argument: Hashable) -> object:
             if isinstance(argument, StepOf):
-                return StepOf(tensors[argument.tensor], argument.lag, argument.shared)
+                return StepOf(tensors.get(argument.tensor, argument.tensor), argument.lag, argument.shared)
             return (argument, offsets.get(argument, 0)) if isinstance(argument, Own) else argument
 
         return built.name, [bind(own.rstrip(digits), instead(argument)) for own, argument in built.arguments]

@@ -15,9 +15,10 @@ from napc.ir.program import STEPS, Operation, Program, Update, WeightGradient
 from napc.ir.window import SAME, Grid, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
-from napc.schedule.cuda_gradients import BiasInProduct, StagedGradient, join_biases, schedule_gradient
+from napc.schedule.cuda_gradients import StagedGradient, schedule_gradient
 from napc.schedule.cuda_halos import HaloUpdate, pointwise_sources, schedule_with_halo
 from napc.schedule.cuda_inlining import inline_shifted
+from napc.schedule.cuda_joint_gradients import join_gradients
 from napc.schedule.cuda_pooling import pool, poolable, pooled_tensors
 from napc.schedule.cuda_regions import (
     Phases,
@@ -60,7 +61,9 @@ class CudaSchedule(Schedule):
     def is_staged_earlier(self, operation: Operation, read: Window) -> bool:
         """Whether an earlier operation of its block has brought what it reads into shared memory."""
         own = self.of(operation)
-        return isinstance(own, BiasInProduct) or (self.is_held(operation, read) and not isinstance(own, HaloUpdate))
+        if isinstance(own, StagedGradient):
+            return read.source in own.reused
+        return self.is_held(operation, read) and not isinstance(own, HaloUpdate)
 
     def settings(self, operation: Operation) -> Settings:
         own, found = self.of(operation), super().settings(operation)
@@ -172,8 +175,8 @@ def _schedule(
         op: own for op, own in in_regions.items() if isinstance(op, WeightGradient) and isinstance(own, RegionGradient)
     }
     deferred = (gradient for gradient in program.weight_gradients if not gradient.mask)
-    gradients |= each_once(deferred, partial(schedule_gradient, analysis, storage=storage))
-    gradients, with_biases = join_biases(gradients, asked)
+    gradients |= each_once(deferred, partial(schedule_gradient, analysis))
+    gradients, joined = join_gradients(analysis, gradients, asked, storage)
 
     with_halos: set[Tensor] = set()
     for source, reader in pointwise_sources(program) if kind == "tiled" else ():
@@ -216,7 +219,7 @@ def _schedule(
         (machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE) // threads, 1
     )
     common = analysis, kind, orders, updates, gradients, storage, derived, buffers
-    groups += [(pair,) for pair in with_biases]
+    groups += [(together,) for together in joined]
     group_of = {operation: phases for phases in groups for phase in phases for operation in phase}
     return CudaSchedule(*common, threads, at_once, resident, shared_bytes, group_of)
 

@@ -2,80 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import ceil, prod
 from typing import NamedTuple
 
-from napc.ir.program import Operation, WeightGradient
-from napc.ir.window import SAME, Axis, Tensor, Window
+from napc.ir.program import WeightGradient
+from napc.ir.window import Axis, Tensor, Window
 from napc.schedule import gpu_machine as machine
 from napc.schedule.analysis import Analysis
 from napc.schedule.gpu_machine import CHUNK, GRADIENT_THREADS, WARP
 from napc.schedule.layout import Settings
 from napc.schedule.schedule import GradientSchedule, phase_shape
-from napc.schedule.staging import Stage, is_aligned, sources_along, stage_patch
-from napc.schedule.storage import Storage
+from napc.schedule.staging import Stage, sources_along
 from napc.schedule.tile_costs import WindowShape, choose_weight_tile, shape_of
 from napc.schedule.tiles import MOST_UNROLLED_TAPS, WeightTile, weight_tile
 from napc.spec.network import Pair
 
-# In multiply-adds: a 16-byte load from shared memory, a turn of the inner loop, staging a float, and starting a patch.
-_LOAD, _TURN, _STAGED_FLOAT, _PATCH = 8, 16, 4, 200
+# In multiply-adds: a 16-byte load from shared memory, a turn of the inner loop, and starting a patch.
+_LOAD, _TURN, _PATCH = 8, 16, 200
+# And staging a float. An H100 makes 40 in the time that its memory takes for one; other blocks hide about half of that.
+_STAGED_FLOAT = 20
 _MOST_ROWS = 8  # of cells that share their loads
 _PADDING = 32  # floats, the most that spreading channels over the banks adds to each
+
+
+class Footprint(NamedTuple):
+    """The cells of a tensor that a patch needs, along one axis."""
+
+    step: int  # from one patch to the next
+    start: int
+    stop: int
+
+    def joined(self, other: Footprint) -> Footprint:
+        return Footprint(self.step, min(self.start, other.start), max(self.stop, other.stop))
+
+
+class StagedTensor(NamedTuple):
+    read: Read
+    footprint: tuple[Footprint, Footprint]
+    stage: Stage
+    place: int  # in shared memory
+
+
+class Read(NamedTuple):
+    """Products that have an equal one share its copy."""
+
+    tensor: Tensor
+    lag: int  # behind the block's step
+    first: int  # channel, in the first group of blocks
+    channels: int
+    is_error: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagedGradient(GradientSchedule):
     """A matrix product. A block stages the errors and sources of a patch, and `lanes` of its threads go over the
-    patch for each tile of weights, four columns at a time."""
+    patch for each tile of weights, four columns at a time. Each block has one slice of the partial sums.
+
+    A block may sum several products, one after another from the same copies. The first one's function does all."""
 
     block_tiles: Pair  # of channels and of source channels; a block has all taps and phases of those
     patch: Pair  # rows and columns, in cells of one phase
-    errors: Stage
-    sources: Stage
     groups: int  # of blocks, which cover different weights
-    bias_lanes: int = 0  # threads that add up each channel of the staged errors, if it also sums a bias's gradient
-
-    @property
-    def warps(self) -> int:
-        """That share a tile, each with partial sums of its own."""
-        return ceil(self.lanes / WARP)
+    block_group: int = 0  # the same for all products that share their blocks; 0 for one that has its own
+    delay: int = 0  # steps behind its block's, at which it needs the same sources as the others
+    reused: frozenset[Tensor] = frozenset()  # what an earlier product of the block has staged
+    # Of the first in a block alone:
+    others: tuple[WeightGradient, ...] = ()  # their partial sums follow its own
+    staged: tuple[StagedTensor, ...] = ()
 
     @property
     def blocks(self) -> int:
-        return self.groups * self.slices // self.warps
+        return self.groups * self.slices
 
     @property
     def staged_floats(self) -> int:
-        return self.errors.floats + self.sources.floats
+        """At the end, warps that share a tile add up their sums in the same memory."""
+        exchanged = GRADIENT_THREADS // WARP * machine.GRADIENT_CORE.registers
+        return max(sum(each.stage.floats for each in self.staged), exchanged)
 
     @property
     def settings(self) -> Settings:
-        found = _Product(self.tile, self.block_tiles, self.lanes, self.patch, self.groups)
-        return replace(found.settings, slices=self.slices)
+        found = Product(self.tile, self.block_tiles, self.lanes, self.patch, self.groups)
+        return replace(found.settings, slices=self.slices, block_group=self.block_group)
+
+    def reads(self, gradient: WeightGradient) -> list[Read]:
+        channels, depth = self.block_tiles[0] * self.tile.channels, self.block_tiles[1] * self.tile.depth
+        return reads_of(gradient, self.delay, channels, depth)
 
     def __str__(self) -> str:
-        shared = f"registers {self.tile}, each for {self.lanes} threads; {self.blocks} blocks in {self.groups} groups"
-        return f"{shared}; errors {self.errors}, sources {self.sources}"
+        text = f"registers {self.tile}, each for {self.lanes} threads"
+        if not self.staged:
+            return f"{text}; in the blocks of the one before it"
+        text += f"; {self.blocks} blocks in {self.groups} groups"
+        if self.others:
+            text += f", which also sum the next {len(self.others)}"
+        stages = (f"{'errors' if each.read.is_error else 'sources'} {each.stage}" for each in self.staged)
+        return f"{text}; {', '.join(stages)}"
 
 
-@dataclass(frozen=True)
-class BiasInProduct(GradientSchedule):
-    """The blocks of a matrix product with the same errors sum it. Its partial sums follow that one's."""
+@dataclass(frozen=True, kw_only=True)
+class BiasInProduct(StagedGradient):
+    """The blocks of a matrix product with the same errors sum it, so it has no choices of its own."""
 
     @property
     def settings(self) -> Settings:
-        return Settings()
-
-    def __str__(self) -> str:
-        return f"from the errors that the product before it stages; {self.slices} slices"
+        return Settings(staged=True)
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     tile: WeightTile
     block_tiles: Pair
     lanes: int
@@ -87,16 +125,26 @@ class _Product(NamedTuple):
         registers = self.tile.channels, self.tile.depth, *self.tile.taps
         return Settings(registers, staged=True, split=self.lanes, block_tiles=self.block_tiles, patch=self.patch)
 
+    def schedule(self, slices: int | None) -> StagedGradient:
+        return StagedGradient(
+            self.tile,
+            True,
+            lanes=self.lanes,
+            slices=slices or ceil(machine.GRADIENT_SLICES[WARP] / self.groups),
+            block_tiles=self.block_tiles,
+            patch=self.patch,
+            groups=self.groups,
+        )
 
-def schedule_gradient(
-    analysis: Analysis, gradient: WeightGradient, own: Settings, storage: Mapping[Tensor, Storage]
-) -> GradientSchedule:
+
+def schedule_gradient(analysis: Analysis, gradient: WeightGradient, own: Settings) -> GradientSchedule:
+    """By itself. A staged one gets its copies from `join_gradients`."""
     rows, columns = map(analysis.usual, phase_shape(gradient))
     window, cells = shape_of(gradient.window), rows * columns
     has_many_cells = cells >= WARP // 2
-    may_stage = (has_many_cells if own.staged is None else own.staged) and _is_matrix_product(gradient)
-    if may_stage and (found := _cheapest(window, (rows, columns), own)):
-        return _staged(gradient, found, own, storage)
+    may_stage = (has_many_cells if own.staged is None else own.staged) and _is_product(gradient)
+    if may_stage and (found := cheapest_product(window, (rows, columns), own)):
+        return found[0].schedule(own.slices)
     # A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does.
     if has_many_cells if own.split is None else own.split > 1:
         rows = min(own.rows_at_once or next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1), _MOST_ROWS)
@@ -109,41 +157,23 @@ def schedule_gradient(
     return GradientSchedule(tile, True, lanes=lanes, slices=min(max(slices, 1), machine.GRADIENT_SLICES[lanes]))
 
 
-def join_biases(
-    gradients: Mapping[WeightGradient, GradientSchedule], asked: Mapping[Operation, Settings]
-) -> tuple[dict[WeightGradient, GradientSchedule], list[tuple[WeightGradient, WeightGradient]]]:
-    """The schedules with each bias behind a staged product that has its errors, if there is one; and those pairs."""
-    biases = {
-        (gradient.error, gradient.active): gradient
-        for gradient, own in gradients.items()
-        if own.deferred and _is_bias(gradient.window) and not asked[gradient].given
-    }
-    pairs: dict[WeightGradient, WeightGradient] = {}
-    for gradient, own in gradients.items():
-        has_room = isinstance(own, StagedGradient) and own.errors.channels <= GRADIENT_THREADS
-        if has_room and (bias := biases.pop((gradient.error, gradient.active), None)):
-            pairs[gradient] = bias
-    joined: dict[WeightGradient, GradientSchedule] = {}
-    for gradient, own in gradients.items():
-        if gradient in pairs and isinstance(own, StagedGradient):
-            lanes = 1 << (GRADIENT_THREADS // own.errors.channels).bit_length() - 1
-            slices = own.slices // own.warps * ceil(lanes / WARP)
-            joined[gradient] = replace(own, bias_lanes=lanes)
-            joined[pairs[gradient]] = BiasInProduct(WeightTile(1, 1, (1, 1)), True, lanes=lanes, slices=slices)
-        elif gradient not in pairs.values():
-            joined[gradient] = own
-    return joined, list(pairs.items())
-
-
-def _is_bias(window: Window) -> bool:
-    return window.source is None and window.span is None and window.axes == (SAME, SAME)
-
-
-def _is_matrix_product(gradient: WeightGradient) -> bool:
+def can_be_staged(gradient: WeightGradient) -> bool:
     window, error = gradient.window, gradient.error
     slides = all(0 < axis.taps <= MOST_UNROLLED_TAPS and axis.stride and not axis.shift for axis in window.axes)
     is_stored = isinstance(error, Window) and error.is_aligned and not error.lag
-    return slides and is_stored and window.source is not None and window.span is None
+    return slides and is_stored and window.span is None
+
+
+def _is_product(gradient: WeightGradient) -> bool:
+    return can_be_staged(gradient) and gradient.window.source is not None
+
+
+def reads_of(gradient: WeightGradient, delay: int, channels: int, depth: int) -> list[Read]:
+    """Its errors, and then its sources if it has any."""
+    error, window = gradient.error, gradient.window
+    assert isinstance(error, Window) and error.source
+    errors = Read(error.source, delay, 0, channels, True)
+    return [errors, Read(window.source, delay + window.lag, window.first, depth, False)] if window.source else [errors]
 
 
 def phase_axes(axes: tuple[Axis, Axis]) -> tuple[tuple[Axis, Axis], tuple[Axis, Axis]]:
@@ -153,40 +183,23 @@ def phase_axes(axes: tuple[Axis, Axis]) -> tuple[tuple[Axis, Axis], tuple[Axis, 
     return (down, across), (rows, columns)
 
 
-def _staged(
-    gradient: WeightGradient, found: _Product, own: Settings, storage: Mapping[Tensor, Storage]
-) -> StagedGradient:
-    (tile, block_tiles, lanes, patch, groups), window = found, gradient.window
-    assert isinstance(gradient.error, Window) and gradient.error.source and window.source
-    error, source, (to_errors, to_sources) = gradient.error.source, window.source, phase_axes(window.axes)
-    # The last four columns may reach past the grid. Their errors are zeros, and their sources must be numbers.
-    vertical, (left, right) = window.reach(gradient.grid)
-    of_errors = (0, 0), (0, CHUNK * window.axes[1].ratio)
-    of_sources = vertical, (left, right + (CHUNK - 1) * window.axes[1].stride)
-    channels, depth = block_tiles[0] * tile.channels, block_tiles[1] * tile.depth
-    # Eight threads load 16 bytes at once. With fewer lanes they span several tiles, which should start in other banks.
-    apart = CHUNK * max(lanes // tile.depth, 1)
-    bank = (apart, 2 * apart) if CHUNK * lanes < WARP else (0, CHUNK)
-    errors = stage_patch(
-        to_errors, patch, channels, error.grid, 0, of_errors, is_aligned(storage[error]), GRADIENT_THREADS
-    )
-    aligned = is_aligned(storage[source])
-    sources = stage_patch(
-        to_sources, patch, depth, source.grid, source.border, of_sources, aligned, GRADIENT_THREADS, bank
-    )
-    warps = ceil(lanes / WARP)
-    slices = ceil((own.slices or machine.GRADIENT_SLICES[WARP] / groups) / warps) * warps
-    return StagedGradient(
-        tile,
-        True,
-        lanes=lanes,
-        slices=slices,
-        block_tiles=block_tiles,
-        patch=patch,
-        errors=errors,
-        sources=sources,
-        groups=groups,
-    )
+def footprint(axis: Axis, cells: int) -> Footprint:
+    return Footprint(axis.stride * cells, axis.offset, axis.offset + sources_along(axis, cells))
+
+
+def most_floats(channels: int, rows: int, columns: int, is_error: bool) -> int:
+    """Of a copy, however it is aligned and padded."""
+    return channels * (rows * columns if is_error else rows * (columns + 2 * CHUNK) + _PADDING)
+
+
+def staging_cost(floats: int) -> float:
+    """For each thread of a block that stages a patch."""
+    return floats * _STAGED_FLOAT / GRADIENT_THREADS + _PATCH
+
+
+def lanes_for(tiles: int) -> int:
+    """The threads for each of a block's tiles: a power of two, or 0 if there are too few."""
+    return (1 << (GRADIENT_THREADS // tiles).bit_length()) // 2
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -194,48 +207,54 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 @lru_cache(1024)
-def _cheapest(window: WindowShape, size: Pair, own: Settings) -> _Product | None:
-    """Of those that are most like the layout's; None if not even a small patch fits into shared memory."""
+def cheapest_product(window: WindowShape, size: Pair, own: Settings) -> tuple[Product, float] | None:
+    """Of those that are most like the layout's, with its cost; None if no patch fits into shared memory."""
     is_free = not own.given
-    costs = {found: (0 if is_free else own.unmet(found.settings), cost) for found, cost in _products(window, size)}
-    return min(costs, key=costs.__getitem__, default=None)
+    options = _products(window, size)
+    return min(options, key=lambda each: (0 if is_free else own.unmet(each[0].settings), each[1]), default=None)
 
 
-def _products(window: WindowShape, size: Pair) -> Iterator[tuple[_Product, float]]:
-    """Each way to do it, with its cost for one step of one example."""
+def weight_tiles(window: WindowShape) -> Iterator[tuple[WeightTile, int, int]]:
+    """Each with the cost of four cells, and with how many of it cover the taps and phases."""
     (down, across), most = window.axes, machine.GRADIENT_CORE.channels
     for k, c, v in product(_divisors(window.channels, most), _divisors(window.depth, most), _divisors(down.taps, most)):
         tile = WeightTile(k, c, (v, across.taps))
-        if tile.size > machine.GRADIENT_CORE.registers:
-            continue
-        loads = k * across.ratio + c * v * ceil((across.stride * (CHUNK - 1) + across.span + 1) / CHUNK)
-        turn = CHUNK * tile.size + _LOAD * loads + _TURN
-        each = down.ratio * across.ratio * down.taps // v
-        tiles = window.channels // k, window.depth // c
+        if tile.size <= machine.GRADIENT_CORE.registers:
+            loads = k * across.ratio + c * v * ceil((across.stride * (CHUNK - 1) + across.span + 1) / CHUNK)
+            yield tile, CHUNK * tile.size + _LOAD * loads + _TURN, down.ratio * across.ratio * down.taps // v
+
+
+def _products(window: WindowShape, size: Pair) -> Iterator[tuple[Product, float]]:
+    """Each way to do it, with its cost for one step of one example."""
+    for tile, turn, each in weight_tiles(window):
+        tiles = window.channels // tile.channels, window.depth // tile.depth
         for own_k, own_c in product(*(_divisors(count, GRADIENT_THREADS // each) for count in tiles)):
-            if not (room := GRADIENT_THREADS // (own_k * own_c * each)):
+            if not (lanes := lanes_for(own_k * own_c * each)):
                 continue
-            lanes, groups = min(1 << room.bit_length() - 1, 2 * WARP), prod(tiles) // (own_k * own_c)
-            for patch, floats in _patches(window.axes, size, own_k * k, own_c * c):
+            groups = prod(tiles) // (own_k * own_c)
+            for patch, floats in _patches(window.axes, size, own_k * tile.channels, own_c * tile.depth):
                 count = ceil(size[0] / patch[0]) * ceil(size[1] / patch[1])
-                work = ceil(prod(patch) / (CHUNK * lanes)) * turn + floats * _STAGED_FLOAT / GRADIENT_THREADS + _PATCH
-                yield _Product(tile, (own_k, own_c), lanes, patch, groups), groups * count * work
+                work = ceil(prod(patch) / (CHUNK * lanes)) * turn + staging_cost(floats)
+                yield Product(tile, (own_k, own_c), lanes, patch, groups), groups * count * work
 
 
 @lru_cache(4096)
 def _patches(axes: tuple[Axis, Axis], size: Pair, channels: int, depth: int) -> list[tuple[Pair, int]]:
-    """For a few widths, the highest patch that fits, with its floats at most. Patches cover the grid evenly."""
     to_errors, to_sources = phase_axes(axes)
 
     def floats(*patch: int) -> int:
-        rows, columns = map(sources_along, to_sources, patch)
-        errors = prod(map(sources_along, to_errors, patch))
-        return channels * errors + depth * (rows * (columns + 2 * CHUNK) + _PADDING)
+        errors, sources = ([*map(sources_along, each, patch)] for each in (to_errors, to_sources))
+        return most_floats(channels, errors[0], errors[1], True) + most_floats(depth, sources[0], sources[1], False)
 
+    return fitting_patches(size, (WARP // 2, WARP, 2 * WARP), floats)
+
+
+def fitting_patches(size: Pair, widths: Iterable[int], floats: Callable[[int, int], int]) -> list[tuple[Pair, int]]:
+    """For a few widths at most, the highest patch that fits, with its floats. Patches cover the grid evenly."""
     found = []
-    for columns in {ceil(size[1] / ceil(size[1] / most) / CHUNK) * CHUNK for most in (WARP // 2, WARP, 2 * WARP)}:
-        first, more = floats(1, columns), floats(2, columns) - floats(1, columns)
-        if first <= machine.GRADIENT_STAGE_FLOATS:
-            rows = ceil(size[0] / ceil(size[0] / (1 + (machine.GRADIENT_STAGE_FLOATS - first) // more)))
+    for columns in sorted({ceil(size[1] / ceil(size[1] / most) / CHUNK) * CHUNK for most in widths}):
+        if (first := floats(1, columns)) <= machine.GRADIENT_STAGE_FLOATS:
+            most_rows = 1 + (machine.GRADIENT_STAGE_FLOATS - first) // (floats(2, columns) - first)
+            rows = ceil(size[0] / ceil(size[0] / most_rows))
             found.append(((rows, columns), floats(rows, columns)))
     return found

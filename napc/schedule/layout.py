@@ -42,6 +42,7 @@ class Settings:
     deferred: bool | None = None  # CPU: whether it runs once for all steps of a segment
     block_tiles: Pair | None = None  # CUDA: register tiles in a block, along channels and source channels
     patch: Pair | None = None  # CUDA: rows and columns that a block stages at once
+    block_group: int | None = None  # CUDA: those with one number above 0 share their blocks, and what these stage
     slices: int | None = None  # CUDA: of the cells, each with partial sums of its own
 
     # Layers and the network alone:
@@ -78,7 +79,7 @@ class Settings:
 
 METHODS = ("winograd", "bfloat16", "tensor_cores")
 UPDATE_KEYS = ("channels_per_vector", "float4", "pooled", "tile", "channel_tiles")
-GRADIENT_KEYS = ("rows_at_once", "deferred", "block_tiles", "patch", "slices")
+GRADIENT_KEYS = ("rows_at_once", "deferred", "block_tiles", "patch", "block_group", "slices")
 LAYER_KEYS = ("channel_order", "fuse")
 
 

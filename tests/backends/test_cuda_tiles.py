@@ -175,3 +175,13 @@ def test_channelwise_windows_are_staged_and_biases_share_the_staged_errors(monke
         monkeypatch.setenv("NAPC_SIM_ORDER", order)
         for name, found in results(net, inputs, targets).items():
             assert relative_error(found, expected[name]) < 1e-4, name
+
+
+def test_a_product_that_runs_a_step_behind_its_block_misses_none_between_segments():
+    network, layout = load_network(pyramid(0, 21, 38) | {"steps": 5}), {"history": 2, "cuda": {"plan": "tiled"}}
+    schedule = next(plan.schedule for plan in choices(network, Layout()) if plan.name == "gradient_tiled_usual")
+    assert any(getattr(own, "delay", 0) for own in schedule.gradients.values())
+    inputs, targets, weights = random_case(network, 0, 2)
+    expected = results(napc.compile(network, "cpu", weights), inputs, targets)
+    for name, found in results(napc.compile(network, "cuda-sim", weights, layout=layout), inputs, targets).items():
+        assert relative_error(found, expected[name]) < 1e-4, name

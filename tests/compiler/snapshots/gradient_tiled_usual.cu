@@ -553,97 +553,35 @@ INLINE void gradient_of_loss(const cell *error_of_out_steps, const float *step_w
 }
 
 /* Sums the gradient of base.state.input.weights.
-   Registers 2 x 1 x 1 x 1 weights, each for 64 threads; 132 blocks in 1 groups; errors 4 x 32 x 64 staged in 16-byte
-   copies, sources 1 x 32 x 64 staged in 16-byte copies. */
-INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const cell *image_steps, partial *partials,
-        idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx steps, idx segment,
-        idx has_sequence_input, idx is_first) {
-    const idx lane = thread % 64;
-    const idx tile_k = thread / 64;
-    real weight_sum[2];
-    UNROLL for (idx i = 0; i < 2; ++i)
+   Registers 4 x 1 x 1 x 1 weights, each for 128 threads; 264 blocks in 1 groups, which also sum the next 1; errors 4
+   x 16 x 64 staged in 16-byte copies, sources 1 x 16 x 64 staged in 16-byte copies, sources 4 x 18 x 72 staged in
+   16-byte copies. */
+INLINE void gradient_of_state_input_weights(const cell *state_error_steps, const cell *image_steps,
+        const cell *state_steps, partial *partials, idx block, idx thread, idx segment_steps, idx examples,
+        idx first_step, idx steps, idx states_given, idx segment, idx has_sequence_input, idx is_first) {
+    const idx lane = thread;
+    real weight_sum[4];
+    UNROLL for (idx i = 0; i < 4; ++i)
         weight_sum[i] = 0.0f;
-    for (idx unit = block; unit < 2 * examples * segment_steps; unit += 132) {
-        const idx patch_y = unit % 2;
-        const idx step = (unit / 2) % segment_steps;
-        const idx example = (unit / 2) / segment_steps;
-        const idx t = first_step + step;
-        if (1 <= t && t <= steps) {
-            __syncthreads();
-            const idx slot = t % (segment + 2);
-            const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
-            const idx copy_x = thread % 16;
-            const idx copy_y = thread / 16;
-            const idx column = copy_x;
-            {
-                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
-                UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
-                    const idx row = 32 * patch_y + y;
-                    const cell *state_error_steps_own_tile = &state_error_steps_own[64 * row + 4 * column];
-                    UNROLL for (idx c = 0; c < 4; ++c)
-                        copy_16_bytes(&shared_tile[2048 * c], &state_error_steps_own_tile[4096 * c], 1);
-                    shared_tile = step_pointer(shared_tile, 512);
-                }
-            }
-            const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
-            const cell *image_steps_own = &image_steps[4096 * (wide)(example + examples * slot2)];
-            const idx column2 = copied_nearby(WRAP, copy_x, 16);
-            {
-                cell *shared_tile = &shared[64 * copy_y + 4 * copy_x];
-                UNROLL_BY(1) for (idx y = copy_y; y < 32; y += 8) {
-                    const idx row = copied_nearby(WRAP, 32 * patch_y + y, 64);
-                    const cell *image_steps_own_tile = &image_steps_own[64 * row + 4 * column2];
-                    copy_16_bytes(&shared_tile[8192], image_steps_own_tile, 1);
-                    shared_tile = step_pointer(shared_tile, 512);
-                }
-            }
-            wait_for_copies();
-            __syncthreads();
-            const idx end = 512;
-            UNROLL_BY(1) for (idx place = lane; place < end; place += 64) {
-                const idx chunk = place % 16;
-                const idx patch_row = place / 16;
-                real error[2][4];
-                cell *shared_tile = &shared[4096 * tile_k + 64 * patch_row + 4 * chunk];
-                UNROLL for (idx k = 0; k < 2; ++k) {
-                    UNROLL for (idx x = 0; x < 4; ++x)
-                        error[k][x] = element_of_4(&shared_tile[2048 * k], x);
-                }
-                cell *shared_tile2 = &shared[64 * patch_row + 4 * chunk];
-                UNROLL for (idx x = 0; x < 4; ++x) {
-                    const real source = element_of_4(&shared_tile2[8192], x);
-                    UNROLL for (idx k = 0; k < 2; ++k)
-                        weight_sum[k] += error[k][x] * source;
-                }
-            }
-        }
-    }
-    partial *partials_tile = &partials[8 * block + 4 * (lane / 32) + 2 * tile_k];
-    add_warp_sums(partials_tile, weight_sum, lane % 32, is_first);
-}
-
-/* Sums the gradient of base.state.lateral.weights.
-   Registers 4 x 2 x 3 x 3 weights, each for 64 threads; 132 blocks in 1 groups; errors 4 x 16 x 64 staged in 16-byte
-   copies, sources 4 x 18 x 72 staged in 16-byte copies. */
-INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, const cell *state_steps,
-        partial *partials, idx block, idx thread, idx segment_steps, idx examples, idx first_step, idx states_given,
-        idx steps, idx segment, idx is_first) {
-    const idx lane = thread % 64;
+    const idx lane2 = thread % 64;
     const idx tile_c = thread / 64;
-    real weight_sum[72];
+    real weight_sum2[72];
     UNROLL for (idx i = 0; i < 72; ++i)
-        weight_sum[i] = 0.0f;
-    for (idx unit = block; unit < 4 * examples * segment_steps; unit += 132) {
+        weight_sum2[i] = 0.0f;
+    for (idx unit = block; unit < 4 * examples * segment_steps; unit += 264) {
         const idx patch_y = unit % 4;
         const idx step = (unit / 4) % segment_steps;
         const idx example = (unit / 4) / segment_steps;
         const idx t = first_step + step;
-        if (1 <= t && t <= steps && ((2 <= t) || (1 <= states_given))) {
+        const idx runs = step <= segment_steps - 1 && 1 <= first_step + step && first_step + step <= steps;
+        const idx runs2 = step <= segment_steps - 1 && 1 <= first_step + step && first_step + step <= steps && ((2 <= first_step + step) || (1 <= states_given));
+        if (runs || runs2) {
             __syncthreads();
+            const idx copier = opaque(thread);
             const idx slot = t % (segment + 2);
             const cell *state_error_steps_own = &state_error_steps[16384 * (wide)(example + examples * slot)];
-            const idx copy_x = thread % 16;
-            const idx copy_y = thread / 16;
+            const idx copy_x = (copier % 128) % 16;
+            const idx copy_y = (copier % 128) / 16;
             const idx column = copy_x;
             UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
                 const idx row = 16 * patch_y + y;
@@ -652,40 +590,76 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
                 UNROLL for (idx c = 0; c < 4; ++c)
                     copy_16_bytes(&shared_tile[1024 * c], &state_error_steps_own_tile[4096 * c], 1);
             }
-            const idx slot2 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
-            const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot2)];
-            if (thread <= 125) {
-                const idx copy_x2 = thread % 18;
-                const idx copy_y2 = thread / 18;
-                const idx column2 = copied_nearby(WRAP, copy_x2 - 1, 16);
-                UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
-                    const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
-                    cell *shared_tile = &shared[72 * y + 4 * copy_x2];
-                    const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
-                    UNROLL for (idx c = 0; c < 4; ++c)
-                        copy_16_bytes(&shared_tile[1296 * c + 4096], &state_steps_own_tile[4096 * c], 1);
+            const idx slot2 = has_sequence_input ? (((t % segment) == 0) ? (t / segment) + segment - 1 : (t % segment) - 1) : 0;
+            const cell *image_steps_own = &image_steps[4096 * (wide)(example + examples * slot2)];
+            if (runs) {
+                const idx column2 = copied_nearby(WRAP, copy_x, 16);
+                UNROLL_BY(1) for (idx y = copy_y; y < 16; y += 8) {
+                    const idx row = copied_nearby(WRAP, 16 * patch_y + y, 64);
+                    cell *shared_tile = &shared[64 * y + 4 * copy_x];
+                    const cell *image_steps_own_tile = &image_steps_own[64 * row + 4 * column2];
+                    copy_16_bytes(&shared_tile[4096], image_steps_own_tile, 1);
                 }
             }
+            const idx slot3 = (((t - 1) % segment) == 0) ? ((t - 1) / segment) + segment - 1 : ((t - 1) % segment) - 1;
+            const cell *state_steps_own = &state_steps[16384 * (wide)(example + examples * slot3)];
+            if (runs2)
+                if ((copier % 128) <= 125) {
+                    const idx copy_x2 = (copier % 128) % 18;
+                    const idx copy_y2 = (copier % 128) / 18;
+                    const idx column2 = copied_nearby(WRAP, copy_x2 - 1, 16);
+                    UNROLL_BY(1) for (idx y = copy_y2; y < 18; y += 7) {
+                        const idx row = copied_nearby(WRAP, 16 * patch_y + y - 1, 64);
+                        cell *shared_tile = &shared[72 * y + 4 * copy_x2];
+                        const cell *state_steps_own_tile = &state_steps_own[64 * row + 4 * column2];
+                        UNROLL for (idx c = 0; c < 4; ++c)
+                            copy_16_bytes(&shared_tile[1296 * c + 5120], &state_steps_own_tile[4096 * c], 1);
+                    }
+                }
             wait_for_copies();
             __syncthreads();
-            const idx end = 256;
-            UNROLL_BY(1) for (idx place = lane; place < end; place += 64) {
-                const idx chunk = place % 16;
-                const idx patch_row = place / 16;
-                real error[4][4];
-                cell *shared_tile = &shared[64 * patch_row + 4 * chunk];
-                UNROLL for (idx k = 0; k < 4; ++k) {
-                    UNROLL for (idx x = 0; x < 4; ++x)
-                        error[k][x] = element_of_4(&shared_tile[1024 * k], x);
-                }
-                cell *shared_tile2 = &shared[2592 * tile_c + 72 * patch_row + 4 * chunk];
-                UNROLL for (idx c = 0; c < 2; ++c) {
-                    UNROLL for (idx v = 0; v < 3; ++v) {
+            if (runs) {
+                const idx end = 256;
+                UNROLL_BY(1) for (idx place = lane; place < end; place += 128) {
+                    const idx chunk = place % 16;
+                    const idx patch_row = place / 16;
+                    cell *shared_tile = &shared[64 * patch_row + 4 * chunk];
+                    {
+                        real error[4][4];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            UNROLL for (idx x = 0; x < 4; ++x)
+                                error[k][x] = element_of_4(&shared_tile[1024 * k], x);
+                        }
                         UNROLL for (idx x = 0; x < 4; ++x) {
-                            UNROLL for (idx u = 0; u < 3; ++u) {
-                                const real source = element_of_4(&shared_tile2[1296 * c + 72 * v + 4096], u + x + 3);
-                                UNROLL for (idx k = 0; k < 4; ++k)
-                                    weight_sum[36 * c + 12 * v + 4 * u + k] += error[k][x] * source;
+                            const real source = element_of_4(&shared_tile[4096], x);
+                            UNROLL for (idx k = 0; k < 4; ++k)
+                                weight_sum[k] += error[k][x] * source;
+                        }
+                    }
+                }
+            }
+            if (runs2) {
+                const idx end = 256;
+                UNROLL_BY(1) for (idx place = lane2; place < end; place += 64) {
+                    const idx chunk = place % 16;
+                    const idx patch_row = place / 16;
+                    cell *shared_tile = &shared[64 * patch_row + 4 * chunk];
+                    cell *shared_tile2 = &shared[2592 * tile_c + 72 * patch_row + 4 * chunk];
+                    {
+                        real error[4][4];
+                        UNROLL for (idx k = 0; k < 4; ++k) {
+                            UNROLL for (idx x = 0; x < 4; ++x)
+                                error[k][x] = element_of_4(&shared_tile[1024 * k], x);
+                        }
+                        UNROLL for (idx c = 0; c < 2; ++c) {
+                            UNROLL for (idx v = 0; v < 3; ++v) {
+                                UNROLL for (idx x = 0; x < 4; ++x) {
+                                    UNROLL for (idx u = 0; u < 3; ++u) {
+                                        const real source = element_of_4(&shared_tile2[1296 * c + 72 * v + 5120], u + x + 3);
+                                        UNROLL for (idx k = 0; k < 4; ++k)
+                                            weight_sum2[36 * c + 12 * v + 4 * u + k] += error[k][x] * source;
+                                    }
+                                }
                             }
                         }
                     }
@@ -693,8 +667,26 @@ INLINE void gradient_of_state_lateral_weights(const cell *state_error_steps, con
             }
         }
     }
-    partial *partials_tile = &partials[288 * block + 144 * (lane / 32) + 72 * tile_c];
-    add_warp_sums(partials_tile, weight_sum, lane % 32, is_first);
+    __syncthreads();
+    cell *shared_tile = &shared[4 * (thread / 32)];
+    add_warp_sums(shared_tile, weight_sum, thread % 32, 1);
+    __syncthreads();
+    UNROLL_BY(1) for (idx i = lane; i < 4; i += 128) {
+        cell *shared_tile2 = &shared[i];
+        const real total = shared_tile2[0] + shared_tile2[4] + shared_tile2[8] + shared_tile2[12];
+        partial *partials_tile = &partials[4 * block + i];
+        partials_tile[0] = select(is_first, total, partials_tile[0] + total);
+    }
+    __syncthreads();
+    cell *shared_tile2 = &shared[72 * (thread / 32)];
+    add_warp_sums(shared_tile2, weight_sum2, thread % 32, 1);
+    __syncthreads();
+    UNROLL_BY(1) for (idx i = lane2; i < 72; i += 64) {
+        cell *shared_tile3 = &shared[144 * (thread / 64) + i];
+        const real total = shared_tile3[0] + shared_tile3[72];
+        partial *partials_tile = &partials[144 * block + 72 * tile_c + i];
+        partials_tile[1056] = select(is_first, total, partials_tile[1056] + total);
+    }
 }
 
 /* Operations that run side by side, each on a range of blocks. */
@@ -704,11 +696,7 @@ extern "C" __global__ void __launch_bounds__(128, 3) weight_gradients(const Call
         gradient_of_loss(call->tensor[0], call->step_weights, call->partials, (idx)blockIdx.x, (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[4], call->integer[5], call->integer[6], call->integer[7], call->integer[8], call->integer[9]);
         return;
     }
-    if ((idx)blockIdx.x <= call->integer[10] - 1) {
-        gradient_of_state_input_weights(call->tensor[1], call->tensor[2], &call->partials[call->integer[11]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[8], call->integer[12], call->integer[9]);
-        return;
-    }
-    gradient_of_state_lateral_weights(call->tensor[1], call->tensor[3], &call->partials[call->integer[13]], (idx)blockIdx.x - call->integer[10], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[14], call->integer[6], call->integer[8], call->integer[9]);
+    gradient_of_state_input_weights(call->tensor[1], call->tensor[2], call->tensor[3], &call->partials[call->integer[10]], (idx)blockIdx.x - call->integer[0], (idx)threadIdx.x, call->integer[1], call->integer[2], call->integer[3], call->integer[6], call->integer[11], call->integer[8], call->integer[12], call->integer[9]);
 }
 
 /* The gradient of parameter p, from its partial sums, always in the same order. The last one is the loss. */
