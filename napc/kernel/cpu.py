@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from napc.ir.index import FALSE, TRUE, Int, maximum, minimum, select, variable
-from napc.ir.program import IN_PLACE, STEPS, Operation
+from napc.ir.program import IN_PLACE, STEPS, Operation, Update
+from napc.kernel import winograd, winograd_rows
 from napc.kernel.bfloat16 import build_weight_pairs, paired_size
 from napc.kernel.builder import Builder
 from napc.kernel.cpu_access import PIECE_EDGES
 from napc.kernel.cpu_steps import Step, partials_of
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
+from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import (
     AddressOf,
     Apply,
@@ -26,7 +29,6 @@ from napc.kernel.tree import (
     Store,
     Type,
 )
-from napc.kernel.winograd import build_weight_transform, transformed_size
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.cpu_machine import CACHE_LINE_PAIR
 from napc.schedule.schedule import BATCH
@@ -39,19 +41,20 @@ from napc_runtime.launch import PREPARE, STEPS_DONE
 BARRIERS = "barriers"  # the one buffer that kernels expect to find as they left it, and at first all zero
 _STOP = Pointer("stop", Type.INT, const=True)
 _PARAMETERS = CALL, Local("thread", Type.IDX)
+# For each update that needs its weights in another form: how many floats that takes, and what builds it.
+_Transforms = dict[Update, tuple[int, Callable[[CpuSchedule, Update, Builder, PackedWeights], None]]]
 
 
 def build_cpu(schedule: CpuSchedule, profiled: bool = False) -> Module:
     """If `profiled`, each thread adds up the time that it spends in each operation."""
-    program, fast = schedule.program, {update: own.winograd for update, own in schedule.updates.items()}
-    transformed: dict[Operation, int] = {u: transformed_size(schedule, u, own) for u, own in fast.items() if own}
-    transformed |= {update: paired_size(schedule, update) for update, own in schedule.updates.items() if own.rounded}
+    program, transforms = schedule.program, _weight_transforms(schedule)
+    transformed: dict[Operation, int] = {update: floats for update, (floats, _) in transforms.items()}
     module = ModuleBuilder(schedule, transformed)
     module.timers = {} if profiled else None
     module.kernels["napc_main"] = dict.fromkeys(program.operations)
     module.from_call(TEAMS * MEMBERS)
     module.buffers[BARRIERS] = CACHE_LINE_PAIR * TEAMS * (MEMBERS + 2)
-    launches = [Launch(module.add(_prepare(module, schedule)), TRUE, TRUE)] if transformed else []
+    launches = [Launch(module.add(_prepare(module, schedule, transforms)), TRUE, TRUE)] if transformed else []
     launches.append(Launch(module.add(_Main(module, schedule).build()), TRUE, TEAMS * MEMBERS))
     for name in (name for name in ("indices", "squares") if name in module.pointers):
         module.buffers[name] = FLOAT_BYTES * TEAMS * MEMBERS * schedule.memory.scratch
@@ -61,16 +64,29 @@ def build_cpu(schedule: CpuSchedule, profiled: bool = False) -> Module:
     return module.finish(tuple(launches))
 
 
-def _prepare(module: ModuleBuilder, schedule: CpuSchedule) -> Function:
+def _weight_transforms(schedule: CpuSchedule) -> _Transforms:
+    found: _Transforms = {}
+    for update, own in schedule.updates.items():
+        if own.winograd:
+            found[update] = winograd.transformed_size(schedule, update, own.winograd), winograd.build_weight_transform
+        elif own.winograd_rows:
+            floats = winograd_rows.transformed_size(schedule, update, own.winograd_rows)
+            found[update] = floats, winograd_rows.build_weight_transform
+        elif own.rounded:
+            found[update] = paired_size(schedule, update), build_weight_pairs
+    return found
+
+
+def _prepare(module: ModuleBuilder, schedule: CpuSchedule, transforms: _Transforms) -> Function:
     def bind(_: str, argument: Any) -> Operand:
         return module.field(Pointer("weights", Type.FLOAT, Int(argument[1])))
 
     b = Builder("call", "thread")
-    for update, own in schedule.updates.items():
-        if own.winograd or own.rounded:
-            build = partial(build_weight_transform if own.winograd else build_weight_pairs, schedule, update)
-            function, arguments = module.invoke(update, build, bind, PREPARE, "transform_weights")
-            b.call(function, *arguments)
+    for update, (_, build) in transforms.items():
+        function, arguments = module.invoke(
+            update, partial(build, schedule, update), bind, PREPARE, "transform_weights"
+        )
+        b.call(function, *arguments)
     return Function(
         PREPARE,
         ("Gives weights the form that fast convolution or bfloat16 needs.",),

@@ -21,6 +21,7 @@ from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
 from napc.kernel.winograd import FastUpdate
 from napc.kernel.winograd_gradient import FastGradient
+from napc.kernel.winograd_rows import FastRows
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.schedule import phase_shape
 
@@ -59,6 +60,8 @@ def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, pac
         _through_mask(access(MaskedLanes), operation)
     elif fast:
         FastUpdate(access(ColumnLanes), operation, fast).build(*_share(b))
+    elif in_rows := schedule.updates[operation].winograd_rows:
+        FastRows(access(ColumnLanes), operation, in_rows).build(*_share(b))
     else:
         _update(access(plain), operation)
 

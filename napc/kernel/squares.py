@@ -36,10 +36,10 @@ def combine(factors: Sequence[float], values: Line) -> Value:
     return reduce(add, [value if factor == 1 else Literal(factor) * value for factor, value in terms])
 
 
-def to_positions(b: Builder, matrix: NDArray[np.float64], cells: Line) -> Line:
+def to_positions(b: Builder, matrix: NDArray[np.float64], cells: Line, points: Sequence[float] = POINTS) -> Line:
     """A matrix [position, cell] times the cells. A point and its negative share their even and their odd part."""
     positions = [combine(matrix[0], cells)]
-    for row, point in zip(matrix[1:-1:2], POINTS, strict=True):
+    for row, point in zip(matrix[1:-1:2], points, strict=True):
         even = b.let_value("even", combine(row[::2], cells[::2]))
         odd = b.let_value("odd", combine((row[1::2] / point).round(9), cells[1::2]))
         positions += even + Literal(point) * odd, even - Literal(point) * odd

@@ -23,7 +23,8 @@ from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSched
 from napc.schedule.sweep import BAND, SLABS, STRIPS, SWEEP_STEPS
 from napc.schedule.teams import MEMBERS
 from napc.schedule.tile_costs import choose_weight_tile, shape_of
-from napc.schedule.tiles import Tile, WeightTile, largest_divisor, weight_tile, window_loops
+from napc.schedule.tiles import Tile, WeightTile, WindowLoops, largest_divisor, weight_tile, window_loops
+from napc.schedule.winograd import RowWinograd
 from napc.spec.network import Pair
 
 
@@ -121,8 +122,23 @@ def _update(
         tile = Tile()
     else:
         tile = register_tile(analysis, update, own, core)
+    may_take_rows = own.allows(None) and own.winograd is not False and not tile.interleaved
+    if kind != "examples" and (may_take_rows if own.winograd_rows is None else own.winograd_rows):
+        rows = winograd.choose_rows(update, summed.sums, size, lanes, bool(own.winograd_rows))
+        if rows and (own.winograd_rows or not (kind == "sweep" and _lags_too_far(analysis, update, rows.outputs))):
+            return _in_rows(update, summed.windows, rows, own, lanes)
     loops = tuple(window_loops(window, tile, update.grid.columns.value, None) for window in summed.windows)
     return UpdateSchedule(tile, loops, rounded=rounded)
+
+
+def _in_rows(update: Update, windows: Sequence[Window], fast: RowWinograd, own: Settings, lanes: int) -> UpdateSchedule:
+    most = machine.product_channels(update.channels, lanes, fast.outputs)
+    tile = Tile(min(own.registers[0], update.channels) if own.registers else most, fast.outputs)
+    loops = (
+        WindowLoops("winograd") if fast.takes(window) else window_loops(window, tile, update.grid.columns.value, None)
+        for window in windows
+    )
+    return UpdateSchedule(tile, tuple(loops), winograd_rows=fast)
 
 
 def _lags_too_far(analysis: Analysis, update: Update, rows: int) -> bool:

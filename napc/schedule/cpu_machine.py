@@ -67,6 +67,9 @@ SCRATCH_GAP = 16 << 10  # floats
 
 # Zen 5, in multiply-adds for one channel of a vector of Winograd's squares, with its trips through the second cache:
 SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 360, 280
+# The same for one position of a vector of columns, where the rows alone are transformed:
+ROW_SOURCE_TRANSFORM, ROW_OUTPUT_TRANSFORM = 5, 5
+FEWEST_ROW_CHANNELS = 2.4  # that such a product counts as, since it waits for its shifted loads
 WINOGRAD_MARGIN = 1.15  # by which it has to win
 
 
@@ -75,9 +78,14 @@ def odd_lines(floats: int) -> int:
     return ceil(floats / (2 * LINE_FLOATS)) * 2 * LINE_FLOATS + LINE_FLOATS
 
 
-def product_channels(channels: int, lanes: int) -> int:
+def row_vectors(lanes: int) -> int:
+    """Of the register tile of a product whose rows alone are transformed."""
+    return REGISTERS[lanes] // 8
+
+
+def product_channels(channels: int, lanes: int, vectors: int = PRODUCT_VECTORS) -> int:
     """Of a matrix product's register tile: as many as fit beside the operands, in tiles of equal size."""
-    most = min((REGISTERS[lanes] - 1) // PRODUCT_VECTORS - 1, 8)
+    most = min((REGISTERS[lanes] - 1) // vectors - 1, 8)
     return ceil(channels / ceil(channels / most))
 
 

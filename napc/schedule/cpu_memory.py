@@ -60,6 +60,8 @@ def plan_memory(
     storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns)
 
     squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
+    in_rows = ((own.winograd_rows, analysis.summed(update).windows) for update, own in updates.items())
+    squares = max([squares, *(fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in in_rows if fast)])
     sums = sum(own.tile.size * own.tile.count(gradient.window) for gradient, own in gradients.items())
     list_cells = layout.cpu.list_cells or machine.LIST_CELLS
     lists = sum(own.channels for own in storage.values() if own.grid.mask) * list_cells * 2

@@ -31,6 +31,7 @@ class Settings:
     split: int | None = None  # CUDA: threads that share a sum
 
     # Updates alone:
+    winograd_rows: bool | None = None  # CPU
     channels_per_vector: int | None = None  # CPU
     float4: bool | None = None  # CUDA
     pooled: bool | None = None  # CUDA: whether it stores the sums of 2x2 cells that the layer above reads
@@ -78,7 +79,7 @@ class Settings:
 
 
 METHODS = ("winograd", "bfloat16", "tensor_cores")
-UPDATE_KEYS = ("channels_per_vector", "float4", "pooled", "tile", "channel_tiles")
+UPDATE_KEYS = ("winograd_rows", "channels_per_vector", "float4", "pooled", "tile", "channel_tiles")
 GRADIENT_KEYS = ("rows_at_once", "deferred", "block_tiles", "patch", "block_group", "slices")
 LAYER_KEYS = ("channel_order", "fuse")
 

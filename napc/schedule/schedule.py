@@ -15,7 +15,7 @@ from napc.schedule.order import Order
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, choose_tile, interleave, interleaved_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, WindowLoops, fit
-from napc.schedule.winograd import Winograd
+from napc.schedule.winograd import RowWinograd, Winograd
 
 BATCH = variable("batch")
 # What a vector's lanes, or a warp's threads, hold: examples or columns. The others say how steps are ordered too.
@@ -38,6 +38,7 @@ class UpdateSchedule:
     block: Block | None = None  # CUDA; without one, threads take the tiles one after another
     winograd: Winograd | None = None  # CPU; `tile` is then one channel of a row of its squares
     rounded: bool = False  # CPU: the operands of its one sum are bfloat16, where the processor has that
+    winograd_rows: RowWinograd | None = None  # CPU; `tile` then has as many rows as that gives
 
     @property
     def settings(self) -> Settings:
@@ -47,6 +48,7 @@ class UpdateSchedule:
         tile, per_vector = self.tile.interleaved or self.tile, self.tile.channels_per_vector
         return Settings(
             (tile.channels, tile.rows, tile.columns),
+            winograd_rows=True if self.winograd_rows else None,
             bfloat16=self.rounded or None,
             channels_per_vector=per_vector if per_vector > 1 else None,
         )
@@ -54,6 +56,8 @@ class UpdateSchedule:
     def __str__(self) -> str:
         if self.winograd:
             return str(self.winograd)
+        if self.winograd_rows:
+            return f"{self.winograd_rows}, registers {self.tile}"
         if block := self.block:
             return f"registers {self.tile}; staged for {block.channels} x {block.rows} x {block.columns} threads"
         return f"registers {self.tile}{', of bfloat16' if self.rounded else ''}"

@@ -94,7 +94,8 @@ class WindowLoops:
     # loops: over taps and source channels. literal: written out, with the weights in the code.
     # split: neighbouring threads take neighbouring taps of one long sum.
     # mma: as loops, but a warp multiplies matrices of bfloat16 on a tensor core.
-    method: Literal["loops", "literal", "split", "mma"]
+    # winograd: its sums are ready, but for their transform back.
+    method: Literal["loops", "literal", "split", "mma", "winograd"]
     unrolled: Pair = (1, 1)  # taps that are written out, along rows and columns
     chains: int = 1
     unroll_by: int = 1  # source channels in one pass of the innermost loop

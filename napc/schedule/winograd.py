@@ -2,6 +2,9 @@
 
 A square of outputs and the square of sources under it are each transformed into 6 x 6 positions. At each position
 the window is then one matrix product over the channels: 36 products for 16 outputs of a 3x3 window, not 144.
+
+With few channels those transforms cost more than they save. Transforming down the rows alone is much cheaper, as it
+needs no shuffles and stays in the first cache: 6 x 3 products for 4 outputs, not 36.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from math import ceil, isfinite
+from math import ceil, inf, isfinite
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -30,6 +33,8 @@ SIDE = 2 * len(POINTS) + 2
 POSITIONS = SIDE * SIDE
 _OUTPUTS = {3: 4, 5: 2}  # along each side, by the window's taps
 _DILATIONS = (1, 2)
+_ROW_POINTS = {3: POINTS, 5: (1 / 2, 1, 2)}  # by the window's taps, for 4 rows of outputs
+Matrices = tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
@@ -71,10 +76,46 @@ class Winograd:
         return f"Winograd F({side}x{side}, {taps}x{taps}), registers {self.channels} x {vectors} sums"
 
 
+@dataclass(frozen=True)
+class RowWinograd:
+    axis: Axis  # of the windows, down and across alike
+    channels: int  # of the register tile that sums the taps across
+    together: int  # positions in that tile
+    vectors: int  # of columns in it
+
+    @property
+    def points(self) -> tuple[float, ...]:
+        return _ROW_POINTS[self.axis.taps]
+
+    @property
+    def positions(self) -> int:
+        return 2 * len(self.points) + 2
+
+    @property
+    def outputs(self) -> int:
+        return self.positions - self.axis.taps + 1
+
+    @property
+    def matrices(self) -> Matrices:
+        return matrices(self.axis.taps, self.points)
+
+    def takes(self, window: Window) -> bool:
+        return _plain_axis_of(window) == self.axis
+
+    def scratch(self, windows: Sequence[Window], lanes: int) -> int:
+        """The floats that a thread needs."""
+        depth = sum(window.depth for window in filter(self.takes, windows))
+        channels = ceil(windows[0].channels / self.channels) * self.channels
+        return self.positions * (depth * (self.vectors + 1) + channels * self.vectors) * lanes
+
+    def __str__(self) -> str:
+        return f"Winograd F({self.outputs}, {self.axis.taps}) down the rows"
+
+
 @cache
-def matrices(taps: int) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+def matrices(taps: int, positive: tuple[float, ...] = POINTS) -> Matrices:
     """A, G and B of y = A^T ((G g) * (B^T d)), each as [position, cell]. Positions are 0, p, -p, q, -q and infinity."""
-    points = np.array([0, *(sign * point for point in POINTS for sign in (1, -1))])
+    points = np.array([0, *(sign * point for point in positive for sign in (1, -1))])
 
     def powers(count: int) -> NDArray[np.float64]:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
@@ -82,29 +123,78 @@ def matrices(taps: int) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArr
     others = [polynomial.polyfromroots(np.delete(points, i)) for i in range(len(points))]
     sources = np.vstack([*(np.append(row, 0) for row in others), polynomial.polyfromroots(points)])
     scales = [*(1 / polynomial.polyval(point, row) for point, row in zip(points, others, strict=True)), 1]
-    return powers(SIDE - taps + 1), np.array(scales)[:, None] * powers(taps), sources.round(12)
+    return powers(len(points) + 2 - taps), np.array(scales)[:, None] * powers(taps), sources.round(12)
 
 
-def _axis_of(window: Window) -> Axis | None:
-    """That of a window which has a fast form."""
+def _plain_axis_of(window: Window) -> Axis | None:
+    """That of a learned, dense and square window with no stride, if its taps have a fast form."""
     down, across = window.axes
     if window.source is None or window.span or window.fresh or down != across or down.taps not in _OUTPUTS:
         return None
     is_finite = isinstance(window.source.border, str) or isfinite(window.source.border)
-    is_centred = down == Axis(offset=-(down.taps // 2) * down.dilation, taps=down.taps, dilation=down.dilation)
-    return down if window.weights.learned and is_finite and is_centred and down.dilation in _DILATIONS else None
+    return down if window.weights.learned and is_finite and down.stride == down.ratio == 1 else None
 
 
-def gains(windows: Sequence[Window], size: Pair, lanes: int = max(machine.REGISTERS), padded: int = 0) -> bool:
-    """Whether windows that share a sum and a fast form are quicker that way, on a layer of this size.
-    `padded` is how many channels the fast form computes, if more than there are."""
-    axis, channels, depth = windows[0].axes[0], windows[0].channels, sum(window.depth for window in windows)
+def _axis_of(window: Window) -> Axis | None:
+    """That of a window which can be summed in squares."""
+    axis = _plain_axis_of(window)
+    is_centred = axis and axis.offset == -(axis.taps // 2) * axis.dilation
+    return axis if axis and is_centred and axis.dilation in _DILATIONS else None
+
+
+def _direct_cost(windows: Sequence[Window], size: Pair, lanes: int) -> float:
+    """Like the next two, in multiply-adds, of windows that share a sum and a fast form on a layer of this size."""
+    return size[0] * ceil(size[1] / lanes) * sum(window.products for window in windows) * windows[0].channels
+
+
+def _squares_cost(windows: Sequence[Window], size: Pair, lanes: int, channels: int) -> float:
+    axis, depth = windows[0].axes[0], sum(window.depth for window in windows)
     rows, columns = (ceil(side / (_OUTPUTS[axis.taps] * axis.dilation)) * axis.dilation for side in size)
-    direct = size[0] * ceil(size[1] / lanes) * axis.taps**2 * depth * channels
-    vectors, channels = rows * ceil(columns / lanes), padded or channels
+    vectors = rows * ceil(columns / lanes)
     products = ceil(vectors * min(columns, lanes) / lanes) * POSITIONS * depth * channels
-    fast = products + vectors * (machine.SOURCE_TRANSFORM * depth + machine.OUTPUT_TRANSFORM * channels)
-    return machine.WINOGRAD_MARGIN * fast < direct
+    return products + vectors * (machine.SOURCE_TRANSFORM * depth + machine.OUTPUT_TRANSFORM * channels)
+
+
+def _rows_cost(windows: Sequence[Window], size: Pair, lanes: int) -> float:
+    channels, depth = windows[0].channels, sum(window.depth for window in windows)
+    if windows[0].axes[0].dilation > 1:
+        return inf
+    fast, across = _row_form(windows[0], lanes), ceil(size[1] / lanes)
+    sums = ceil(channels / fast.channels) * max(fast.channels, machine.FEWEST_ROW_CHANNELS)
+    each_position = across * (fast.axis.taps * depth * sums + machine.ROW_OUTPUT_TRANSFORM * channels)
+    each_position += (across + ceil(across / fast.vectors)) * machine.ROW_SOURCE_TRANSFORM * depth
+    return ceil(size[0] / fast.outputs) * fast.positions * each_position
+
+
+def _row_form(window: Window, lanes: int) -> RowWinograd:
+    vectors = machine.row_vectors(lanes)
+    channels = machine.product_channels(window.channels, lanes, vectors)
+    fits_twice = (2 * channels + 1) * vectors < machine.REGISTERS[lanes]
+    return RowWinograd(window.axes[0], channels, 2 if fits_twice else 1, vectors)
+
+
+def _gains(windows: Sequence[Window], size: Pair) -> bool:
+    """Whether squares are the quickest form of these windows of an update."""
+    lanes = max(machine.REGISTERS)
+    squares = _squares_cost(windows, size, lanes, windows[0].channels)
+    is_quicker = machine.WINOGRAD_MARGIN * squares < _direct_cost(windows, size, lanes)
+    return is_quicker and squares < _rows_cost(windows, size, lanes)
+
+
+def choose_rows(update: Update, sums: Sequence[Sum], size: Pair, lanes: int, always: bool) -> RowWinograd | None:
+    """For the windows of an update's one sum that gain most by it."""
+    if len(sums) != 1 or update.mask or update.order:
+        return None
+    groups = defaultdict(list)
+    for _, window in sums[0].parts:
+        groups[_plain_axis_of(window)].append(window)
+    savings = {
+        windows[0]: _direct_cost(windows, size, lanes) - machine.WINOGRAD_MARGIN * _rows_cost(windows, size, lanes)
+        for axis, windows in groups.items()
+        if axis
+    }
+    best = max(savings, key=savings.__getitem__, default=None)
+    return _row_form(best, lanes) if best and savings[best] > (-inf if always else 0) else None
 
 
 def choose(update: Update, sums: Sequence[Sum], size: Pair, lanes: int, always: bool = False) -> Winograd | None:
@@ -128,7 +218,8 @@ def choose_for_gradient(gradient: WeightGradient, size: Pair, lanes: int, always
     fast = Winograd(
         axis, max(n for n in range(1, most + 1) if window.depth % n == 0), machine.PRODUCT_VECTORS, together
     )
-    is_quicker = fast.channels * together >= machine.FMA_LATENCY and gains([window], size, lanes, groups * lanes)
+    cost = machine.WINOGRAD_MARGIN * _squares_cost([window], size, lanes, groups * lanes)
+    is_quicker = fast.channels * together >= machine.FMA_LATENCY and cost < _direct_cost([window], size, lanes)
     return fast if fast.cells <= lanes and (always or is_quicker) else None
 
 
@@ -136,7 +227,7 @@ def _fast_groups(node: Sum, size: Pair, always: bool) -> list[list[tuple[Expr, W
     groups = defaultdict(list)
     for condition, window in node.parts:
         groups[_axis_of(window)].append((when(condition, window), window))
-    return [group for axis, group in groups.items() if axis and (always or gains([w for _, w in group], size))]
+    return [group for axis, group in groups.items() if axis and (always or _gains([w for _, w in group], size))]
 
 
 def separate(program: Program, size_of: Callable[[Grid], Pair], wanted: Callable[[Update], bool | None]) -> Program:

@@ -70,12 +70,15 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
     """For one example."""
     fast = run.plan.schedule.of(operation).winograd
     share = POSITIONS / (fast.outputs * fast.axis.taps) ** 2 if fast else 1
+    in_rows = run.plan.schedule.updates[operation].winograd_rows if isinstance(operation, Update) else None
     flops, products, channels = 0.0, 0.0, dict[tuple[Tensor | Array, int], set[int]]()
     for node in _live(operation.roots, held):
         if isinstance(node, Call):
             flops += operation.channels
         elif isinstance(node, Window):
             own = _window_flops(run, node) * (1 if node.is_single else share)
+            if in_rows and in_rows.takes(node):
+                own *= in_rows.positions / (in_rows.outputs * in_rows.axis.taps)
             products += own / 2
             flops += own or (operation.channels if isinstance(operation, WeightGradient) else 0)
             schedule = run.plan.schedule

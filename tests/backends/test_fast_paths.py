@@ -22,9 +22,9 @@ def planned(spec, height, width, entry="gradient", layout=None, steps=2, threads
     return dry_run(network, load_layout(network, layout), "cpu", entry, Sizes(1, height, width, steps), facts)
 
 
-def check(spec, plan, sizes, monkeypatch, lanes=16, gradients=True):
+def check(spec, plan, sizes, monkeypatch, lanes=16, gradients=True, **settings):
     monkeypatch.setattr(Cpu, "facts", lambda _: {"threads": 3, "lanes": lanes, "shared_limit": 0})
-    net = napc.compile(spec, "cpu", layout={"cpu": {"plan": plan, "threads": 3}})
+    net = napc.compile(spec, "cpu", layout={"cpu": {"plan": plan, "threads": 3, **settings}})
     plain, reference = compile_plan(spec, "cpu", "examples"), napc.compile(spec, "reference")
     for size in sizes:
         random = np.random.default_rng(0)
@@ -58,6 +58,26 @@ def test_wide_windows_take_the_fast_form_forward_and_back():
 @pytest.mark.parametrize(("lanes", "border"), [(16, "zero"), (8, "reflect")])
 def test_fast_convolution(lanes, border, monkeypatch):
     check(convolutions(border), "columns", [(1, 1), (9, 21), (14, 67), (31, 150)], monkeypatch, lanes)
+
+
+def few_channels(border):
+    def feature(name, count, **projections):
+        return {"name": name, "count": count, "transfer": "tanh", "bias": "learn", "projections": projections}
+
+    first = feature("first", 2, p={"from": ["image", "first"], "window": 5})
+    state = feature("state", 7, p={"from": ["first", "state"], "window": 5}, q={"from": "image", "window": 3})
+    last = feature("last", 4, p={"from": "state", "window": 3}, q={"from": "first", "window": 3, "dilation": 2})
+    return one_layer(first, state, last, height=32, width=64, steps=3, border=border)
+
+
+@pytest.mark.parametrize(("plan", "lanes", "border"), [("columns", 16, "wrap"), ("sweep", 8, "reflect")])
+def test_fast_convolution_down_the_rows(plan, lanes, border, monkeypatch):
+    asked = {"winograd_rows": True, "winograd": False}
+    schedule = planned(few_channels(border), 32, 64, layout={"cpu": asked}).plan.schedule
+    taps = {update: own.winograd_rows.axis.taps for update, own in schedule.updates.items() if own.winograd_rows}
+    assert set(taps.values()) == {3, 5} and not taps.keys().isdisjoint(schedule.program.backward)
+    sizes = [(1, 1), (9, 21), (14, 67), (31, 150)]
+    check(few_channels(border), plan, sizes, monkeypatch, lanes, gradients=plan == "columns", **asked)
 
 
 def test_fast_convolution_follows_the_weights():
