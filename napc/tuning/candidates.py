@@ -126,6 +126,10 @@ def _cpu_methods(schedule: CpuSchedule, operation: Operation, now: Settings) -> 
         fast = winograd.choose_for_gradient(operation, size, lanes, always=True)
     if fast and schedule.kind != "examples":
         yield Settings(winograd=not now.winograd)
+    if isinstance(operation, Update) and schedule.kind != "examples" and not now.winograd:
+        sums = schedule.analysis.summed(operation).sums
+        if winograd.choose_rows(operation, sums, size, lanes, always=True):
+            yield Settings(winograd=False, winograd_rows=not now.winograd_rows)
     if now.bfloat16:
         yield Settings(bfloat16=False)
     if now.channels_per_vector:
