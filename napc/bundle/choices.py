@@ -92,14 +92,14 @@ class _Chooser:
         least, most = self.case.ranges.get("lanes", (0, inf))
         return self.case.gradient in (None, entry == "gradient") and (lanes is None or least <= lanes <= most)
 
-    def _with_winograd(self, plain: Analysis) -> Analysis:
+    def _with_winograd(self, plain: Analysis, is_swept: bool) -> Analysis:
         """Winograd's windows get updates of their own."""
         asked, is_fused = self.layout.cpu.settings(plain.program), not self.layout.cpu.unfused(self.network)
 
         def wanted(update: Update) -> bool | None:
             return asked[update].winograd if is_fused else bool(asked[update].winograd)
 
-        program = winograd.separate(plain.program, plain.likely_shape, wanted)
+        program = winograd.separate(plain.program, lambda grid: plain.likely_shape(grid, is_swept), wanted)
         return plain if program is plain.program else Analysis(program, self.network.size, self.network.steps)
 
     def optional(self, entry: Entry, kind: Kind) -> Passes:
@@ -170,7 +170,7 @@ class _Chooser:
             layout = replace(self.layout, history=self.layout.history_on(target))
             analysis = self.analysis(entry, sizes.size, unfused, optional)
             if kind in ("columns", "sweep"):
-                analysis = self.with_winograd(analysis)
+                analysis = self.with_winograd(analysis, kind == "sweep")
             if target == "cuda":
                 return schedule_cuda(analysis, layout, kind, mma)
             return schedule_cpu(analysis, layout, kind, lanes, self.network.precision == "bfloat16")

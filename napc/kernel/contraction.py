@@ -22,6 +22,9 @@ from napc.spec.network import Pair
 _SPLIT_CHANNELS = 8  # in one pass of a split sum's inner loop
 
 
+_SHIFTED_FROM = 4  # columns of a stencil, from which shuffles are quicker than loads that straddle cache lines
+
+
 @dataclass(frozen=True)
 class Place:
     """Where a register tile lies."""
@@ -209,6 +212,10 @@ class Contraction:
         every_row, hint = replace(down, taps=down.span, dilation=1), f"{self.access.name(self.window.source)}_line"
         for c, plane in enumerate(stencil):
             factors = _separate(plane) if tile.rows > 1 else None
+            is_wide = across.stride == across.ratio == 1 and _SHIFTED_FROM <= across.span <= self.access.vector_columns
+            if factors and is_wide:
+                self.down_first(view, k, c, *factors)
+                continue
             sides = {"x": tile.columns, "row": (tile.rows - 1) * down.stride + down.span}
             order = ("row", "x") if self.place.is_chunk else ("x", "row")
             with b.unrolled(**{name: sides[name] for name in order}) as at:
@@ -223,6 +230,21 @@ class Contraction:
                     with b.when((y >= 0) & (y < tile.rows * down.stride) & (y % down.stride).equals(0)):
                         scaled = weighted([(factors[0][v], line)]) if factors else line
                         b.accumulate(self.sums[0](k, y // down.stride, x), scaled)
+
+    def down_first(self, view: View, k: Int, c: int, column: np.ndarray, row: np.ndarray) -> None:
+        """A separable stencil: sums down two vectors of columns, and takes the taps across from those by shuffles."""
+        b, (down, across), lanes = self.access.b, self.window.axes, self.access.vector_columns
+        every_row = replace(down, taps=down.span, dilation=1)
+
+        def summed_down(y: int, x: int) -> Value:
+            rows = (y * down.stride + v * down.dilation for v in range(down.taps))
+            cells = (b.let_value("cells", self.read(view, self.cell(k, 0, x), c, v, 0, every_row)) for v in rows)
+            return b.let_value("column", weighted([term for term in zip(column, cells, strict=True) if term[0]]))
+
+        for y, x in self.cells:
+            pair = summed_down(y, x), summed_down(y, x + 1)
+            taps = (apply("shifted", *pair, Int(u * across.dilation)) for u in range(across.taps))
+            b.accumulate(self.sums[0](k, y, x), weighted([term for term in zip(row, taps, strict=True) if term[0]]))
 
 
 def whole_sides(access: Access, tile: Tile, place: Place) -> tuple[bool, bool]:

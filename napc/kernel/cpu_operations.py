@@ -23,6 +23,7 @@ from napc.kernel.winograd import FastUpdate
 from napc.kernel.winograd_gradient import FastGradient
 from napc.kernel.winograd_rows import FastRows
 from napc.schedule.cpu import CpuSchedule
+from napc.schedule.phases import is_shared_across
 from napc.schedule.schedule import phase_shape
 
 BEGIN, END, EXAMPLE = variable("begin"), variable("end"), variable("example")
@@ -34,6 +35,8 @@ def tile_rows(schedule: CpuSchedule, operation: Operation) -> Int:
     if isinstance(operation, WeightGradient):
         fast = schedule.gradients[operation].winograd
         return ceil_div(operation.grid.rows, fast.cells) if fast else phase_shape(operation)[0]
+    if is_shared_across(operation):
+        return ceil_div(operation.grid.columns, schedule.updates[operation].tile.columns * schedule.vector_columns)
     return Int(1) if operation.order else ceil_div(operation.grid.rows, schedule.updates[operation].tile.rows)
 
 
@@ -124,6 +127,10 @@ def _update(access: CpuAccess, update: Update) -> None:
     width = tile.columns * access.vector_columns
     across = b.given("tiles_across", ceil_div(update.grid.columns, width), 1)
     (rows, _), (begin, end) = access.extents(update.grid), _share(access.b)
+    if is_shared_across(update):
+        with b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k, b.loop("tile_x", begin, end) as x:
+            build_tile(access, update, Place(k, Int(0), x * width))
+        return
     with (
         b.loop("tile_y", begin, end) as y,
         b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k,

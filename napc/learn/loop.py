@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from napc.learn.config import Recipe
 from napc.learn.data.batch import Batch
@@ -75,7 +76,11 @@ class Loop:
         started: float | None = None  # the clock runs from the first gradient, when the kernels have been built
         saved_at, every = -math.inf, self._validate_every()
         good, seen = copy(state), self.data.validation
-        with _held_signals() as signals, np.errstate(all="ignore"):  # a NaN is reported below, with its cause
+        with (
+            _held_signals() as signals,
+            np.errstate(all="ignore"),  # a NaN is reported below, with its cause
+            threadpool_limits(None if self.rule else 1, "blas"),  # its idle threads would spin on the kernels' cores
+        ):
             course = repr((recipe.rate, recipe.clip, recipe.updates, recipe.minutes))
             if state.history:
                 self._resume(course)

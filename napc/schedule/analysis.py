@@ -19,6 +19,7 @@ from napc.spec.network import Pair
 Halo = tuple[Pair, Pair]  # rows above and below, columns left and right
 NO_HALO = (0, 0), (0, 0)
 _LIKELY_CELLS = 24  # along a side of a layer of any size, at least
+_SWEPT_PIXELS = 1024  # and along a side of an image that is large enough for a sweep
 _PRIMITIVE_COST = 2  # in products
 
 
@@ -45,9 +46,10 @@ class Analysis:
     def usual_shape(self, grid: Grid) -> Pair:
         return self.usual(grid.rows), self.usual(grid.columns)
 
-    def likely_shape(self, grid: Grid) -> Pair:
+    def likely_shape(self, grid: Grid, is_swept: bool = False) -> Pair:
         """For a choice that matters most on large layers. A spec's size is often just that of an example."""
-        rows, columns = (max(self.usual(side), 0 if side.value else _LIKELY_CELLS) for side in grid.extents)
+        least = max(_LIKELY_CELLS, _SWEPT_PIXELS // grid.scale) if is_swept and grid.scale else _LIKELY_CELLS
+        rows, columns = (max(self.usual(side), 0 if side.value else least) for side in grid.extents)
         return rows, columns
 
     def _summed(self, update: Update) -> Summed:

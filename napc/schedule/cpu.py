@@ -104,7 +104,8 @@ def _update(
     analysis: Analysis, update: Update, own: Settings, kind: Kind, lanes: int, may_round: bool
 ) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
-    may_be_fast, size = kind != "examples" and own.allows(own.winograd), analysis.likely_shape(update.grid)
+    may_be_fast = kind != "examples" and own.allows(own.winograd)
+    size = analysis.likely_shape(update.grid, kind == "sweep")
     fast = winograd.choose(update, summed.sums, size, lanes, bool(own.winograd)) if may_be_fast else None
     if fast and (own.winograd or not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells))):
         if own.registers:

@@ -41,9 +41,9 @@ HALVES_FROM = 500_000  # products in a step, above which two threads share a gro
 COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with examples there
 
 SWEEP_CACHE = 24 << 20  # bytes of rows that a sweep keeps in use
-SWEEP_BAND = 48  # rows of pixels by which it advances, for each member of a team
+SWEEP_BAND = 192  # rows of pixels by which a team advances; each cut between two members moves rows between cores
 ALONE_BAND = 8  # for a thread alone, which has no barriers to pay for
-SWEEP_MEMBERS = 4  # beyond which the band grows no more
+SWEEP_TEAMS = 4  # that share that cache, at most
 SWEEP_MEMORY = 224 << 20  # bytes that a sweep keeps to, where strips and sliding allow it
 CHEAP_SLIDE = 16  # rows that are written for each that a slide copies, from which it costs next to nothing
 WINDOW_UNITS = 4  # into which the rows of all steps are cut, to round the ends of a tensor's window

@@ -179,7 +179,9 @@ def _finish(updates: Sequence[Update], edges: list[Edge], delay: dict[Update, in
     for writer, reader, tensor, lag, (_, behind) in edges:
         if tensor is not None:
             last[tensor] = max(last[tensor], delay[reader] + behind)
-        if tensor is not None and not writer.is_start:
+        if tensor is not None and not (
+            writer.is_start or (reader.is_start and lag)
+        ):  # nothing follows step 0 going back
             lifetime = delay[reader] + period * lag + behind - delay[writer]
             depth[tensor] = max(depth[tensor], lifetime // period + 1)
     return Order(delay, period, depth, {tensor: (first[tensor], last[tensor]) for tensor in depth})

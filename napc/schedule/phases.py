@@ -8,7 +8,7 @@ from itertools import groupby
 
 from napc.ir.index import TRUE
 from napc.ir.program import Array, Operation, Program, Read, Update
-from napc.ir.window import SAME, Grid, Tensor, Window
+from napc.ir.window import SAME, TOTAL, Grid, Tensor, Window
 from napc.schedule.history import Slots
 from napc.schedule.schedule import UpdateSchedule
 from napc.schedule.storage import Storage
@@ -19,6 +19,12 @@ Phases = list[list[Update]]
 def units(updates: Iterable[Update]) -> Iterator[list[Update]]:
     """Each update alone, but those of a region together."""
     return (list(unit) for _, unit in groupby(updates, lambda update: update.mask or update))
+
+
+def is_shared_across(update: Update) -> bool:
+    """Whether members share its columns: it sums a layer's rows into one, which is read without a halo."""
+    is_one_row = update.grid.rows.value == 1 and update.grid.columns.value is None and not (update.order or update.mask)
+    return is_one_row and any(isinstance(node, Window) and node.axes[0] == TOTAL for node in update.nodes)
 
 
 def in_phases(updates: Iterable[Update], schedules: Mapping[Update, UpdateSchedule]) -> Phases:
@@ -43,7 +49,7 @@ def in_phases(updates: Iterable[Update], schedules: Mapping[Update, UpdateSchedu
 def _uses(unit: list[Update], tile_rows: int) -> Iterator[tuple[Tensor | Array, object]]:
     """What it reads and writes, each with how the rows are shared out, or None if a member goes beyond its own."""
     first = unit[0]
-    own = None if first.order else (first.grid.rows, tile_rows)
+    own = None if first.order or is_shared_across(first) else (first.grid.rows, tile_rows)
     if first.mask and first.mask.read.source:
         yield first.mask.read.source, own
     for update in unit:

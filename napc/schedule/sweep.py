@@ -117,7 +117,7 @@ def plan_sweep(
     if analysis.program.has_globals:  # a total is one team's
         slabs = 1
     derived |= _in_slabs(own_band, total, slabs) | SLABS.derive(coarsest)
-    derived["band"] = select(MEMBERS >= 2, members_band * minimum(MEMBERS, machine.SWEEP_MEMBERS), own_band)
+    derived["band"] = select(MEMBERS >= 2, members_band, own_band)
     if layout.band:
         derived["band"] = round_up(max(layout.band, tallest), coarsest)
     derived |= _in_strips(order.period, total // WANTED_TEAMS, align, layout) | STRIPS.derive(align)
@@ -175,7 +175,7 @@ def _in_slabs(band: Int, memory: Int, chosen: int | None) -> dict[str, Int]:
 
 def _in_strips(period: int, memory: Int, align: int, layout: TargetLayout) -> dict[str, Int]:
     """And how a team goes down one, in so much memory."""
-    cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_MEMBERS)
+    cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_TEAMS)
     in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
     # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.
     # It waits less where that spares the image a cut into strips.

@@ -84,14 +84,13 @@ def _muon(memory: Memory, gradient: Any, recipe: Recipe, rate: float, update: in
 
 
 def _orthogonal(matrix: Any) -> Any:
-    """U V' of its singular value decomposition. `einsum` wakes none of the threads of BLAS, which would then spin on
-    the cores that the kernels need."""
+    """U V' of its singular value decomposition."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonal(matrix.T).T
-    matrix = matrix.astype(np.float64, order="C")
-    squares, vectors = np.linalg.eigh(np.einsum("ik,jk->ij", matrix, matrix))
+    matrix = matrix.astype(np.float64)
+    squares, vectors = np.linalg.eigh(matrix @ matrix.T)
     scaled = vectors / np.sqrt(abs(squares) + _WEAKEST * squares[-1] + np.finfo(np.float64).tiny)
-    return np.einsum("ij,jk->ik", np.einsum("ik,jk->ij", scaled, vectors), matrix)
+    return scaled @ vectors.T @ matrix
 
 
 OPTIMIZERS = {
