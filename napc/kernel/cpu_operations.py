@@ -16,6 +16,7 @@ from napc.kernel.contraction import Place
 from napc.kernel.cpu_access import ColumnLanes, CpuAccess, ExampleLanes, ListLanes, MaskedLanes, OneLane, ProductLanes
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
+from napc.kernel.prefetch import prefetch_tile
 from napc.kernel.tree import AddressOf, Load, Return, Type, apply
 from napc.kernel.update import build_ordered, build_tile
 from napc.kernel.weight_gradient import Position, build_weight_tile
@@ -114,9 +115,10 @@ def _through_mask(access: MaskedLanes, update: Update) -> None:
         # A channel at a time, which goes through memory in order.
         with b.when(has_work), b.loop("tile_k", 0, update.channels) as k, b.loop("tile_x", 0, across) as x:
             access.place, active = entry(row, x, "place", "active")
+            prefetch_tile(access, update, place := Place(k, row, x * lanes))
             with b.when(active if update.stage == "compact" else TRUE):
                 access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
-                build_tile(access, update, Place(k, row, x * lanes))
+                build_tile(access, update, place)
     for tensor in update.tensors:
         access.fill_halo(tensor, begin, end)
 
@@ -136,7 +138,8 @@ def _update(access: CpuAccess, update: Update) -> None:
         b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k,
         b.loop("tile_x", 0, across) as x,
     ):
-        build_tile(access, update, Place(k, y * tile.rows, x * width))
+        prefetch_tile(access, update, place := Place(k, y * tile.rows, x * width))
+        build_tile(access, update, place)
     for tensor in update.tensors:
         access.fill_halo(tensor, begin * tile.rows, minimum(end * tile.rows, rows) if tile.rows > 1 else end)
 

@@ -11,11 +11,12 @@ from operator import add
 import numpy as np
 from numpy.typing import NDArray
 
-from napc.ir.index import Int, ceil_div, minimum
-from napc.ir.window import Window
+from napc.ir.index import TRUE, Int, ceil_div, minimum
+from napc.ir.window import Tensor, Window
 from napc.kernel.access import Own, View
 from napc.kernel.builder import Builder
 from napc.kernel.cpu_access import ColumnLanes
+from napc.kernel.prefetch import is_far
 from napc.kernel.tree import Comment, Literal, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.winograd import POINTS, POSITIONS, SIDE, Winograd, matrices
 
@@ -108,11 +109,23 @@ class Squares:
         with b.loop("c", 0, window.depth) as c:
             for segment in self.segments():
                 rows = (minimum(segment.row + axis.offset + v * self.dilation, last_row) for v in range(SIDE))
+                with b.when(self.is_far(window.source)):  # the rows that no earlier square has read
+                    row = segment.row + axis.offset + (axis.taps - 1) * self.dilation
+                    self.prefetch(view, window.first + c + 1, row, segment.column + self.lanes)
                 lines = [to_positions(b, matrix, self.row(view, window.first + c, row, segment.column)) for row in rows]
                 to = self.sources.plus((first_channel + c) * self.length + segment.lane)
                 for x, column in enumerate(zip(*lines, strict=True)):
                     for y, value in enumerate(to_positions(b, matrix, column)):
                         b.add(Store(to.plus((y * SIDE + x) * self.stride), value, "store"))
+
+    def is_far(self, tensor: Tensor) -> Int:
+        """A gradient's history always is."""
+        return TRUE if self.access.schedule.program.backward else is_far(self.access, tensor.grid, tensor.channels)
+
+    def prefetch(self, view: View, channel: Int, row: Int, column: Int) -> None:
+        """As many rows and columns as a segment has."""
+        for v in range(self.fast.outputs):
+            self.b.call("prefetch", view.at(channel, row + v * self.dilation, column), Int(self.fast.outputs))
 
     def row(self, view: View, channel: Int, row: Int, column: Int) -> Line:
         """The six cells of one row of each square."""

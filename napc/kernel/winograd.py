@@ -125,6 +125,9 @@ class FastUpdate(Squares):
         b, fast, lanes, side = self.b, self.fast, self.lanes, self.fast.outputs
         sums = self.sums.plus(k * self.length + segment.lane)
 
+        for tensor in self.update.tensors:
+            with b.when(self.is_far(tensor)):
+                self.prefetch(self.access.view(tensor, 0), tile * fast.channels + k + 1, segment.row, segment.column)
         back = partial(to_cells, b, matrices(fast.axis.taps)[0])
 
         def merge(cells: Line) -> Line:

@@ -17,6 +17,7 @@ from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
 from napc.kernel.cpu_access import ColumnLanes
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
+from napc.kernel.prefetch import prefetch_tile
 from napc.kernel.squares import combine, in_register, load, to_cells, to_positions
 from napc.kernel.tree import ZERO, Comment, Load, Pointer, Store, Type, real
 from napc.kernel.update import build_sum, finish_tile
@@ -84,7 +85,8 @@ class FastRows:
                     self.transform(window, channel, row, first * self.lanes, vectors)
             self.multiply(vectors)
             with b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k, b.loop("x", 0, vectors) as x:
-                self.finish(Place(k, row, (first + x) * self.lanes), self.sums.plus(x * self.lanes))
+                prefetch_tile(access, update, place := Place(k, row, (first + x) * self.lanes))
+                self.finish(place, self.sums.plus(x * self.lanes))
         for tensor in update.tensors:
             access.fill_halo(tensor, begin * fast.outputs, minimum(end * fast.outputs, rows))
 
