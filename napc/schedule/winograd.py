@@ -161,6 +161,7 @@ def _rows_cost(windows: Sequence[Window], size: Pair, lanes: int) -> float:
         return inf
     fast, across = _row_form(windows[0], lanes), ceil(size[1] / lanes)
     sums = ceil(channels / fast.channels) * max(fast.channels, machine.FEWEST_ROW_CHANNELS)
+    sums *= 1 + machine.NARROW_ROW_COST / min(across, fast.vectors) ** 2
     each_position = across * (fast.axis.taps * depth * sums + machine.ROW_OUTPUT_TRANSFORM * channels)
     each_position += (across + ceil(across / fast.vectors)) * machine.ROW_SOURCE_TRANSFORM * depth
     return ceil(size[0] / fast.outputs) * fast.positions * each_position
