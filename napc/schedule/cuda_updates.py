@@ -115,7 +115,8 @@ class UpdateScheduler:
         may_use_mma = may_use_mma and self.tensor_cores and any(map(suits_mma, windows))
         if may_use_mma and (found := self.on_tensor_cores(update, own)).has_mma:
             return found
-        if may_use_float4 and self.suits_float4(update):
+        is_small = len(update.reads) + len(update.stores) <= machine.MOST_FLOAT4_VALUES
+        if may_use_float4 and (is_small or own.float4) and self.suits_float4(update):
             found = self.by_work(update, own, machine.FLOAT4_CORE, float4=True)
             pairs = zip(windows, found.windows, strict=True)
             if all(w.axes == (SAME, SAME) or (loops.stage and loops.method == "literal") for w, loops in pairs):

@@ -70,6 +70,7 @@ CORE = Core(
 )
 GRADIENT_CORE = replace(CORE, registers=72, address=6)  # ptxas; a source's address has its border in it
 WIDE_CORE = replace(CORE, registers=80)  # ptxas: beside run-time strides, so many spill
+MOST_FLOAT4_VALUES = 24  # that an update reads and stores; each may hold four registers at once
 FLOAT4_CORE = replace(CORE, shapes=((1, CHUNK), (2, CHUNK), (4, CHUNK)), load=2, intensity=0)
 
 # mma.sync.m16n8k16: a warp has 8 columns by 4 tiles of channels, and sums over 16 source channels.
