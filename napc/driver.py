@@ -19,6 +19,7 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, get_args
 
+from napc.bundle.code_cache import with_cached_code
 from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
 from napc.schedule.cpu_machine import ALL_LANES
@@ -40,6 +41,8 @@ def compile(
     seed: int = 0,
     threads: int | None = None,
     precision: Precision | None = None,
+    *,
+    cache_code: bool = False,
 ) -> Net:
     """Compiles a spec: a YAML file, a shipped spec's name, or the same content as a mapping.
 
@@ -47,12 +50,15 @@ def compile(
     come with it, if any do. Otherwise, and with `weights="untrained"`, learned parameters start at random, from `seed`.
     Kernels are generated and built when a call first needs them. `layout` is a file or a mapping that overrides the
     spec's own, as `precision` does. A fault in the spec or the layout raises `SpecError`, and a likely one gives a
-    `UserWarning`.
+    `UserWarning`. With `cache_code`, the generated code is cached on disk as the built kernels are.
     """
     if not isinstance(seed, Integral) or seed < 0:
         raise ArgumentError(f"seed must be a whole number from 0 up; got {seed!r}")
     network = network_of(spec, constants, precision)
-    bundle = make_bundle(network, load_layout(network, layout), initial_parameters(network, seed), seed, ALL_LANES)
+    chosen = load_layout(network, layout)
+    bundle = make_bundle(network, chosen, initial_parameters(network, seed), seed, ALL_LANES)
+    if cache_code:
+        bundle = with_cached_code(bundle, (network, chosen))
     shipped = shipped_weights(spec) if weights is None and isinstance(spec, str | PathLike) else None
     if isinstance(weights, str):
         weights = None if weights == "untrained" else find_weights(weights)

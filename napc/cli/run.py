@@ -107,7 +107,7 @@ def run(
     else:
         network = options.read_network(source, settings, precision)
         chosen = options.choose_weights(source, weights)
-        net = napc.compile(network, backend, chosen, layout=layout, threads=threads)
+        net = napc.compile(network, backend, chosen, layout=layout, threads=threads, cache_code=True)
         centred, premultiplied = {} if pictures else centred_inputs(network), bool(network.train.get("premultiply"))
     if net.parameters.untrained:
         raise ArgumentError(
