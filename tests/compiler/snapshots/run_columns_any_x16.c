@@ -1,11 +1,13 @@
 /* Updates base.image.
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void update_image(const float *image_input, cell *image_now, idx frame, idx plane, idx columns,
-        idx tiles_across, idx begin, idx end, idx row_stride) {
+        idx tiles_across, idx begin, idx end, idx is_far, idx row_stride) {
     const float *image_input_own = &image_input[(wide)frame * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
             cell *image_now_tile = &image_now[16 * tile_x + row_stride * tile_y];
+            if (is_far)
+                prefetch(&image_now_tile[256], 1);
             const float *image_input_own_tile = &image_input_own[16 * tile_x + columns * tile_y];
             store(image_now_tile, load_some(image_input_own_tile, columns - 16 * tile_x));
         }
@@ -15,17 +17,19 @@ static NOINLINE void update_image(const float *image_input, cell *image_now, idx
 /* Updates initial base.state.
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void start_state(const float *state_state, cell *state_now, idx first_example, idx plane, idx columns,
-        idx tiles_across, idx rows, idx begin, idx end, idx is_read, idx channel_stride, idx row_stride) {
+        idx tiles_across, idx rows, idx begin, idx end, idx is_far, idx channel_stride, idx row_stride, idx is_read) {
     const float *state_state_own = &state_state[4 * (wide)first_example * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
+                cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                if (is_far)
+                    prefetch(&state_now_tile[256], 1);
                 real state_term;
                 state_term = splat(0.0f);
                 const float *state_state_own_tile = &state_state_own[16 * tile_x + columns * tile_y + plane * tile_k];
                 if (is_read)
                     state_term = load_some(state_state_own_tile, columns - 16 * tile_x);
-                cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
                 store(state_now_tile, state_term);
             }
         }
@@ -35,11 +39,18 @@ static NOINLINE void start_state(const float *state_state, cell *state_now, idx 
 
 /* Updates base.state.
    Registers 4 x 4 x 1 sums. */
-static NOINLINE void update_state(const cell *state_before, const cell *image_now, const float *weights,
-        cell *state_now, idx channel_stride, idx row_stride, idx row_stride2, idx tiles_across, idx rows, idx columns,
-        idx begin, idx end, idx is_read) {
+static NOINLINE void update_state(const cell *state_before, const cell *image_now, cell *state_now,
+        const float *weights, idx channel_stride, idx row_stride, idx row_stride2, idx tiles_across, idx rows,
+        idx columns, idx begin, idx end, idx is_far, idx is_read) {
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
+            cell *state_now_tile = &state_now[16 * tile_x + 4 * row_stride * tile_y];
+            if (is_far) {
+                UNROLL for (idx k = 0; k < 4; ++k) {
+                    UNROLL for (idx y = 0; y < 4; ++y)
+                        prefetch(&state_now_tile[channel_stride * k + row_stride * y + 32], 1);
+                }
+            }
             real state_sum[4][4];
             UNROLL for (idx k = 0; k < 4; ++k) {
                 UNROLL for (idx y = 0; y < 4; ++y)
@@ -93,11 +104,11 @@ static NOINLINE void update_state(const cell *state_before, const cell *image_no
                     state_done[k][y] = state_sum[k][y];
             }
             UNROLL_BY(1) for (idx y = 0; y < 4; ++y) {
-                cell *state_now_tile = &state_now[16 * tile_x + 4 * row_stride * tile_y + row_stride * y];
+                cell *state_now_tile2 = &state_now[16 * tile_x + 4 * row_stride * tile_y + row_stride * y];
                 const cell *image_now_tile = &image_now[16 * tile_x + 4 * row_stride2 * tile_y + row_stride2 * y];
                 if (4 * tile_y + y <= rows - 1) {
                     UNROLL for (idx k = 0; k < 4; ++k)
-                        store(&state_now_tile[channel_stride * k], logistic(state_done[k][y] + splat(weights[k + 144]) * load(image_now_tile)));
+                        store(&state_now_tile2[channel_stride * k], logistic(state_done[k][y] + splat(weights[k + 144]) * load(image_now_tile)));
                 }
             }
         }
@@ -108,13 +119,17 @@ static NOINLINE void update_state(const cell *state_before, const cell *image_no
 /* Updates output(out).
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void update_out_output(const cell *state_now, float *out_output, idx channel_stride, idx row_stride,
-        idx frame, idx plane, idx columns, idx tiles_across, idx begin, idx end) {
+        idx frame, idx plane, idx columns, idx tiles_across, idx begin, idx end, idx is_far) {
     float *out_output_own = &out_output[4 * (wide)frame * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
-                float *out_output_own_tile = &out_output_own[16 * tile_x + columns * tile_y + plane * tile_k];
                 const cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                float *out_output_own_tile = &out_output_own[16 * tile_x + columns * tile_y + plane * tile_k];
+                if (is_far) {
+                    prefetch(&state_now_tile[256], 1);
+                    prefetch(&out_output_own_tile[256], 1);
+                }
                 store_some(out_output_own_tile, columns - 16 * tile_x, load(state_now_tile));
             }
         }
@@ -124,13 +139,17 @@ static NOINLINE void update_out_output(const cell *state_now, float *out_output,
 /* Updates next_state(base.state).
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void update_state_next_state(const cell *state_now, float *state_next_state, idx channel_stride,
-        idx row_stride, idx first_example, idx plane, idx columns, idx tiles_across, idx begin, idx end) {
+        idx row_stride, idx first_example, idx plane, idx columns, idx tiles_across, idx begin, idx end, idx is_far) {
     float *state_next_state_own = &state_next_state[4 * (wide)first_example * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
-                float *state_next_state_own_tile = &state_next_state_own[16 * tile_x + columns * tile_y + plane * tile_k];
                 const cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
+                float *state_next_state_own_tile = &state_next_state_own[16 * tile_x + columns * tile_y + plane * tile_k];
+                if (is_far) {
+                    prefetch(&state_now_tile[256], 1);
+                    prefetch(&state_next_state_own_tile[256], 1);
+                }
                 store_some(state_next_state_own_tile, columns - 16 * tile_x, load(state_now_tile));
             }
         }
@@ -151,12 +170,12 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_row_stride);
+                update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far, call->base_row_stride);
             }
             if (runs2) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_read, call->base_row_stride, call->base_row_stride2);
+                start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_far2, call->base_row_stride, call->base_row_stride2, call->base_is_read);
             }
         }
     const idx runs3 = 1 <= t;
@@ -167,7 +186,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
         EACH_SHARE(member, crew) {
             const idx begin = share_start(crew, call->base_tiles, member);
             const idx end = share_start(crew, call->base_tiles, member + 1);
-            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], call->weights, &call->base_state_cells[base_at2], call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end, base_is_read);
+            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], &call->base_state_cells[base_at2], call->weights, call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end, call->base_is_far2, base_is_read);
         }
     const idx runs4 = 1 <= t && call->first_output <= t;
     const idx base_frame2 = call->output0_frames * example + imax(call->output0_frames + t - call->steps - 1, 0);
@@ -177,12 +196,12 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs4) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end);
+                update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far2);
             }
             if (runs5) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end);
+                update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far2);
             }
         }
 }
