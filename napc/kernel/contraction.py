@@ -213,7 +213,7 @@ class Contraction:
         for c, plane in enumerate(stencil):
             factors = _separate(plane) if tile.rows > 1 else None
             is_wide = across.stride == across.ratio == 1 and _SHIFTED_FROM <= across.span <= self.access.vector_columns
-            if factors and is_wide:
+            if factors and is_wide and self.access.grid.columns.value != 1:
                 self.down_first(view, k, c, *factors)
                 continue
             sides = {"x": tile.columns, "row": (tile.rows - 1) * down.stride + down.span}
@@ -233,7 +233,7 @@ class Contraction:
 
     def down_first(self, view: View, k: Int, c: int, column: np.ndarray, row: np.ndarray) -> None:
         """A separable stencil: sums down two vectors of columns, and takes the taps across from those by shuffles."""
-        b, (down, across), lanes = self.access.b, self.window.axes, self.access.vector_columns
+        b, (down, across) = self.access.b, self.window.axes
         every_row = replace(down, taps=down.span, dilation=1)
 
         def summed_down(y: int, x: int) -> Value:
