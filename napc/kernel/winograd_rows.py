@@ -146,9 +146,9 @@ class FastRows:
                         for x, value in enumerate(values):
                             b.accumulate(sums(k, position, x), weight * value)
             sources, weights = sources.plus(window.depth * self.pitch), weights.plus(_floats(window, fast))
-        with b.unrolled(k=fast.channels, position=fast.together, x=vectors) as (k, position, x):
-            place = (k * fast.positions + position) * self.length + x * self.lanes
-            b.add(Store(to.plus(place), sums(k, position, x), "store"))
+        with b.unrolled(k=fast.channels, position=fast.together, x=vectors) as (k, own, vector):
+            place = (k * fast.positions + own) * self.length + vector * self.lanes
+            b.add(Store(to.plus(place), sums(k, own, vector), "store"))
 
     def finish(self, place: Place, transformed: Pointer) -> None:
         access, b, fast = self.access, self.b, self.fast
