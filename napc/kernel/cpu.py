@@ -112,6 +112,8 @@ class _Main:
         if schedule.program.backward:
             with b.phase(self.crew) as member, b.loop("i", 0, module.partials) as i:
                 b.add(Store(partials_of(module, member).plus(i), Literal(0.0)))
+        if schedule.memory.zero_rows.flagged:
+            b.call(self.step().forget_flags(), CALL, self.crew, self.team, self.team * schedule.group)
         if schedule.kind == "sweep":
             with b.loop("part", self.team, known(BATCH * SLABS.count), known(TEAMS)) as part:
                 b.add(Let("example", part // known(SLABS.count)))

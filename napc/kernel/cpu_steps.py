@@ -22,6 +22,7 @@ from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
 from napc.kernel.tree import Apply, Let, Literal, Load, Local, Operand, Pointer, Store, Type
+from napc.kernel.zero_rows import Flags, Work
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.phases import units
 from napc.schedule.states import states_in_place
@@ -36,8 +37,6 @@ _OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what
 _MEMBER, _CHUNK, _INDEX = variable("member"), variable("chunk"), variable("index_offset")
 _PASS, _SLID, _FRONT = variable("pass"), variable("slid"), variable("front")
 _OPEN = (BEGIN, END, ACTIVE_CELLS)
-
-Work = Callable[[Int, Int], None]  # calls operations on the rows of tiles from one to before another
 
 
 def partials_of(module: ModuleBuilder, member: Int) -> Pointer:
@@ -54,6 +53,7 @@ class Step:
         self.b = Builder("call", "crew", *_OWN)
         self.facts = Facts({}, ()).assuming(T >= 0, T <= STEPS)
         self.known, self.offset = cache(self._known), cache(self._offset)
+        self.flags = Flags(self.b, schedule, self.known, self.tensor)
         self.states = set(states_in_place(schedule))
 
     def forward(self) -> str:
@@ -127,6 +127,12 @@ class Step:
                 with self.b.loop("i", 0, count) as i:
                     self.b.add(Store(partials.plus(i), Literal(-inf if update.maximum else 0.0)))
         return self.finish("clear_totals", "Before the first pass over an example.")
+
+    def forget_flags(self) -> str:
+        work = self.flags.forget()
+        with self.b.phase(CREW) as member, self.b.when(member.equals(0)):
+            work()
+        return self.finish("forget_all_flags", "At the start of a call, no row is known to hold zeros.")
 
     def totals(self, update: Update, t: Int | None) -> tuple[Pointer, Int]:
         """A member's partial totals, at a step or at all; and how many it has at all."""
@@ -223,7 +229,10 @@ class Step:
             with self.timed(operation):
                 self.b.call(function, *(values.get(a, a) if isinstance(a, Int) else a for a in arguments))
 
-        return call
+        if not isinstance(operation, Update) or operation.grid.mask:
+            return call
+        on_rows = self.flags.around(operation, lambda begin, end: call({BEGIN: begin, END: end}))
+        return lambda values: on_rows(values[BEGIN], values[END])
 
     @contextmanager
     def timed(self, what: Operation | str) -> Iterator[None]:

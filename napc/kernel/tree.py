@@ -22,6 +22,7 @@ class Type(StrEnum):
     PARTIAL = "partial"  # a partial sum of a gradient
     BORDER = "enum Border"
     EXTENT = "Extent"
+    PLANE = "Plane"
     TEAM = "Team"
     CALL = "Call"
     VOID = "void"

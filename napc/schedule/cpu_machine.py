@@ -62,6 +62,7 @@ PRODUCT_VECTORS = 3
 BFLOAT16_LANES = 16  # only AVX-512 multiplies pairs of bfloat16
 ROUNDED_FROM, ROUNDED_UP_TO = 8, 2048  # channels of a product in bfloat16; its rounded sources lie on the stack
 GRADIENT_SOURCES = 16  # the most channels in the tile of a fast weight gradient
+ZERO_ROWS_FROM = 4  # channels of an update, from which skipping its rows of zeros repays looking for them
 LIST_CELLS = 512  # Zen 5: active cells in a block of a masked region, whose lists then fit the second cache
 
 # A processor prefetches several strides past a loop's end. These gaps keep that out of the next thread's memory:

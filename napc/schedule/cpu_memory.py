@@ -22,6 +22,7 @@ from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES, INT_BYTES, Storage
 from napc.schedule.sweep import BAND, IN_PIECE, WHOLE_MEMBERS, WHOLE_TEAMS, Stacked, plan_sweep
 from napc.schedule.teams import MEMBERS, TEAMS, share_out
 from napc.schedule.winograd import Winograd
+from napc.schedule.zero_rows import ZeroRows, find_zero_rows
 from napc.spec.network import Pair
 
 LIST_PITCH = variable("list_pitch")  # the room for one channel of a masked region's list
@@ -38,6 +39,7 @@ class Memory:
     buffers: Mapping[Tensor | Update, Int]  # bytes
     scratch: Int  # floats that each thread has for itself: Winograd's squares, or the index of a mask
     derived: dict[str, Int]
+    zero_rows: ZeroRows
     list_cells: int  # active ones in a block of a masked region
 
 
@@ -57,7 +59,8 @@ def plan_memory(
     slots = keep_history(program, dict.fromkeys(program.tensors, 1) | {**orders[0].depth, **orders[1].depth}, deferred)
     if is_sweep:  # each pass goes through all steps, and reads the global tensors at each
         slots |= {tensor: replace(own, kept="activities") for tensor, own in slots.items() if not tensor.grid.scale}
-    storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns)
+    zero_rows = find_zero_rows(analysis) if kind == "columns" else ZeroRows()
+    storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns, zero_rows)
 
     squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
     in_rows = ((own.winograd_rows, analysis.summed(update).windows) for update, own in updates.items())
@@ -77,7 +80,7 @@ def plan_memory(
         team_cells = {tensor: own.slots.count * own.size for tensor, own in storage.items() if not tensor.grid.scale}
         team_cells |= {place.home: storage[tensor].size for tensor, place in stacked.items()}
     else:
-        homes = share_buffers(program, phases, storage)
+        homes = share_buffers(program, phases, storage, zero_rows.flagged)
         team_cells = _largest((homes[t], own.slots.count * own.size) for t, own in storage.items() if not t.grid.mask)
         cells = sum((size * count for size, count in Counter(team_cells.values()).items()), Int(0))
         derived = share_out(analysis, layout, FLOAT_BYTES * group * cells, thread_bytes, vector_columns, group)
@@ -103,7 +106,7 @@ def plan_memory(
         derived[str(LIST_PITCH)] = in_piece(_list_pitch(masked, lanes, list_cells))
     indices = (_mask_index_size(grid, lanes, BAND if is_sweep else grid.rows) for grid in masked)
     scratch = round_up(in_piece(reduce(maximum, indices, Int(squares))), 2 * machine.LINE_FLOATS)
-    return Memory(storage, homes, team_cells, stacked, buffers, scratch, derived, list_cells)
+    return Memory(storage, homes, team_cells, stacked, buffers, scratch, derived, zero_rows, list_cells)
 
 
 def _list_pitch(masked: Iterable[Grid], lanes: int, list_cells: int) -> Int:
@@ -134,7 +137,11 @@ def _halos(analysis: Analysis, fast_windows: Iterable[tuple[Winograd, list[Windo
 
 
 def _lay_out(
-    halos: Mapping[Tensor, Halo], slots: Mapping[Tensor, Slots], layout: TargetLayout, alignment: int
+    halos: Mapping[Tensor, Halo],
+    slots: Mapping[Tensor, Slots],
+    layout: TargetLayout,
+    alignment: int,
+    zero_rows: ZeroRows,
 ) -> dict[Tensor, Storage]:
     """Tensors are stored with their halos, so that no load needs a check. Rows start on a vector, so that stores
     and the loads of a cell's own column are aligned."""
@@ -142,6 +149,8 @@ def _lay_out(
     for tensor, (_, (left, right)) in halos.items():
         widest = room.get(tensor.grid, (0, 0))
         room[tensor.grid] = max(widest[0], left), max(widest[1], right)
+    for grid in {tensor.grid for tensor in zero_rows.flagged}:
+        room[grid] = room[grid][0] + 1, room[grid][1]
     order, shared = cache(lambda layer: layout.of(layer).channel_order or "hcw"), cache(Storage)
     return {
         t: shared(replace(t.grid, rows=Int(1), columns=LIST_PITCH), t.channels + machine.LIST_GAP, "chw", Slots(1))

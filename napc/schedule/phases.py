@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 
 from napc.ir.index import TRUE
@@ -60,10 +60,11 @@ def _uses(unit: list[Update], tile_rows: int) -> Iterator[tuple[Tensor | Array, 
 
 
 def share_buffers(
-    program: Program, passes: Iterable[Phases], storage: Mapping[Tensor, Storage]
+    program: Program, passes: Iterable[Phases], storage: Mapping[Tensor, Storage], apart: Collection[Tensor] = ()
 ) -> dict[Tensor, Tensor]:
     """For each tensor, the first in its buffer. One that is read only in the step that writes it leaves the buffer
-    to another of its shape after its last reader's phase, so that fewer bytes go through the caches."""
+    to another of its shape after its last reader's phase, so that fewer bytes go through the caches.
+    Those in `apart` keep theirs."""
     homes = {tensor: tensor for tensor in storage}
     phases = [phase for one_pass in passes for phase in one_pass]
     phase_of: dict[Operation, int] = {update: number for number, phase in enumerate(phases) for update in phase}
@@ -75,7 +76,7 @@ def share_buffers(
         for tensor in update.tensors:
             if not _lives_within_a_step(update, storage[tensor].slots, readers := program.readers[tensor]):
                 continue
-            if written[tensor] > 1 or tensor.grid.mask or tensor in masks:
+            if written[tensor] > 1 or tensor.grid.mask or tensor in masks or tensor in apart:
                 continue
             buffers = free_from[tensor.grid, tensor.channels]
             homes[tensor] = next((home for home, phase in buffers.items() if phase <= number), tensor)

@@ -85,6 +85,8 @@ class InPlace:
         self._caller, self.sizes, self._variables = caller, sizes, selected.variables
         self._places = dict(zip(caller.described["state"], selected.code.plan["states"], strict=True))
         self._buffers = {p["buffer"]: aligned(caller.device, _bytes(p, selected)) for p in self._places.values()}
+        for buffer in self._buffers.values():
+            buffer.fill(0)  # kernels keep flags there, which they trust from one step to the next
         self._done = self._buffers[STEPS_DONE] = np.zeros(1, np.int64)
         self._shapes = {name: sizes.shape(entry) for name, entry in caller.described["state"].items()}
         self._later = [Held({}, self._buffers, step, self._shapes) for step in (3, 2)]

@@ -133,6 +133,28 @@ def test_a_mask_of_no_cells_and_of_all(dice):
     assert relative_error(found, expected) < 1e-5 and found.any() == dice
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_of_zeros_are_skipped_and_change_nothing(threads):
+    skipping = planned("growing_nca", 40, 37).plan.schedule.memory.zero_rows.sources
+    assert {"grid.state", "grid.state error"} <= {update.title for update in skipping}
+    seeds, random = np.zeros((5, 16, 40, 37), np.float32), np.random.default_rng(0)
+    for example, (row, column) in enumerate([(20, 18), (0, 0), (39, 36), (9, 30)]):  # the last example stays dead
+        seeds[example, 3:, row, column] = 1
+    layout = {"history": 5, "cpu": {"plan": "columns", "threads": threads}}
+    net = napc.compile("growing_nca", "cpu", layout=layout, threads=threads)
+    plain = compile_plan("growing_nca", "cpu", "examples")
+    for order in (slice(None), slice(None, None, -1)):  # so that the memory holds another call's rows and flags
+        inputs = {"seed": seeds[order], "dice": random.random((5, 12, 1, 40, 37), np.float32)}
+        expected, state = plain.run(inputs, every_step=True, return_state=True)
+        np.testing.assert_allclose(net.run(inputs, every_step=True)["picture"], expected["picture"], atol=1e-4)
+        found, wanted = (each.loss_and_grad(inputs, {"picture": seeds[:, :4]}) for each in (net, plain))
+        assert relative_error(found[1].vector, wanted[1].vector) < 1e-4
+        stream = net.stream()
+        for t in range(12):
+            stream.step({"seed": inputs["seed"], "dice": inputs["dice"][:, t]})
+        np.testing.assert_allclose(stream.state["grid.state"], state["grid.state"], atol=1e-4)
+
+
 @pytest.mark.parametrize("spec", [convolutions("symmetric"), automaton("edge")], ids=["convolutions", "automaton"])
 def test_fast_paths_in_a_sweep(spec, monkeypatch):
     check(spec, "sweep", [(3, 5), (230, 70)], monkeypatch, gradients=False)
