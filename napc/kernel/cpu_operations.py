@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import ceil
 from typing import TypeVar
 
-from napc.ir.index import TRUE, Int, ceil_div, minimum, variable
+from napc.ir.index import Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.kernel.access import Own
 from napc.kernel.bfloat16 import HAS_BFLOAT16, build_rounded_gradient, build_rounded_tiles
@@ -102,23 +102,29 @@ def _through_mask(access: MaskedLanes, update: Update) -> None:
     index = b.pointer("index", Own.SCRATCH, Type.INT, const=True)
     across = b.given("tiles_across", ceil_div(update.grid.columns, lanes), 1)
 
-    def entry(row: Int, x: Int, *hints: str) -> Iterator[Int]:
-        return (
-            b.let_index(hint, Load(index.plus(2 * (row * across + x) + n), Type.IDX)) for n, hint in enumerate(hints)
-        )
+    def open_vector(row: Int, x: Int) -> Int:
+        """Returns the bits of its active cells."""
+        entries = (Load(index.plus(2 * (row * across + x) + n), Type.IDX) for n in (0, 1))
+        access.place, active = map(b.let_index, ("place", "active"), entries)
+        access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
+        return active
+
+    def build_vector(place: Place) -> None:
+        prefetch_tile(access, update, place)
+        build_tile(access, update, place)
 
     with b.loop("row", begin, end) as row:
-        has_work = TRUE
-        if update.stage == "compact":
-            (first,), (last, in_last) = entry(row, Int(0), "first"), entry(row, across - 1, "last", "in_last")
-            has_work = last + in_last > first
-        # A channel at a time, which goes through memory in order.
-        with b.when(has_work), b.loop("tile_k", 0, update.channels) as k, b.loop("tile_x", 0, across) as x:
-            access.place, active = entry(row, x, "place", "active")
-            prefetch_tile(access, update, place := Place(k, row, x * lanes))
-            with b.when(active if update.stage == "compact" else TRUE):
-                access.order = b.let_value("order", apply(f"{update.stage}ing_order", active))
-                build_tile(access, update, place)
+        if update.stage == "compact":  # a vector at a time, as many have no active cell
+            with (
+                b.loop("tile_x", 0, across) as x,
+                b.when(open_vector(row, x)),
+                b.loop("tile_k", 0, update.channels) as k,
+            ):
+                build_vector(Place(k, row, x * lanes))
+        else:  # a channel at a time, which goes through memory in order
+            with b.loop("tile_k", 0, update.channels) as k, b.loop("tile_x", 0, across) as x:
+                open_vector(row, x)
+                build_vector(Place(k, row, x * lanes))
     for tensor in update.tensors:
         access.fill_halo(tensor, begin, end)
 
