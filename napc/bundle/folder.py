@@ -102,7 +102,7 @@ def _contents(bundle: Bundle, trained: bool) -> tuple[dict[str, Any], dict[str, 
 def _json(manifest: Mapping[str, Any]) -> str:
     """A line for each key, and for each plan."""
     values = {key: json.dumps(value) for key, value in manifest.items() if key != "plans"}
-    values["plans"] = "[\n" + ",\n".join(map(json.dumps, manifest["plans"])) + "\n]"
+    values["plans"] = "[\n" + ",\n".join(json.dumps(plan, separators=(",", ":")) for plan in manifest["plans"]) + "\n]"
     return "{\n" + ",\n".join(f'"{key}": {values[key]}' for key in manifest) + "\n}\n"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from napc.bundle.tables import Tables, tables_of
 from napc.emit.source import print_module
-from napc.ir.index import Int, ceil_div
+from napc.ir.index import Int, ceil_div, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import Entry, Pass
 from napc.ir.program import T
@@ -89,14 +89,19 @@ class Plan:
 def _on_cpu(schedule: CpuSchedule, module: Module) -> dict[str, Any]:
     """What the runtime needs to keep a stream's state in place, and to run a large image in pieces."""
     program, found = schedule.program, dict[str, Any]()
+    names = {value: variable(name) for name, value in module.derived.items()}
+
+    def known(size: Int) -> Int:
+        return names.get(size, size)
+
     for tensor in states_in_place(schedule):
         storage = schedule.storage[tensor]
         place = {
             "buffer": module.symbols[tensor],
             "group": schedule.group,
             "rounds": _python(ceil_div(ceil_div(BATCH, schedule.group), TEAMS)),
-            "start": _python(storage.origin + storage.slots.of(T) * storage.size),
-            "strides": [*map(_python, (schedule.memory.team_cells[tensor], *storage.strides))],
+            "start": _python(known(storage.origin) + storage.slots.of(T) * known(storage.size)),
+            "strides": [_python(known(n)) for n in (schedule.memory.team_cells[tensor], *storage.strides)],
         }
         found.setdefault("states", []).append(place)
     is_local = not (program.backward or program.has_globals or program.draws or any(u.order for u in program.forward))

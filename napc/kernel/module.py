@@ -22,6 +22,7 @@ from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
 from napc.kernel.pipeline import optimise
 from napc.kernel.tree import Body, Function, Operand, Pointer, Type
 from napc.kernel.weight_gradient import owners
+from napc.schedule.cuda_gradients import StagedGradient
 from napc.schedule.history import SEGMENT
 from napc.schedule.schedule import GradientSchedule, Schedule
 
@@ -151,13 +152,14 @@ class ModuleBuilder:
         own = self.schedule.of(operation)
         # A function that goes over the steps itself also knows their slots.
         loops_over_steps = isinstance(own, GradientSchedule) and own.deferred
-        key = form.model, own, variant, *(storage[t] if loops_over_steps else storage[t].geometry for t in form.tensors)
+        places = (storage[t] if loops_over_steps else storage[t].geometry for t in self._tensors(operation))
+        key = self._structure(operation), variant, *places
         if key not in self._built:
             self._built[key] = self._build(operation, build, name)
         built = self._built[key]
         if name is None:
             self._served[built.name].append(operation)
-        tensors = dict(zip(forms[built.operation].tensors, form.tensors, strict=True))
+        tensors = dict(zip(self._tensors(built.operation), self._tensors(operation), strict=True))
         weights = dict(zip(forms[built.operation].weights, form.weights, strict=True))
         offsets = {Own.WEIGHTS: self._packed_size, Own.TRANSFORMED: self._transformed.get(operation, 0)}
         if isinstance(operation, WeightGradient):
@@ -171,6 +173,23 @@ class ModuleBuilder:
             return (argument, offsets.get(argument, 0)) if isinstance(argument, Own) else argument
 
         return built.name, [bind(own.rstrip(digits), instead(argument)) for own, argument in built.arguments]
+
+    def _together(self, operation: Operation) -> tuple[Operation, ...]:
+        """The operations that its function does."""
+        own = self.schedule.of(operation)
+        return (operation, *own.others) if isinstance(own, StagedGradient) else (operation,)
+
+    def _tensors(self, operation: Operation) -> list[Tensor]:
+        return [tensor for each in self._together(operation) for tensor in self.schedule.analysis.forms[each].tensors]
+
+    def _structure(self, operation: Operation) -> Hashable:
+        """All that its function depends on, but for which tensors it has and how they are stored."""
+        tensors, forms = self._tensors(operation), self.schedule.analysis.forms
+        parts: list[Hashable] = [*map(tensors.index, tensors)]
+        for each in self._together(operation):
+            own = self.schedule.of(each)
+            parts += forms[each].model, own.structure(tensors.index) if isinstance(own, StagedGradient) else own
+        return tuple(parts)
 
     def _build(self, operation: Operation, build: Callable[[Builder, PackedWeights], None], name: str | None) -> _Built:
         b, packed = Builder(add_helper=self.add), PackedWeights()

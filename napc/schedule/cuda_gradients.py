@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
@@ -88,6 +88,11 @@ class StagedGradient(GradientSchedule):
     def settings(self) -> Settings:
         found = Product(self.tile, self.block_tiles, self.lanes, self.patch, self.groups)
         return replace(found.settings, slices=self.slices, block_group=self.block_group)
+
+    def structure(self, number: Callable[[Tensor], int]) -> Hashable:
+        """With numbers in place of the tensors, and without the other gradients."""
+        staged = ((number(each.read.tensor), *each.read[1:], *each[1:]) for each in self.staged)
+        return replace(self, block_group=0, reused=frozenset(), others=(), staged=()), *staged
 
     def reads(self, gradient: WeightGradient) -> list[Read]:
         channels, depth = self.block_tiles[0] * self.tile.channels, self.block_tiles[1] * self.tile.depth

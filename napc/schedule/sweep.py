@@ -106,8 +106,9 @@ def plan_sweep(
     coarsest, tallest = lcm(*(scale for scale, _ in scales)), max(scale * own.tile.rows for scale, own in scales)
     align = lanes * coarsest  # so that a strip's vectors are the image's
     stacked_storage, stacked, derived = _stack(order, storage, analysis.usual_steps)
-    own_band, members_band = (
-        round_up(max(least, tallest), coarsest) for least in (machine.ALONE_BAND, machine.SWEEP_BAND)
+    own_band, narrow_band, members_band = (
+        round_up(max(least, tallest), coarsest)
+        for least in (machine.ALONE_BAND, machine.SWEEP_BAND // 2, machine.SWEEP_BAND)
     )
     total = minimum(TEAMS_MEMORY, machine.SWEEP_MEMORY)
     for axis, (cut, multiple) in enumerate([(SLABS, coarsest), (STRIPS, align)]):
@@ -117,7 +118,9 @@ def plan_sweep(
     if analysis.program.has_globals:  # a total is one team's
         slabs = 1
     derived |= _in_slabs(own_band, total, slabs) | SLABS.derive(coarsest)
-    derived["band"] = select(MEMBERS >= 2, members_band, own_band)
+    column = _KEPT_BYTES + (members_band + machine.SPARE_ROWS) * _ROW_BYTES
+    has_room = WANTED_TEAMS * column * minimum(WIDTH, machine.CHEAP_STRIP * STRIPS.overlap) <= total
+    derived["band"] = select(MEMBERS >= 2, select(has_room, members_band, narrow_band), own_band)
     if layout.band:
         derived["band"] = round_up(max(layout.band, tallest), coarsest)
     derived |= _in_strips(order.period, total // WANTED_TEAMS, align, layout) | STRIPS.derive(align)

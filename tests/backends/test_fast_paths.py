@@ -49,7 +49,8 @@ def convolutions(border):
 
 
 def test_wide_windows_take_the_fast_form_forward_and_back():
-    schedule = planned(convolutions("zero"), 32, 64).plan.schedule
+    schedule = planned(convolutions("zero"), 32, 64, layout={"cpu": {"winograd": True}}).plan.schedule
+    assert any(own.winograd for own in planned(convolutions("zero"), 32, 64).plan.schedule.updates.values())
     for operations in (schedule.program.forward, schedule.program.backward, schedule.program.weight_gradients):
         forms = {(fast.axis.taps, fast.axis.dilation) for op in operations if (fast := schedule.of(op).winograd)}
         assert forms == {(3, 1), (3, 2), (5, 1)}
@@ -57,7 +58,7 @@ def test_wide_windows_take_the_fast_form_forward_and_back():
 
 @pytest.mark.parametrize(("lanes", "border"), [(16, "zero"), (8, "reflect")])
 def test_fast_convolution(lanes, border, monkeypatch):
-    check(convolutions(border), "columns", [(1, 1), (9, 21), (14, 67), (31, 150)], monkeypatch, lanes)
+    check(convolutions(border), "columns", [(1, 1), (9, 21), (14, 67), (31, 150)], monkeypatch, lanes, winograd=True)
 
 
 def few_channels(border):

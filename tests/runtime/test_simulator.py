@@ -209,7 +209,8 @@ def test_static_shared_memory_is_refused_with_its_line():
         simulator.Module("struct Call {};\n__global__ void k(const Call call) { __shared__ float tile[4]; }")
 
 
-def test_no_cxx_compiler(monkeypatch):
+def test_no_cxx_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("NAPC_CACHE_DIR", str(tmp_path / "cache"))  # a warm one needs no compiler
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(BackendError, match=r"needs a C\+\+ compiler.*apt install g\+\+"):
         simulator.Module(SOURCE)

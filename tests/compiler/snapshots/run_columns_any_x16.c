@@ -17,19 +17,17 @@ static NOINLINE void update_image(const float *image_input, cell *image_now, idx
 /* Updates initial base.state.
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void start_state(const float *state_state, cell *state_now, idx first_example, idx plane, idx columns,
-        idx tiles_across, idx rows, idx begin, idx end, idx is_far, idx channel_stride, idx row_stride, idx is_read) {
+        idx tiles_across, idx rows, idx begin, idx end, idx is_read, idx channel_stride, idx row_stride) {
     const float *state_state_own = &state_state[4 * (wide)first_example * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
-                cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
-                if (is_far)
-                    prefetch(&state_now_tile[256], 1);
                 real state_term;
                 state_term = splat(0.0f);
                 const float *state_state_own_tile = &state_state_own[16 * tile_x + columns * tile_y + plane * tile_k];
                 if (is_read)
                     state_term = load_some(state_state_own_tile, columns - 16 * tile_x);
+                cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
                 store(state_now_tile, state_term);
             }
         }
@@ -139,17 +137,13 @@ static NOINLINE void update_out_output(const cell *state_now, float *out_output,
 /* Updates next_state(base.state).
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void update_state_next_state(const cell *state_now, float *state_next_state, idx channel_stride,
-        idx row_stride, idx first_example, idx plane, idx columns, idx tiles_across, idx begin, idx end, idx is_far) {
+        idx row_stride, idx first_example, idx plane, idx columns, idx tiles_across, idx begin, idx end) {
     float *state_next_state_own = &state_next_state[4 * (wide)first_example * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_k = 0; tile_k < 4; ++tile_k) {
             for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
-                const cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
                 float *state_next_state_own_tile = &state_next_state_own[16 * tile_x + columns * tile_y + plane * tile_k];
-                if (is_far) {
-                    prefetch(&state_now_tile[256], 1);
-                    prefetch(&state_next_state_own_tile[256], 1);
-                }
+                const cell *state_now_tile = &state_now[16 * tile_x + channel_stride * tile_k + row_stride * tile_y];
                 store_some(state_next_state_own_tile, columns - 16 * tile_x, load(state_now_tile));
             }
         }
@@ -175,7 +169,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs2) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_far2, call->base_row_stride, call->base_row_stride2, call->base_is_read);
+                start_state(call->state0, &call->base_state_cells[base_at2], example, call->base_plane, call->width, call->base_tiles_across, call->height, begin, end, call->base_is_read, call->base_row_stride, call->base_row_stride2);
             }
         }
     const idx runs3 = 1 <= t;
@@ -201,7 +195,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs5) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far2);
+                update_state_next_state(&call->base_state_cells[base_at2], call->next_state0, call->base_row_stride, call->base_row_stride2, example, call->base_plane, call->width, call->base_tiles_across, begin, end);
             }
         }
 }
