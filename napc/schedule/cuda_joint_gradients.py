@@ -46,7 +46,7 @@ from napc.schedule.tiles import WeightTile
 from napc.spec.network import Pair
 
 # ptxas: more spill. They hold the sums, the errors of one tile, and a few indices for each product.
-_REGISTERS, _INDEX_REGISTERS = 128, 4
+_REGISTERS, _INDEX_REGISTERS = 124, 4
 _WIDTHS = (8, 16, 32, 64)  # of a patch, on the coarsest grid
 
 _Block = dict[WeightGradient, StagedGradient]
