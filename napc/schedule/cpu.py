@@ -123,7 +123,7 @@ def _update(
         tile = Tile()
     else:
         tile = register_tile(analysis, update, own, core)
-    may_take_rows = own.allows(None) and own.winograd is not False and not tile.interleaved
+    may_take_rows = own.allows(None) and own.winograd is not False and own.channels_per_vector is None
     if kind != "examples" and (may_take_rows if own.winograd_rows is None else own.winograd_rows):
         rows = winograd.choose_rows(update, summed.sums, size, lanes, bool(own.winograd_rows))
         if rows and (own.winograd_rows or not (kind == "sweep" and _lags_too_far(analysis, update, rows.outputs))):

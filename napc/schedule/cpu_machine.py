@@ -74,7 +74,7 @@ SOURCE_TRANSFORM, OUTPUT_TRANSFORM = 360, 280
 # The same for one position of a vector of columns, where the rows alone are transformed:
 ROW_SOURCE_TRANSFORM, ROW_OUTPUT_TRANSFORM = 5, 5
 NARROW_ROW_COST = 1.5  # how much dearer its products are with one vector; this falls with the square of their number
-FEWEST_ROW_CHANNELS = 2.4  # that such a product counts as, since it waits for its shifted loads
+FEWEST_CHANNELS = 2.4  # that any sum across columns counts as, since it waits for its shifted loads
 WINOGRAD_MARGIN = 1.15  # by which it has to win
 
 

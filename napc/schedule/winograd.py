@@ -144,7 +144,8 @@ def _axis_of(window: Window) -> Axis | None:
 
 def _direct_cost(windows: Sequence[Window], size: Pair, lanes: int) -> float:
     """Like the next two, in multiply-adds, of windows that share a sum and a fast form on a layer of this size."""
-    return size[0] * ceil(size[1] / lanes) * sum(window.products for window in windows) * windows[0].channels
+    channels = max(windows[0].channels, machine.FEWEST_CHANNELS)
+    return size[0] * ceil(size[1] / lanes) * sum(window.products for window in windows) * channels
 
 
 def _squares_cost(windows: Sequence[Window], size: Pair, lanes: int, channels: int) -> float:
@@ -160,7 +161,7 @@ def _rows_cost(windows: Sequence[Window], size: Pair, lanes: int) -> float:
     if windows[0].axes[0].dilation > 1:
         return inf
     fast, across = _row_form(windows[0], lanes), ceil(size[1] / lanes)
-    sums = ceil(channels / fast.channels) * max(fast.channels, machine.FEWEST_ROW_CHANNELS)
+    sums = ceil(channels / fast.channels) * max(fast.channels, machine.FEWEST_CHANNELS)
     sums *= 1 + machine.NARROW_ROW_COST / min(across, fast.vectors) ** 2
     each_position = across * (fast.axis.taps * depth * sums + machine.ROW_OUTPUT_TRANSFORM * channels)
     each_position += (across + ceil(across / fast.vectors)) * machine.ROW_SOURCE_TRANSFORM * depth
