@@ -39,7 +39,7 @@ def train(options: argparse.Namespace, name: str | None, spec: str | Path, *data
     if name:
         print(f"Training {name}", file=sys.stderr)
         files = {"out": options.out / f"{name}.safetensors", "overwrite": True}
-    result = napc.train(spec, *data, threads=options.threads, **files, **settings)
+    result = napc.train(spec, *data, threads=options.threads, **files | settings)
     if result.stopped == "interrupted":
         raise KeyboardInterrupt
     return result

@@ -1,8 +1,9 @@
-"""Trains the document binariser on DIBCO 2009 to 2011, and compares it with Otsu's and Sauvola's thresholds.
+"""Trains the document binariser on whole pages, and compares it with Otsu's and Sauvola's thresholds.
 
 python -m examples.documents.binarize --data FOLDER
 
-Get the pages and their ground truth from the contests' organisers, and unpack each year into a folder named after it.
+Get the pages and their ground truth from their makers, and unpack each collection into a folder of its own: 2009 to
+2014 for the DIBCO contests, bickley for the Bickley diary, and mcs for the Monk Cuper Set.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +22,17 @@ from skimage.filters import threshold_otsu, threshold_sauvola
 import napc
 from benchmarks.pages import table
 from examples import command
-from examples.documents import synthetic
-from examples.documents.dibco import Page, f_measure, of_years, read_pages
+from examples.documents import patches, synthetic
+from examples.documents.dibco import Page, f_measure, read_pages, split
+from examples.documents.patches import SPEC
 from examples.documents.synthetic import Plane
 
 Method = Callable[[Plane], NDArray[np.bool_]]  # from a scan to its ink
 
-SPEC = "document_binarization"
-TRAINING_YEARS, TEST_YEARS = (2009, 2010, 2011), (2012, 2014)
-PATCH, BATCH = (96, 96), 16
-UPDATES, VALIDATION_UPDATES = 16_000, 2000
+TEST, VALIDATION = ("2014",), ("2013", "mcs")  # the collections that are held out
+UPDATES, VALIDATION_UPDATES = 48_000, 8000
+SETTINGS = {"optimizer": "muon", "rate": 0.004, "loss": "cross_entropy", "batch": patches.BATCH}
+_LESS_LEAN = 0.3  # these weights want half of the spec's `lean`, which suits those that migrate
 SAUVOLA = list(product((25, 51, 101), (0.1, 0.2)))  # window and k
 
 
@@ -47,19 +49,13 @@ def score(method: Method, pages: Sequence[Page]) -> float:
 
 
 def binarize(options: argparse.Namespace) -> None:
-    pages = read_pages(options.data)
-    training = of_years(pages, TRAINING_YEARS)
-    if options.validate:
-        judged = training[2::4]
-        if not judged:
-            raise napc.ArgumentError("--validate holds out every fourth page from the third; add pages to --data")
-        del training[2::4]
-    else:
-        judged = of_years(pages, TEST_YEARS)
+    training, judged = split(read_pages(options.data), VALIDATION if options.validate else TEST)
     name = f"{SPEC}_validation" if options.validate else SPEC
     updates = options.updates or (VALIDATION_UPDATES if options.validate else UPDATES)
-    batches = synthetic.batches(training, PATCH, BATCH)
-    result = command.train(options, name, SPEC, batches=batches, constants={"sharpness": 1, "lean": 0}, updates=updates)
+    settings = SETTINGS | {"updates": updates, "resume": options.resume, "overwrite": not options.resume}
+    result = command.train(options, name, patches.learned_part(), batches=patches.batches(training), **settings)
+    result.net.parameters["pixels.page.bias"] += _LESS_LEAN
+    result.net.save(options.out / f"{name}.safetensors")
     net = napc.compile(SPEC, weights=result.net.parameters, threads=options.threads)
 
     # The baseline may choose its settings on the judged pages themselves, which can only flatter it.
@@ -69,20 +65,21 @@ def binarize(options: argparse.Namespace) -> None:
         f"Sauvola, window {window}, k {k}": partial(sauvola, window=window, k=k),
         "Pyramid": lambda image: net.run({"image": image})["page"][0, 0] < 0.5,
     }
-    text = f"{_table(methods, judged)}\n\nFrom {len(training)} pages. {command.effort(result)}"
+    text = f"{_table(methods, judged)}\n\nFrom {len(training)} pages"
     if options.validate:
-        command.report(options, name, text)
+        command.report(options, name, f"{text}, in {updates:,} updates.")
         return
+    text += f". {command.effort(result)}"
     figure = _draw(methods, synthetic.sample((300, 420), 38, seed=1))
     command.report(options, name, text, figure, "A synthetic page, and what each method makes of it")
     command.ship(options, name)
 
 
 def _table(methods: Mapping[str, Method], pages: list[Page]) -> str:
-    groups = {str(year): of_years(pages, (year,)) for year in sorted({page.year for page in pages})} | {"All": pages}
-    heads = [f"{title} ({len(group)} page{'s' * (len(group) > 1)})" for title, group in groups.items()]
+    groups = {name: list(group) for name, group in groupby(pages, lambda page: page.collection)}
+    heads = [f"{name}, mean of {len(group)}" for name, group in groups.items()]
     rows = [[title, *(f"{score(method, group):.1f}" for group in groups.values())] for title, method in methods.items()]
-    return table(["Mean F-measure", *heads], rows)
+    return table(["F-measure", *heads], rows)
 
 
 def _draw(methods: Mapping[str, Method], page: Page) -> Figure:
@@ -97,6 +94,7 @@ def _draw(methods: Mapping[str, Method], page: Page) -> Figure:
 if __name__ == "__main__":
     parser = command.parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with scans NAME.* and truths NAME_gt.*")
-    parser.add_argument("--validate", action="store_true", help="judge on held-out pages of the training years")
+    parser.add_argument("--validate", action="store_true", help="hold out 2013 and mcs in place of 2014")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
     parser.add_argument("--updates", type=int, help=f"default: {UPDATES}, or {VALIDATION_UPDATES} with --validate")
     command.run(binarize, parser)

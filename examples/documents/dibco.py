@@ -1,8 +1,9 @@
-"""Pages of the DIBCO and H-DIBCO contests (Gatos, Ntirogiannis and Pratikakis), and the contests' F-measure."""
+"""Pages with a ground truth, as in the DIBCO contests (Gatos, Ntirogiannis and Pratikakis), and the F-measure."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,38 +20,47 @@ _TRUTH = re.compile(r"_(est)?gt$", re.IGNORECASE)
 
 class Page(NamedTuple):
     name: str
-    year: int
+    collection: str
     image: NDArray[np.float32]  # [H, W], black 0 and white 1
     ink: NDArray[np.bool_]
 
 
 def read_pages(folder: Path) -> list[Page]:
-    """Every scan below the folder that has a ground truth. The year is taken from a file's or a folder's name."""
-    scans: dict[tuple[int, str], Path] = {}
-    truths: dict[tuple[int, str], Path] = {}
+    """Every scan below the folder that has a ground truth."""
+    scans: dict[tuple[str, str], Path] = {}
+    truths: dict[tuple[str, str], Path] = {}
     for path in sorted(folder.rglob("*")):
-        year = _YEAR.search(str(path.relative_to(folder)))
-        if year and path.suffix.lower() in Image.registered_extensions():
+        if path.suffix.lower() in Image.registered_extensions():
             name, marked = _TRUTH.subn("", path.stem)
             known = truths if marked else scans
-            if (other := known.setdefault((int(year[0]), name), path)) != path:
-                raise ArgumentError(f"{other} and {path} have the same year and name; rename or remove one")
+            if (other := known.setdefault((_collection(path.relative_to(folder)), name), path)) != path:
+                raise ArgumentError(f"{other} and {path} have the same collection and name; rename or remove one")
     pages = []
-    for year, name in sorted(scans.keys() & truths.keys()):
-        image, truth = (read_picture(files[year, name], 1)[0] for files in (scans, truths))
+    for key in sorted(scans.keys() & truths.keys()):
+        image, truth = (read_picture(files[key], 1)[0] for files in (scans, truths))
         if image.shape != truth.shape:
-            raise ArgumentError(f"{truths[year, name]} is not the size of {scans[year, name]}; replace or remove it")
-        pages.append(Page(name, year, image, truth < 0.5))
+            raise ArgumentError(f"{truths[key]} is not the size of {scans[key]}; replace or remove it")
+        pages.append(Page(key[1], key[0], image, truth < 0.5))
     return pages
 
 
-def of_years(pages: list[Page], years: tuple[int, ...]) -> list[Page]:
-    if chosen := [page for page in pages if page.year in years]:
-        return chosen
-    raise ArgumentError(
-        f"no pages of {' or '.join(map(str, years))}; pass --data a folder with pairs such as "
-        f"{years[0]}/H01.bmp and {years[0]}/H01_gt.tiff"
-    )
+def _collection(path: Path) -> str:
+    """A contest's year, wherever it stands; else the first word, as in `mcs/1.png` or `mcs_1.png`."""
+    year = _YEAR.search(str(path))
+    return year[0] if year else re.split(r"[_.]", path.parts[0])[0].lower()
+
+
+def split(pages: list[Page], held_out: Collection[str]) -> tuple[list[Page], list[Page]]:
+    """The pages to train on, and those of the collections that are held out."""
+    for name in held_out:
+        if not any(page.collection == name for page in pages):
+            raise ArgumentError(
+                f"no pages of {name}; pass --data a folder with pairs such as {name}/H01.bmp and {name}/H01_gt.tiff"
+            )
+    training = [page for page in pages if page.collection not in held_out]
+    if not training:
+        raise ArgumentError(f"all pages are of {' or '.join(held_out)}, and so held out; add others to --data")
+    return training, [page for page in pages if page.collection in held_out]
 
 
 def f_measure(found: NDArray[np.bool_], ink: NDArray[np.bool_]) -> float:
