@@ -29,7 +29,7 @@ from napc_runtime import NapcError, limits
 
 _TO_SPOIL = "reconstruction, run 256", "face_localization, gradient of 64"
 _SPOILING_TILES = [1, 1, 1], [1, 2, 1], [2, 1, 1], [2, 2, 1]
-_CASE = "reconstruction", "--batch", "256", "--gradient"
+_CASE = "photo_denoiser", "--size", "320x240"
 _PROFILE_LINES = 12
 _MOST_CHANGES = 3  # named in a row of the table
 
