@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from napc.ir.index import FALSE, TRUE, Int
+from napc.ir.index import FALSE, Int, select
 from napc.ir.program import Array, Update
 from napc.ir.window import Grid, Tensor, Window
 from napc.kernel.access import View
@@ -10,6 +10,7 @@ from napc.kernel.contraction import Place
 from napc.kernel.cpu_access import CpuAccess
 from napc.schedule import cpu_machine as machine
 from napc.schedule.storage import FLOAT_BYTES
+from napc.schedule.sweep import BAND
 from napc.schedule.teams import MEMBERS
 
 
@@ -20,8 +21,11 @@ def is_far(access: CpuAccess, grid: Grid, channels: int) -> Int:
     size = FLOAT_BYTES * channels * grid.rows * grid.columns
     if size.value is not None and size.value < machine.FAR_FROM:
         return FALSE
-    has_wide_band = MEMBERS >= 2 if access.schedule.kind == "sweep" else TRUE
-    return access.b.given("is_far", has_wide_band & (size >= machine.FAR_FROM * MEMBERS))
+    found = size >= machine.FAR_FROM * MEMBERS
+    if access.schedule.kind == "sweep":  # a thread alone has a narrow band
+        band = FLOAT_BYTES * channels * (BAND // grid.scale) * grid.columns
+        found = select(MEMBERS >= 2, found, band >= machine.FAR_BAND_FROM)
+    return access.b.given("is_far", found)
 
 
 def prefetch_tile(access: CpuAccess, update: Update, place: Place) -> None:

@@ -122,6 +122,8 @@ def _update(
     elif update.stage:  # a vector at a time, since any may be empty
         tile = Tile()
     else:
+        if kind == "columns" and all(w.span and w.axes[0].taps > 1 for w in summed.windows):
+            core = replace(core, channels=1)  # channels share no loads, and each is one more stream through memory
         tile = register_tile(analysis, update, own, core)
     may_take_rows = own.allows(None) and own.winograd is not False and own.channels_per_vector is None
     if kind != "examples" and (may_take_rows if own.winograd_rows is None else own.winograd_rows):

@@ -21,6 +21,7 @@ _TILE_ROWS, _TILE_COLUMNS = 8, 14  # no larger tile was ever the fastest
 _SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover; each adds to the sweep's lag
 SWEEP_SQUARE = 32  # Zen 5: the same for Winograd's squares, in a recurrent network
 
+FAR_BAND_FROM = 256 << 10  # the same for a band, beside which the next update's scratch memory has to fit
 PREFETCH_VECTORS, LEAST_PREFETCH = 16, 2  # Zen 5: how far ahead a tile's rows are prefetched, together and each
 FAR_FROM = 400 << 10  # Zen 5: bytes of a member's share of a tensor, from which prefetching it pays
 
