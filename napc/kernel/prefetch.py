@@ -31,7 +31,7 @@ def is_far(access: CpuAccess, grid: Grid, channels: int) -> Int:
 def prefetch_tile(access: CpuAccess, update: Update, place: Place) -> None:
     """For a tile further along the rows: what it stores, and the new rows of what it reads channel by channel."""
     b, tile, grid = access.b, access.schedule.updates[update].tile, update.mask.grid if update.mask else update.grid
-    is_copy = update.is_start or update.returns_state  # which goes through memory in order
+    is_copy = update.is_start or update.returns_state or not update.reads  # which goes through memory in order
     if is_copy or (wanted := is_far(access, grid, update.channels)) == FALSE:
         return
     starts: dict[tuple[Tensor, int, int], int] = {}  # for each tensor, lag and first channel, the first new row

@@ -1,13 +1,11 @@
 /* Updates base.image.
    Registers 1 x 1 x 1 sums. */
 static NOINLINE void update_image(const float *image_input, cell *image_now, idx frame, idx plane, idx columns,
-        idx tiles_across, idx begin, idx end, idx is_far, idx row_stride) {
+        idx tiles_across, idx begin, idx end, idx row_stride) {
     const float *image_input_own = &image_input[(wide)frame * plane];
     for (idx tile_y = begin; tile_y < end; ++tile_y) {
         for (idx tile_x = 0; tile_x < tiles_across; ++tile_x) {
             cell *image_now_tile = &image_now[16 * tile_x + row_stride * tile_y];
-            if (is_far)
-                prefetch(&image_now_tile[256], 1);
             const float *image_input_own_tile = &image_input_own[16 * tile_x + columns * tile_y];
             store(image_now_tile, load_some(image_input_own_tile, columns - 16 * tile_x));
         }
@@ -164,7 +162,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far, call->base_row_stride);
+                update_image(call->input0, &call->base_image_cells[base_at], base_frame, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_row_stride);
             }
             if (runs2) {
                 const idx begin = share_start(crew, call->height, member);
@@ -180,7 +178,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
         EACH_SHARE(member, crew) {
             const idx begin = share_start(crew, call->base_tiles, member);
             const idx end = share_start(crew, call->base_tiles, member + 1);
-            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], &call->base_state_cells[base_at2], call->weights, call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end, call->base_is_far2, base_is_read);
+            update_state(&call->base_state_cells[base_at3], &call->base_image_cells[base_at], &call->base_state_cells[base_at2], call->weights, call->base_row_stride, call->base_row_stride2, call->base_row_stride, call->base_tiles_across, call->height, call->width, begin, end, call->base_is_far, base_is_read);
         }
     const idx runs4 = 1 <= t && call->first_output <= t;
     const idx base_frame2 = call->output0_frames * example + imax(call->output0_frames + t - call->steps - 1, 0);
@@ -190,7 +188,7 @@ static NOINLINE void step_forward(const Call *call, const Team *crew, idx team, 
             if (runs4) {
                 const idx begin = share_start(crew, call->height, member);
                 const idx end = share_start(crew, call->height, member + 1);
-                update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far2);
+                update_out_output(&call->base_state_cells[base_at2], call->output0, call->base_row_stride, call->base_row_stride2, base_frame2, call->base_plane, call->width, call->base_tiles_across, begin, end, call->base_is_far);
             }
             if (runs5) {
                 const idx begin = share_start(crew, call->height, member);
