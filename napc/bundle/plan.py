@@ -10,7 +10,7 @@ from typing import Any
 
 from napc.bundle.tables import Tables, tables_of
 from napc.emit.source import print_module
-from napc.ir.index import Int, ceil_div, variable
+from napc.ir.index import Int, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import Entry, Pass
 from napc.ir.program import T
@@ -21,9 +21,8 @@ from napc.kernel.tree import Body, For, If, Launch, Let, Statement
 from napc.schedule.cpu import CpuSchedule
 from napc.schedule.cuda import CudaSchedule
 from napc.schedule.order import spread
-from napc.schedule.schedule import BATCH, Kind
+from napc.schedule.schedule import Kind
 from napc.schedule.states import states_in_place
-from napc.schedule.teams import TEAMS
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,6 @@ def _on_cpu(schedule: CpuSchedule, module: Module) -> dict[str, Any]:
         place = {
             "buffer": module.symbols[tensor],
             "group": schedule.group,
-            "rounds": _python(ceil_div(ceil_div(BATCH, schedule.group), TEAMS)),
             "start": _python(known(storage.origin) + storage.slots.of(T) * known(storage.size)),
             "strides": [_python(known(n)) for n in (schedule.memory.team_cells[tensor], *storage.strides)],
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,8 @@ def carry(caller: Caller, sizes: Sizes) -> Copied | InPlace:
 
 def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
     """A plan's own buffer has the state of as many groups of examples as there are teams."""
-    return selected.buffers[place["buffer"]] * evaluate(place["rounds"], selected.variables)
+    groups = math.ceil(selected.variables["batch"] / place["group"])
+    return selected.buffers[place["buffer"]] * math.ceil(groups / selected.variables["teams"])
 
 
 class Copied:
