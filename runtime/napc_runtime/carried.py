@@ -40,34 +40,31 @@ class Copied:
 
     def __init__(self, caller: Caller, sizes: Sizes) -> None:
         self._caller, self.sizes = caller, sizes
+        self._turns: list[Held] = []  # from the second set into the first, and back
+        self._is_writing = False
         self.forget()
 
     def forget(self) -> None:
         self.steps = 0
-        self._turn = Held({}, {})
-        self._coming: tuple[Held, Held] | None = None
+        self._current: Arrays = {}
 
     def begin(self, state: Arrays) -> None:
-        self._turn, self._coming = Held(self._named("state", state), {}), None
+        self._current = self._named("state", state)
 
     def next(self) -> Held:
-        turn, coming = self._turn, self._coming
-        self._coming = None  # the kernels of an interrupted step may go on writing, so it gets new arrays
-        if not coming:
-            odd, even = self._empty(), self._empty()
-            turn = Held(turn.read, self._named("next_state", odd))
-            coming = (
-                Held(self._named("state", odd), self._named("next_state", even)),
-                Held(self._named("state", even), self._named("next_state", odd)),
-            )
-        self._after = coming
-        return turn
+        if self._is_writing or not self._turns:  # the kernels of an interrupted step may go on, so it keeps its arrays
+            sets = self._empty(), self._empty()
+            self._turns = [Held(self._named("state", a), self._named("next_state", b)) for a, b in (sets[::-1], sets)]
+        self._is_writing = True
+        turn = self._turns[self.steps % 2]
+        return turn if turn.read is self._current else Held(self._current, turn.written)
 
     def advance(self) -> None:
-        self._turn, self._coming, self.steps = self._after[0], self._after[::-1], self.steps + 1
+        self._current, self.steps = self._turns[(self.steps + 1) % 2].read, self.steps + 1
+        self._is_writing = False
 
     def state(self) -> dict[str, Any]:
-        return {name: self._turn.read[symbol] for name, symbol in self._caller.symbols["state"].items()}
+        return {name: self._current[symbol] for name, symbol in self._caller.symbols["state"].items()}
 
     def _empty(self) -> dict[str, Any]:
         empty, states = self._caller.device.xp.empty, self._caller.described["state"]
