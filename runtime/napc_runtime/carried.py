@@ -31,7 +31,7 @@ def carry(caller: Caller, sizes: Sizes) -> Copied | InPlace:
 
 def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
     """A plan's own buffer has the state of as many groups of examples as there are teams."""
-    groups = math.ceil(selected.variables["batch"] / place["group"])
+    groups: int = math.ceil(selected.variables["batch"] / place["group"])
     return selected.buffers[place["buffer"]] * math.ceil(groups / selected.variables["teams"])
 
 
