@@ -46,7 +46,7 @@ def find_zero_rows(analysis: Analysis) -> ZeroRows:
     found = {}
     for update in program.updates:
         if update.channels >= machine.ZERO_ROWS_FROM and all(map(can_flag, update.stores)) and _keeps_zeros(update):
-            sources = list(dict.fromkeys(each for root in update.roots for each in _sources(root, TRUE)))
+            sources = list(dict.fromkeys(each for root in update.roots for each in _sources(root)))
             if all(s.condition != TRUE if s.tensor is None else can_flag(s.tensor) for s in sources):
                 found[update] = sources
     used = ([*update.tensors, *(s.tensor for s in sources if s.tensor)] for update, sources in found.items())
@@ -63,8 +63,8 @@ def _keeps_zeros(update: Update) -> bool:
     return bool(reads) and all(substitute(root, zeros) == ZERO for root in update.roots)
 
 
-def _sources(root: Expr, condition: Int) -> Iterator[Source]:
-    seen, pending = set[tuple[Expr, Int]](), [(root, condition)]
+def _sources(root: Expr) -> Iterator[Source]:
+    seen, pending = set[tuple[Expr, Int]](), [(root, TRUE)]
     while pending:
         if (pair := pending.pop()) in seen:
             continue
