@@ -91,6 +91,7 @@ static void pool_await(struct pool_counter *counter, unsigned long count) {
     counter->misses++;
     pthread_mutex_lock(&counter->mutex);
     counter->awaited = count;
+    atomic_thread_fence(memory_order_seq_cst);  // ARM needs none, but QEMU lets the load below pass the store
     while (counter->count != count) pthread_cond_wait(&counter->reached, &counter->mutex);
     pthread_mutex_unlock(&counter->mutex);
 }
