@@ -119,7 +119,7 @@ def compiler(language: Language) -> list[str]:
     value = os.environ.get(variable, "").strip()
     words = [value] if shutil.which(value) else _words(variable) or [default]
     if (program := shutil.which(words[0])) and not _is_apples_stub(program):
-        return [shutil.which(word) or word for word in words]
+        return [program, *words[1:]]
     if language == "c" and (not value or words[0] == ZIG) and (zig := zig_compiler()):
         return [*zig, *words[1:]]
     package = "gcc, pip install ziglang" if language == "c" else "g++"
@@ -295,10 +295,12 @@ def _words(variable: str) -> list[str]:
 
 
 def _stamp(word: str) -> str:
-    """A word of the compiler's command. A program's size and date stand in for `--version`."""
-    if not (path := Path(word)).is_file():
+    """A word of the compiler's command, as in `ccache gcc`. A program's size and date stand in for `--version`."""
+    import shutil
+
+    if not (path := Path(shutil.which(word) or word)).is_file():
         return word
-    return f"{word} {path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}"
+    return f"{path} {path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}"
 
 
 @functools.cache

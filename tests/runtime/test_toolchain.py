@@ -134,6 +134,12 @@ def test_the_compiler_is_in_the_key(tmp_path, monkeypatch):
     assert toolchain.build(SOURCE).value() == 7
 
 
+def test_a_subcommand_is_passed_as_typed(tmp_path, monkeypatch):
+    wrapper = write_compiler(tmp_path / "zig", '[ "$1" = cc ] && exec "$@"')
+    monkeypatch.setenv("CC", f"{wrapper} cc")
+    assert toolchain.build(SOURCE).value() == 1
+
+
 def test_the_processor_is_in_the_key(cache, monkeypatch):
     toolchain.build(SOURCE)
     monkeypatch.setattr(toolchain, "_processor", lambda: "another model")
