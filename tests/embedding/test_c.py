@@ -185,6 +185,12 @@ def test_names_that_differ_in_case_share_no_constant(tmp_path):
     assert toolchain.run(["gcc", *WARNINGS, "-fsyntax-only", str(source)]) == ""
 
 
+def test_weights_that_are_not_finite_can_be_embedded(tmp_path):
+    weights = WEIGHTS | {NOW: np.reshape([np.inf, -np.inf, np.nan, 0], (1, 1, 2, 2))}
+    export_c(load_network(SPEC), tmp_path, weights=weights, without=["gradient"], layout={"cpu": {"plan": "columns"}})
+    assert toolchain.run(["gcc", *WARNINGS, "-fsyntax-only", f"{tmp_path}/napc_motion.c"]) == ""
+
+
 def test_under_a_memory_limit_the_gradient_keeps_less_history(net):
     video, target = noise(1, 400, 1, 16, 32), noise(1, 1, 8, 16)
     net.limit_memory(ctypes.c_int64(video.nbytes))
