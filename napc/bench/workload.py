@@ -30,10 +30,15 @@ class Workload:
         if min(self.batch, *(self.size or ()), 1 if self.steps is None else self.steps) < 1:
             raise BenchmarkError("a workload's batch, size and steps must each be at least 1")
 
-    def settled(self, network: Network) -> tuple[Pair, int]:
-        if self.size not in (None, network.size) and not any(f.scale for f in network.inputs.values()):
-            raise BenchmarkError(f"{network.name} has no input that could bring another size; leave out --size")
-        return self.size or network.size, self.steps or network.steps
+    def size_and_steps(self, network: Network) -> tuple[Pair, int]:
+        """The size is rounded up to whole cells of the finest input, as a call finds it."""
+        if self.size not in (None, network.size):
+            if not any(feature.scale for feature in network.inputs.values()):
+                raise BenchmarkError(f"{network.name} has no input that could bring another size; leave out --size")
+            if network.tied:
+                size = f"{network.size[1]}x{network.size[0]}"
+                raise BenchmarkError(f"the global layer ties {network.name} to the size {size}; leave out --size")
+        return network.size_seen(self.size or network.size), self.steps or network.steps
 
     def describe(self, name: str) -> str:
         size = [f"{self.size[1]}x{self.size[0]}"] if self.size else []
@@ -75,7 +80,7 @@ def before_first_step(feature: Feature) -> str:
 
 def pose(network: Network, workload: Workload, parameters: Floats) -> Problem:
     """The workload on uniform noise, the same each time."""
-    size, steps = workload.settled(network)
+    size, steps = workload.size_and_steps(network)
     shapes = {name: layer.shape(size) for layer in network.layers for name in layer.features}
     random = np.random.default_rng(0)
 
@@ -94,7 +99,7 @@ def nominal_flops(network: Network, workload: Workload) -> int:
 
     Work that a compiler hoists or drops is counted all the same, and transfer functions are not.
     """
-    size, steps = workload.settled(network)
+    size, steps = workload.size_and_steps(network)
     cells = {name: math.prod(layer.shape(size)) for layer in network.layers for name in layer.features}
     links = sum(
         math.prod(p.weights.shape[2:]) * cells[feature.name if p.uniform is None else p.sources[0].feature]

@@ -17,7 +17,7 @@ from napc.tuning.costs import Cost, costs
 from napc.tuning.nvrtc import Resources, compile_cuda
 from napc.tuning.own_layout import section_of
 from napc_runtime.arguments import MOST_STEPS, Sizes, whole_number
-from napc_runtime.errors import ArgumentError, BackendError
+from napc_runtime.errors import BackendError
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,8 @@ def plan_call(
     profiled: bool = False,
 ) -> DryRun:
     """On a device with these facts and bytes of memory."""
-    size, steps = workload.settled(network)
-    if network.tied and size != network.size:
-        height, width = network.size
-        raise ArgumentError(f"the global layer ties {network.name} to the size {width}x{height}; leave out --size")
-    sizes = Sizes(workload.batch, *network.size_seen(size), whole_number("steps", steps, MOST_STEPS))
+    size, steps = workload.size_and_steps(network)
+    sizes = Sizes(workload.batch, *size, whole_number("steps", steps, MOST_STEPS))
     entry: Entry = "gradient" if workload.gradient else "run"
     return dry_run(network, layout, target, entry, sizes, {**facts, "memory": memory // 2}, profiled)
 

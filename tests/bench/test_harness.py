@@ -49,6 +49,11 @@ def test_the_steps_for_a_gpu_are_rehearsed_on_the_simulator(torch):
     assert "Resident" in printed(comparison) and "say nothing about a GPU" in printed(comparison)
 
 
+def test_a_size_is_rounded_up_to_whole_cells_of_a_coarse_input():
+    problem = pose(load_network("super_resolution"), Workload(size=(7, 9), gradient=True), {})
+    assert (problem.inputs["image"].shape[2:], problem.targets["sharp"].shape[2:]) == ((2, 3), (8, 12))
+
+
 def test_a_peer_that_differs_is_not_timed(torch):
     network = load_network(GATED)
     problem = pose(network, Workload(), initial_parameters(network))
