@@ -15,7 +15,7 @@ from benchmarks.workloads import TEN
 from napc.bench.workload import Workload
 from napc.ir.program import Update
 from napc.ir.window import Tensor
-from napc.schedule.gpu_machine import CARDS
+from napc.schedule.cuda.machine import CARDS
 from napc.schedule.layout import Layout
 from napc.schedule.storage import FLOAT_BYTES
 from napc.spec import Network, load_network

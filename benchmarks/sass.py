@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from napc.schedule.gpu_machine import WARP
+from napc.schedule.cuda.machine import WARP
 
 _SAMPLED_WARPS = 192
 _PARAMETERS_AT = 0x210  # in constant bank 0

@@ -22,7 +22,7 @@ from typing import Any, get_args
 from napc.bundle.code_cache import with_cached_code
 from napc.bundle.layout_file import LayoutSource, load_layout
 from napc.bundle.manifest import make_bundle
-from napc.schedule.cpu_machine import ALL_LANES
+from napc.schedule.cpu.machine import ALL_LANES
 from napc.spec import Network, find_weights, initial_parameters, load_network, shipped_weights
 from napc.spec.network import Precision
 from napc_runtime import ArgumentError, BundleError, Net

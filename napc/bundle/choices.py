@@ -14,19 +14,19 @@ from napc.ir.lower import Size
 from napc.ir.pipeline import ENTRIES, Entry, Pass, build_program
 from napc.ir.program import HEIGHT, WIDTH, Update
 from napc.ir.totals import totals_in_a_row
-from napc.schedule import cpu_machine as cpu
-from napc.schedule import gpu_machine as gpu
-from napc.schedule import winograd
 from napc.schedule.analysis import Analysis
-from napc.schedule.cpu import CpuSchedule, schedule_cpu
-from napc.schedule.cuda import CudaSchedule, schedule_cuda
-from napc.schedule.cuda_regions import regions_fit
+from napc.schedule.cpu import machine as cpu
+from napc.schedule.cpu import winograd
+from napc.schedule.cpu.schedule import CpuSchedule, schedule_cpu
+from napc.schedule.cpu.sweep import obstacle_to_sweep
+from napc.schedule.cpu.teams import THREADS
+from napc.schedule.cuda import machine as gpu
+from napc.schedule.cuda.regions import regions_fit
+from napc.schedule.cuda.schedule import CudaSchedule, schedule_cuda
 from napc.schedule.history import memory_limit
 from napc.schedule.layout import Case, Layout
 from napc.schedule.schedule import BATCH, Kind
 from napc.schedule.storage import FLOAT_BYTES
-from napc.schedule.sweep import obstacle_to_sweep
-from napc.schedule.teams import THREADS
 from napc.spec.network import Network
 
 LANES, PROCESSORS = variable("lanes"), variable("processors")

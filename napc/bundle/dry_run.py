@@ -14,11 +14,11 @@ from napc.bundle.plan import Plan
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry
 from napc.ir.program import Program
-from napc.kernel.cpu import build_cpu
-from napc.kernel.cuda import build_cuda
+from napc.kernel.cpu.module import build_cpu
+from napc.kernel.cuda.module import build_cuda
 from napc.kernel.module import Module
-from napc.schedule.cpu import CpuSchedule
-from napc.schedule.cpu_machine import ALL_LANES
+from napc.schedule.cpu.machine import ALL_LANES
+from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes

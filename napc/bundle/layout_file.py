@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from napc.bundle.layout_limits import Keys, faults
-from napc.schedule.gpu_machine import MOST_THREADS, TILED_THREADS, WARP
+from napc.schedule.cuda.machine import MOST_THREADS, TILED_THREADS, WARP
 from napc.schedule.layout import GRADIENT_KEYS, LAYER_KEYS, SCOPES, UPDATE_KEYS, Case, Layout, Settings, TargetLayout
 from napc.schedule.sites import GRADIENT_OF, PASSES
 from napc.spec.errors import Place, Report, quoted, suggest

@@ -13,8 +13,9 @@ from napc.bundle.dry_run import dry_run
 from napc.ir.index import Int
 from napc.ir.pipeline import ENTRIES, Entry, build_program
 from napc.ir.program import Update
-from napc.schedule.cpu_machine import REGISTERS
-from napc.schedule.gpu_machine import (
+from napc.schedule.cpu.machine import REGISTERS
+from napc.schedule.cpu.sweep import obstacle_to_sweep
+from napc.schedule.cuda.machine import (
     ADDRESS_REGISTERS,
     BLOCK_REGISTERS,
     MOST_SHARED,
@@ -22,11 +23,10 @@ from napc.schedule.gpu_machine import (
     THREAD_REGISTERS,
     WARP,
 )
+from napc.schedule.cuda.staging import can_stage
 from napc.schedule.layout import SCOPES, Layout, Settings, TargetLayout
 from napc.schedule.sites import PASSES
-from napc.schedule.staging import can_stage
 from napc.schedule.sums import gather_sums
-from napc.schedule.sweep import obstacle_to_sweep
 from napc.spec.network import Network, Pair
 from napc_runtime.arguments import Sizes
 

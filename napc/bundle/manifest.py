@@ -14,7 +14,7 @@ from napc.bundle.choices import choices
 from napc.bundle.plan import Plan
 from napc.ir.lower import carried, optional_inputs
 from napc.ir.pipeline import ENTRIES, Entry
-from napc.schedule.cpu_machine import BUNDLED_LANES
+from napc.schedule.cpu.machine import BUNDLED_LANES
 from napc.schedule.layout import Layout
 from napc.spec.network import SEED_PER_STEP, Feature, Network
 from napc_runtime.bundle import FORMAT, Bundle, Code

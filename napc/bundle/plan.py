@@ -14,15 +14,15 @@ from napc.ir.index import Int, variable
 from napc.ir.lower import Size
 from napc.ir.pipeline import Entry, Pass
 from napc.ir.program import T
-from napc.kernel.cpu import BARRIERS, build_cpu
-from napc.kernel.cuda import build_cuda
+from napc.kernel.cpu.module import BARRIERS, build_cpu
+from napc.kernel.cuda.module import build_cuda
 from napc.kernel.module import Module
 from napc.kernel.tree import Body, For, If, Launch, Let, Statement
-from napc.schedule.cpu import CpuSchedule
-from napc.schedule.cuda import CudaSchedule
+from napc.schedule.cpu.schedule import CpuSchedule
+from napc.schedule.cpu.states import states_in_place
+from napc.schedule.cuda.schedule import CudaSchedule
 from napc.schedule.order import spread
 from napc.schedule.schedule import Kind
-from napc.schedule.states import states_in_place
 
 
 @dataclass(frozen=True)

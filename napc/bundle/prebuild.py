@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from napc.schedule.cpu_machine import ALL_LANES, BUNDLED_LANES
+from napc.schedule.cpu.machine import ALL_LANES, BUNDLED_LANES
 from napc.spec.network import Network
 from napc_runtime import pool, toolchain
 from napc_runtime.bundle import POOL, PREBUILT, Bundle, source_key

@@ -16,7 +16,7 @@ from napc.cli import options
 from napc.cli.explain_profile import print_profile, print_table
 from napc.cli.options import counted
 from napc.ir.program import Update
-from napc.schedule.gpu_machine import CARDS, WARP, Card, card_of
+from napc.schedule.cuda.machine import CARDS, WARP, Card, card_of
 from napc.schedule.sites import sites
 from napc.spec import find_spec
 from napc.tuning.costs import Cost

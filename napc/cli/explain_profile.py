@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Operation
-from napc.schedule.gpu_machine import Card
+from napc.schedule.cuda.machine import Card
 from napc.schedule.layout import Layout
 from napc.schedule.sites import sites
 from napc.tuning.costs import Cost, costs

@@ -11,8 +11,8 @@ import jinja2
 from napc.emit.printer import INDENT, Printer, declaration
 from napc.kernel.module import Module
 from napc.kernel.tree import Apply, Function, parts, statements
-from napc.schedule.cpu import CpuSchedule
-from napc.schedule.gpu_machine import GRADIENT_THREADS
+from napc.schedule.cpu.schedule import CpuSchedule
+from napc.schedule.cuda.machine import GRADIENT_THREADS
 from napc_runtime.bundle import source_file
 
 _WIDTH = 120

@@ -18,7 +18,7 @@ from napc.bundle.manifest import make_bundle
 from napc.export.plans import PlanPrinter, initialiser
 from napc.ir.index import variable
 from napc.names import c_name
-from napc.schedule.cpu_machine import ALL_LANES
+from napc.schedule.cpu.machine import ALL_LANES
 from napc.spec import Network, initial_parameters
 from napc_runtime import limits
 from napc_runtime.arguments import MOST_STEPS, MOST_THREADS, Sizes

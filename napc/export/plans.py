@@ -14,7 +14,7 @@ from napc.bundle.plan import Plan
 from napc.emit.printer import INDENT, Printer, literal
 from napc.ir.index import Int, variable
 from napc.kernel.tree import For, If, Launch, Let, Statement
-from napc.schedule.cpu_machine import ALL_LANES
+from napc.schedule.cpu.machine import ALL_LANES
 
 _ARRAY = re.compile(r"(input|output|target|(?:input_|state_|next_state_)gradient|state|next_state)(\d+)(_frames)?")
 _PER_LINE = 16

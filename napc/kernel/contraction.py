@@ -14,7 +14,7 @@ from napc.ir.index import FALSE, TRUE, Index, Int, index, minimum
 from napc.ir.window import Axis, Window
 from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
-from napc.kernel.cuda_mma import multiply_matrices
+from napc.kernel.cuda.mma import multiply_matrices
 from napc.kernel.tree import ZERO, Literal, Value, apply
 from napc.schedule.tiles import Tile, WindowLoops, largest_divisor
 from napc.spec.network import Pair

@@ -22,7 +22,7 @@ from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
 from napc.kernel.pipeline import optimise
 from napc.kernel.tree import Body, Function, Operand, Pointer, Type
 from napc.kernel.weight_gradient import owners
-from napc.schedule.cuda_gradients import StagedGradient
+from napc.schedule.cuda.gradients import StagedGradient
 from napc.schedule.history import SEGMENT
 from napc.schedule.schedule import GradientSchedule, Schedule
 

@@ -10,12 +10,12 @@ from napc.ir.index import Int, ceil_div, variable
 from napc.ir.program import Operation, Program, Update, WeightGradient
 from napc.ir.window import Tensor
 from napc.schedule.analysis import Analysis
+from napc.schedule.cpu.winograd import RowWinograd, Winograd
 from napc.schedule.layout import Settings
 from napc.schedule.order import Order
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, choose_tile, interleave, interleaved_tile, shape_of
 from napc.schedule.tiles import Tile, WeightTile, WindowLoops, fit
-from napc.schedule.winograd import RowWinograd, Winograd
 
 BATCH = variable("batch")
 # What a vector's lanes, or a warp's threads, hold: examples or columns. The others say how steps are ordered too.

@@ -11,7 +11,7 @@ from napc.ir.window import Window
 from napc.spec.network import Pair
 
 if TYPE_CHECKING:
-    from napc.schedule.staging import Stage
+    from napc.schedule.cuda.staging import Stage
 
 MOST_UNROLLED_TAPS = 9  # along one axis
 MOST_LITERALS = 128  # fixed weights that are written into the code, where zeros vanish

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Operation, Update, WeightGradient
-from napc.schedule import cpu_machine, gpu_machine, winograd
-from napc.schedule.cpu import CpuSchedule
+from napc.schedule.cpu import machine as cpu_machine
+from napc.schedule.cpu import winograd
+from napc.schedule.cpu.schedule import CpuSchedule
+from napc.schedule.cuda import machine as gpu_machine
 from napc.schedule.layout import Settings, TargetLayout
 from napc.schedule.tile_costs import Core, candidate_tiles, shape_of, tile_cost
 from napc.schedule.tiles import Tile, fit, largest_divisor, weight_tile

@@ -11,9 +11,9 @@ from napc.bundle.dry_run import DryRun
 from napc.ir.index import Int
 from napc.ir.program import Array, Fold, Operation, Update, WeightGradient, When
 from napc.ir.window import Tensor, Window
-from napc.schedule.cuda import CudaSchedule
+from napc.schedule.cpu.winograd import POSITIONS
+from napc.schedule.cuda.schedule import CudaSchedule
 from napc.schedule.storage import FLOAT_BYTES
-from napc.schedule.winograd import POSITIONS
 from napc.spec.algebra import Call, Expr, walk
 from napc_runtime.launch import evaluate
 

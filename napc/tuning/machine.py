@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from napc.schedule.gpu_machine import CARDS, Card
+from napc.schedule.cuda.machine import CARDS, Card
 from napc_runtime.device import Device
 
 

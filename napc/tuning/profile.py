@@ -20,8 +20,8 @@ from napc.bench.timing import wall_clock
 from napc.bench.workload import Floats
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Update
-from napc.schedule.cpu import CpuSchedule
-from napc.schedule.cpu_machine import CACHE_LINE_PAIR
+from napc.schedule.cpu.machine import CACHE_LINE_PAIR
+from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.sites import sites
 from napc.tuning.builds import CpuBuilds, CudaBuilds
 from napc.tuning.costs import costs, times_run

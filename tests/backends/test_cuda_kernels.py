@@ -12,7 +12,7 @@ import napc
 from benchmarks import kernels
 from benchmarks.workloads import TEN
 from cases import load_case, relative_error
-from napc.schedule.gpu_machine import CARDS
+from napc.schedule.cuda.machine import CARDS
 from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning import nvrtc

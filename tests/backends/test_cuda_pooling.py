@@ -7,9 +7,9 @@ import napc
 from cases import relative_error
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
-from napc.schedule import gpu_machine
-from napc.schedule.cuda_pooling import pooled_tensors
-from napc.schedule.gpu_machine import CARDS
+from napc.schedule.cuda import machine as gpu_machine
+from napc.schedule.cuda.machine import CARDS
+from napc.schedule.cuda.pooling import pooled_tensors
 from napc.spec import load_network
 from napc.tuning.explain import plan_call
 

@@ -60,7 +60,7 @@ def test_lists_that_shared_memory_cannot_hold_leave_the_layers_dense():
 
 @pytest.mark.parametrize(("precision", "size", "tolerance"), [("float32", (9, 37), 1e-5), ("bfloat16", None, 5e-2)])
 def test_a_gradient_computes_the_lists_again(precision, size, tolerance, monkeypatch):
-    monkeypatch.setattr("napc.schedule.gpu_machine.REGION_SLICES", 4)  # so that each block takes several runs
+    monkeypatch.setattr("napc.schedule.cuda.machine.REGION_SLICES", 4)  # so that each block takes several runs
     inputs, targets, weights = random_case(automaton(), 0, 3, size=size)
     inputs["image"][1], inputs["image"][2] = 0, 1
     expected = napc.compile(automaton(), "cpu", weights).loss_and_grad(inputs, targets)[1]

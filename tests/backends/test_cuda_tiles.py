@@ -6,7 +6,7 @@ import pytest
 import napc
 from cases import relative_error
 from napc.bundle.choices import choices
-from napc.schedule.cuda_gradients import BiasInProduct
+from napc.schedule.cuda.gradients import BiasInProduct
 from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning import nvrtc

@@ -11,7 +11,8 @@ from cases import load_case, relative_error
 from napc.bundle.choices import choices
 from napc.bundle.layout_file import load_layout
 from napc.ir.window import Axis
-from napc.schedule import cpu_machine, gpu_machine
+from napc.schedule.cpu import machine as cpu_machine
+from napc.schedule.cuda import machine as gpu_machine
 from napc.schedule.layout import Layout
 from napc.schedule.tile_costs import WindowShape, choose_tile, choose_weight_tile, tile_cost
 from napc.schedule.tiles import Tile

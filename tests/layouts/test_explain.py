@@ -10,7 +10,7 @@ import napc
 from commands import call, refusal, succeed, write_spec
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
-from napc.schedule.gpu_machine import CARDS
+from napc.schedule.cuda.machine import CARDS
 from napc.schedule.layout import Layout
 from napc.spec import load_network
 from napc.tuning.costs import Cost, costs

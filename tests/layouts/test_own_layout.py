@@ -10,7 +10,7 @@ from test_random_layouts import random_layout
 
 from napc.bench.workload import Workload
 from napc.bundle.layout_file import load_layout
-from napc.schedule.gpu_machine import CARDS
+from napc.schedule.cuda.machine import CARDS
 from napc.schedule.layout import Layout, TargetLayout
 from napc.spec import load_network
 from napc.tuning.explain import plan_call

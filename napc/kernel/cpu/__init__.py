@@ -1,0 +1,1 @@
+"""Builds the kernel IR of a CPU schedule, starting from `module.py`."""

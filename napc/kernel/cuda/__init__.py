@@ -1,0 +1,1 @@
+"""Builds the kernel IR of a CUDA schedule, starting from `module.py`."""
