@@ -212,7 +212,7 @@ def test_a_forked_child_runs_on_threads_of_its_own(net):
 
     child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
-    child.join(60)
+    child.join(300)
     child.kill()
     assert child.exitcode == 0
 

@@ -1,5 +1,6 @@
 """A bundle runs without the compiler, steps through video, and takes other libraries' arrays."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -16,18 +17,21 @@ import runpy, sys
 sys.modules.update(dict.fromkeys(["napc", "yaml", "jinja2", "jsonschema", "fastjsonschema"]))
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
+# The allocators' own counts are exact, while the resident memory also moves with what the system does.
 MANY_FRAMES = """
-import resource, sys
+import ctypes, sys
 import numpy as np, napc_runtime
+class Heap(ctypes.Structure):
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+heap = ctypes.CDLL(None).mallinfo2
+heap.restype = Heap
 stream, frame = napc_runtime.load(sys.argv[1], "cpu").stream(), {"video": np.ones((2, 2), np.float32)}
 for frames in (1000, 100_000):
     for _ in range(frames):
         outputs = stream.step(frame)
-    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (10 * (sys.platform == "darwin"))
-    print(kilobytes, sys.getallocatedblocks(), int(outputs["background"].sum()))
+    print(heap().hblkhd + heap().uordblks, sys.getallocatedblocks(), int(outputs["background"].sum()))
 """
-# The peak of a process starts at its parent's, so a small one in between starts it.
-AFRESH = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)"
 
 
 def python(*arguments):
@@ -71,13 +75,14 @@ def test_a_frame_of_another_size_is_refused_and_the_stream_goes_on():
     assert_close(stream.step({"video": video[:, 1]}), compiled("reference").run({"video": video}))
 
 
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_a_stream_takes_constant_memory_over_100_000_frames(tmp_path):
     write_bundle(compiled("cpu").bundle, tmp_path)
-    lines = python(AFRESH, "-c", MANY_FRAMES, tmp_path).splitlines()
+    lines = python(MANY_FRAMES, tmp_path).splitlines()
     before, after = (np.array(line.split(), int) for line in lines)
-    kilobytes, objects, _ = after - before
+    allocated, objects, _ = after - before
     # The smallest allocation, once for each frame, would add 1,600 kB.
-    assert kilobytes < 500
+    assert allocated < 100_000
     assert objects < 100
     assert after[-1] == 4
 

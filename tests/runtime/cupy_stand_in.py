@@ -3,11 +3,13 @@ made: when an array is next touched, or someone waits."""
 
 import sys
 import weakref
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from napc_runtime import borrowed
 from napc_runtime.simulator import Module
 
 
@@ -167,6 +169,7 @@ def install(monkeypatch):
             Stream=Stream,
         ),
     )
+    monkeypatch.setattr(borrowed, "_pending", deque())  # its events would wait for this queue in later tests
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", SimpleNamespace(find_nvidia_header_directory=lambda _: "here"))
     return cupy

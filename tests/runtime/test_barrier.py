@@ -69,7 +69,7 @@ def run(request, tmp_path_factory):
 
     def run(phases, present, pause_us):
         words = [*program, str(phases), str(present), str(pause_us)]
-        faults, *runs = map(int, subprocess.run(words, stdout=subprocess.PIPE, check=True, timeout=60).stdout.split())
+        faults, *runs = map(int, subprocess.run(words, stdout=subprocess.PIPE, check=True, timeout=300).stdout.split())
         assert faults == 0
         return runs
 

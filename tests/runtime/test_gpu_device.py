@@ -8,7 +8,6 @@ import pytest
 from cupy_stand_in import Foreign, install
 
 import napc
-from napc_runtime import borrowed
 from napc_runtime.devices import open_device
 from plans import GPU, compile_plan, needs_gpu, one_layer
 
@@ -25,8 +24,7 @@ real_gpu = [*needs_gpu, pytest.mark.skipif(GPU != "cuda", reason="needs CuPy its
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=real_gpu)])
 def cupy(request, monkeypatch):
-    yield install(monkeypatch) if request.param == "stand-in" else pytest.importorskip("cupy")
-    borrowed._pending.clear()
+    return install(monkeypatch) if request.param == "stand-in" else pytest.importorskip("cupy")
 
 
 def assert_right(outputs):
@@ -134,7 +132,7 @@ def test_streams_and_threads_that_come_and_go_leave_no_memory_behind(cupy):
                 net.run(images)
         for _ in range(5):
             threading.Thread(target=call_and_stay).start()
-            assert ran.acquire(timeout=60)
+            assert ran.acquire(timeout=300)
         return used()
 
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(12)]

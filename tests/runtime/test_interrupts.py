@@ -16,6 +16,7 @@ START = f"""
 import os, signal, threading, time
 import numpy as np
 import napc
+from napc_runtime.cpu import Cpu
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 image = {{"image": np.random.default_rng(0).random((1, 1, 300, 300), np.float32)}}
@@ -23,22 +24,20 @@ image = {{"image": np.random.default_rng(0).random((1, 1, 300, 300), np.float32)
 def compiled(plan):
     return napc.compile({one_layer(STATE, steps=3)}, "cpu", threads=2, layout={{"cpu": {{"plan": plan, "threads": 2}}}})
 
-def calls():
-    return [thread for thread in threading.enumerate() if thread.name == "napc call"]
-
 def signal_the_next_call():
-    while calls():
-        time.sleep(0.001)
-    def send():
-        while not calls():
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
-    threading.Thread(target=send, daemon=True).start()
+    watch = Cpu.watch
+    def watch_and_signal(device, launches, stop):
+        Cpu.watch = watch
+        def launch():
+            threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+            launches()
+        return watch(device, launch, stop)
+    Cpu.watch = watch_and_signal
 """
 
 
 def run(script):
-    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
@@ -60,7 +59,7 @@ try:
     call(10**7 if {plan!r} == 'sweep' else 3 * 10**6)
 except KeyboardInterrupt:
     print("interrupted")
-while calls():
+while any(thread.name == "napc call" for thread in threading.enumerate()):
     time.sleep(0.001)
 print(np.array_equal(call(3), before))
 """

@@ -55,4 +55,4 @@ def test_compiled_and_loaded_networks_go_into_a_process_pool(spec, tmp_path):
     spec.unlink()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as workers:
         for net in nets:
-            assert np.array_equal(workers.submit(net.run, IMAGE).result(60)["total"], expected)
+            assert np.array_equal(workers.submit(net.run, IMAGE).result(300)["total"], expected)

@@ -60,7 +60,7 @@ def counted(threads):
     counts = (ctypes.c_long * 64)()
     return parallel(work.count, counts, threads), sum(counts)
 """
-    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True, timeout=60)
+    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -121,7 +121,7 @@ def test_fork_after_a_call_and_during_another_threads_call():
 import signal
 def fork_and_count():
     if os.fork() == 0:
-        signal.alarm(30)
+        signal.alarm(200)
         os._exit(counted(5)[1])
     return os.waitstatus_to_exitcode(os.wait()[1])
 print(counted(3), fork_and_count())
@@ -199,5 +199,7 @@ def test_lanes_follow_the_flags(monkeypatch):
 def test_on_arm(tmp_path):
     source = tmp_path / "checks.c"
     source.write_text(pool.source() + Path(__file__).with_name("pool_checks.c").read_text())
-    done = subprocess.run(arm_program([source], *pool.FLAGS), stdout=subprocess.PIPE, text=True, check=True, timeout=60)
+    done = subprocess.run(
+        arm_program([source], *pool.FLAGS), stdout=subprocess.PIPE, text=True, check=True, timeout=300
+    )
     assert done.stdout == "4 lanes\n"

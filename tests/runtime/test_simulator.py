@@ -246,6 +246,6 @@ def test_sanitizers(n, report):
     # Python's own allocator would hide the ends of small arrays from ASan.
     environment = simulator.sanitizer_environment() | {"PYTHONMALLOC": "malloc"}
     command = [sys.executable, "-c", SANITIZED, str(n)]
-    done = subprocess.run(command, input=SOURCE, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, input=SOURCE, env=environment, capture_output=True, text=True, timeout=300)
     assert report in done.stderr
     assert (done.returncode, done.stdout) == ((1, "") if report else (0, "64.0\n")), done.stderr

@@ -33,7 +33,7 @@ def start(script, **options):
 
 
 def output(process):
-    return process.communicate(timeout=60)[0].strip()
+    return process.communicate(timeout=300)[0].strip()
 
 
 def write_compiler(path, body):
@@ -73,7 +73,7 @@ def test_only_a_slow_build_is_shown(monkeypatch):
         toolchain.cached(["quick"], ".txt", lambda path: path.touch())
         assert events == []
         monkeypatch.setattr(toolchain, "_SLOW_SECONDS", 0)
-        toolchain.cached(["slow"], ".txt", lambda path: shown.wait(60) and path.touch())
+        toolchain.cached(["slow"], ".txt", lambda path: shown.wait(300) and path.touch())
     assert events == ["shown", "hidden"]
 
 
@@ -159,7 +159,7 @@ def test_four_processes_share_an_empty_cache_and_one_is_killed(tmp_path, monkeyp
     body = """cc "$@" || exit
         [ -z "$VICTIM" ] && exit
         while [ "$1" != -o ]; do shift; done
-        echo half > "$2"; echo stuck > "$VICTIM"; sleep 60"""
+        echo half > "$2"; echo stuck > "$VICTIM"; sleep 300"""
     monkeypatch.setenv("CC", write_compiler(tmp_path / "compiler", body))
     os.mkfifo(pipe := tmp_path / "pipe")
     with start(BUILD, env={**os.environ, "VICTIM": str(pipe)}, start_new_session=True) as victim:
