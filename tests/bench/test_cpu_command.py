@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import cpu, cpu_speed
+from benchmarks.cpu import command, speed
 from benchmarks.workloads import Case
 from cases import FOLDER
 from napc.bench import Workload
@@ -10,9 +10,9 @@ from napc.bench import Workload
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu_speed, "TEN", [Case(FOLDER / "gated.yaml", Workload(2))])
-    monkeypatch.setattr(cpu, "PAGE", tmp_path / "benchmarks.md")
-    return cpu.PAGE
+    monkeypatch.setattr(speed, "TEN", [Case(FOLDER / "gated.yaml", Workload(2))])
+    monkeypatch.setattr(command, "PAGE", tmp_path / "benchmarks.md")
+    return command.PAGE
 
 
 def test_a_part_updates_only_its_own_table(page):
@@ -21,7 +21,7 @@ def test_a_part_updates_only_its_own_table(page):
         "<!-- end threads -->\n<!-- begin ten -->\nkept\n<!-- end ten -->\n",
     )
     page.write_text(f"{before}stale\n{after}")
-    assert cpu.main(["--only", "threads", "--seconds", "0.001", "--write"]) == 0
+    assert command.main(["--only", "threads", "--seconds", "0.001", "--write"]) == 0
     text = page.read_text()
     assert text.startswith(f"{before}| Workload") and text.endswith(after)
     assert "| gated, run 2 |" in text and "--only threads` on " in text and "stale" not in text
@@ -29,9 +29,9 @@ def test_a_part_updates_only_its_own_table(page):
 
 def test_the_first_part_writes_ratios_and_a_chart(page, monkeypatch):
     pytest.importorskip("torch", reason="the PyTorch peers are not installed")
-    monkeypatch.setattr("napc.bench.peers.PEERS", {"eager": cpu.PEERS["eager"]})
+    monkeypatch.setattr("napc.bench.peers.PEERS", {"eager": command.PEERS["eager"]})
     page.write_text("<!-- begin ten -->\n<!-- end ten -->\n")
-    assert cpu.main(["--only", "ten", "--threads", "1", "--seconds", "0.001", "--write"]) == 0
+    assert command.main(["--only", "ten", "--threads", "1", "--seconds", "0.001", "--write"]) == 0
     assert "PyTorch eager" in page.read_text() and "geometric mean" in page.read_text()
     assert (page.parent / "images" / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
 
@@ -47,12 +47,12 @@ def test_the_first_part_writes_ratios_and_a_chart(page, monkeypatch):
 )
 def test_refusals(page, capsys, words, message):
     with pytest.raises(SystemExit):
-        cpu.main(words)
+        command.main(words)
     assert message in capsys.readouterr().err and not page.exists()
 
 
 def test_it_says_how_to_install_openvino(monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "find_spec", lambda package: package != "openvino")
+    monkeypatch.setattr(command, "find_spec", lambda package: package != "openvino")
     with pytest.raises(SystemExit):
-        cpu.main(["--only", "eight"])
+        command.main(["--only", "eight"])
     assert "pip install --no-deps openvino" in capsys.readouterr().err

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from safetensors.torch import save_file  # noqa: E402
 
-from benchmarks import cpu, cpu_networks  # noqa: E402
+from benchmarks.cpu import command, models  # noqa: E402
 from benchmarks.networks.contenders import CPU_PEERS, NAPC  # noqa: E402
 from benchmarks.networks.rounds import Entry  # noqa: E402
 from benchmarks.networks.task import by_weight  # noqa: E402
@@ -62,7 +62,7 @@ def test_a_ratio_has_its_range_and_needs_every_peer():
         "a": [own, eager, Entry(CPU_PEERS["onnx"], [0.004, 0.005, 0.006])],
         "b": [own, eager, Entry(CPU_PEERS["onnx"], failure="lost")],
     }
-    (text,) = cpu_networks._against_peers(results, "float32")
+    (text,) = models._against_peers(results, "float32")
     assert "| a | 1.00 | ONNX Runtime | 5.00 | 5.00x | 2.50 to 6.00x |\n| b | 1.00 | - | - | - | - |" in text
 
 
@@ -73,9 +73,9 @@ def test_a_converted_model_gives_the_same_results():
 
 
 def test_the_part_checks_times_and_reports(monkeypatch, capsys):
-    monkeypatch.setattr(cpu_networks, "EIGHT", [GROWING.cut_down(), VIDEO])
+    monkeypatch.setattr(models, "EIGHT", [GROWING.cut_down(), VIDEO])
     selection = ["--only", "eight", "growing", "channels-last", "--precision", "float32"]
-    assert cpu.main([*selection, "--threads", "1", "--seconds", "0", "--rounds", "3"]) == 0
+    assert command.main([*selection, "--threads", "1", "--seconds", "0", "--rounds", "3"]) == 0
     text = capsys.readouterr().out
     assert re.search(r"\| growing_nca, 24x16, 3 steps, run 1 \| [\d.]+ \| PyTorch channels-last \| .*x \| .* to ", text)
     assert "geometric mean" in text and "are alive or beside a living one" in text and "video_gru" not in text

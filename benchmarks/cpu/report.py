@@ -1,9 +1,8 @@
-"""What benchmarks/cpu.py found, as Markdown and as a chart."""
+"""What the parts found, as Markdown and as a chart."""
 
 from __future__ import annotations
 
 import platform
-import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -31,9 +30,8 @@ def summary(ratios: Sequence[float], against: str) -> list[str]:
 
 
 def conditions(part: str, threads: int, packages: Iterable[str]) -> str:
-    version = subprocess.run([*toolchain.compiler("c"), "--version"], capture_output=True, text=True, check=True)
-    facts = [machine(threads), version.stdout.splitlines()[0]]
-    facts.append(f"Python {platform.python_version()}")
+    version = toolchain.run([*toolchain.compiler("c"), "--version"]).splitlines()[0]
+    facts = [machine(threads), version, f"Python {platform.python_version()}"]
     facts += [f"{name} {metadata.version(name)}" for name in ("numpy", *packages)]
     return f"`python -m benchmarks.cpu --only {part}` on {'; '.join(facts)}."
 

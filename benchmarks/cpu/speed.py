@@ -1,12 +1,12 @@
-"""The parts of benchmarks/cpu.py that time steady calls. Each yields blocks of Markdown."""
+"""The parts that time steady calls."""
 
 from __future__ import annotations
 
 import platform
 from collections.abc import Iterator, Sequence
 
-from benchmarks.cpu_report import ABSENT, draw, ms, summary, times
-from benchmarks.cpu_suite import Suite, in_fresh_process, own_seconds, problem_of, products_flops
+from benchmarks.cpu.report import ABSENT, draw, ms, summary, times
+from benchmarks.cpu.suite import Suite, in_fresh_process, own_seconds, problem_of, products_flops
 from benchmarks.pages import table
 from benchmarks.workloads import TEN, UNTUNED, Case
 from napc.bench import Comparison
@@ -29,7 +29,7 @@ def untuned(suite: Suite) -> Iterator[str]:
 
 
 def halide(suite: Suite) -> Iterator[str]:
-    from benchmarks.halide_contrast_norm import contender
+    from benchmarks.cpu.halide_contrast_norm import contender
 
     rows = []
     for case in suite.select(case for case in TEN if case.spec == "contrast_norm"):

@@ -1,4 +1,4 @@
-"""The parts of benchmarks/cpu.py that time PyTorch models. Each yields blocks of Markdown."""
+"""The parts that time PyTorch models."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.cpu_report import ABSENT, ms, summary, times
-from benchmarks.cpu_suite import Suite
+from benchmarks.cpu.report import ABSENT, ms, summary, times
+from benchmarks.cpu.suite import Suite
 from benchmarks.networks.contenders import CPU_PEERS, NAPC
 from benchmarks.networks.others import OTHERS
 from benchmarks.networks.rounds import Entry, compete

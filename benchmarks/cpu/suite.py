@@ -1,4 +1,4 @@
-"""What the parts of benchmarks/cpu.py share: the selection, the measurements so far, and fresh processes."""
+"""What the parts share: the selection, the measurements so far, and fresh processes."""
 
 from __future__ import annotations
 
@@ -60,7 +60,6 @@ class Suite:
 
     @cached_property
     def peak_flops(self) -> float:
-        """Of all the threads together: the best of a few tries."""
         return peak_flops(self.threads)
 
 

@@ -8,21 +8,19 @@ step is one parallel pass over strips of rows, with a sliding window of blurred 
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import importlib.metadata
-import subprocess
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
 import halide as hl
 import numpy as np
 
-from napc.bench.timing import CACHE, Contender
+from napc.bench.timing import Contender
 from napc.bench.workload import Floats, Problem
 from napc.spec.network import Pair
+from napc_runtime import toolchain
 
 LEVELS, FLOOR, TINY = 5, hl.f32(0.22), hl.f32(1e-30)
 STRIP_ROWS = 64
@@ -121,21 +119,17 @@ def pipeline(image: hl.ImageParam, size: Pair, steps: int) -> hl.Func:
 
 
 def build(size: Pair, steps: int) -> Path:
-    """The shared library, from the user's cache if it has been compiled before."""
+    """The shared library, from the cache if it has been compiled before."""
     target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts)
-    facts = (Path(__file__).read_bytes(), ENTRY.read_bytes(), importlib.metadata.version("halide"), str(target))
-    key = hashlib.sha256(repr((facts, size, steps)).encode()).hexdigest()[:16]
-    library = CACHE / f"halide-{key}.so"
-    if not library.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            image = hl.ImageParam(hl.Float(32), 2)
-            stem = Path(folder, "contrast_norm")
-            pipeline(image, size, steps).compile_to_file(str(stem), [image], "contrast_norm", target)
-            command = ["cc", "-O2", "-shared", "-fPIC", "-pthread", "-I", folder, ENTRY, f"{stem}.o"]
-            subprocess.run([*command, "-o", f"{stem}.so"], check=True)
-            stem.with_suffix(".so").replace(library)
-    return library
+
+    def produce(library: Path) -> None:
+        image, stem = hl.ImageParam(hl.Float(32), 2), library.with_name("contrast_norm")
+        pipeline(image, size, steps).compile_to_file(str(stem), [image], "contrast_norm", target)
+        words = ["-O2", "-shared", "-fPIC", "-pthread", f"-I{library.parent}", str(ENTRY), f"{stem}.o", f"-o{library}"]
+        toolchain.run([*toolchain.compiler("c"), *words])
+
+    sources = [file.read_text(encoding="utf-8") for file in (Path(__file__), ENTRY)]
+    return toolchain.cached([*sources, version("halide"), str(target), str(size), str(steps)], ".so", produce)
 
 
 def contender(problem: Problem, threads: int) -> Contender:

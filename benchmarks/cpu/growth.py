@@ -1,4 +1,4 @@
-"""The parts of benchmarks/cpu.py that measure memory, and how it and time grow. They need Linux and glibc."""
+"""The parts that measure memory, and how it and time grow. They need Linux and glibc."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu_report import ABSENT, ms, times
-from benchmarks.cpu_suite import Suite, in_fresh_process, own_contender, own_seconds, problem_of
+from benchmarks.cpu.report import ABSENT, ms, times
+from benchmarks.cpu.suite import Suite, in_fresh_process, own_contender, own_seconds, problem_of
 from benchmarks.pages import table
 from benchmarks.workloads import TEN, Case
 from napc.bench import PEERS, Workload

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from benchmarks import cpu_commands, cpu_growth, cpu_latency, cpu_speed
-from benchmarks.cpu_report import conditions
-from benchmarks.cpu_suite import Suite
+from benchmarks.cpu import growth, latency, speed
+from benchmarks.cpu.report import conditions
+from benchmarks.cpu.suite import Suite
 from benchmarks.pages import DOCS, publish
 from benchmarks.workloads import TEN, UNTUNED
 from napc.bench import PEERS
@@ -26,12 +26,12 @@ PAGE = DOCS / "benchmarks.md"
 
 class Part(NamedTuple):
     measure: Callable[[Suite], Iterator[str]]
-    rivals: tuple[str, ...] = ()  # packages
+    packages: tuple[str, ...] = ()  # of its peers
 
 
-def _networks() -> ModuleType:
+def _models() -> ModuleType:
     """Imported late, since the other parts work without PyTorch."""
-    return import_module("benchmarks.cpu_networks")
+    return import_module("benchmarks.cpu.models")
 
 
 # The peers of a PyTorch model, each with its package.
@@ -46,21 +46,21 @@ _INSTALL = {"openvino": "--no-deps openvino, which leaves out the package that r
 _PRECISIONS = ("float32", "bfloat16")
 _MODEL_PARTS = ("eight", "others")
 PARTS = {
-    "ten": Part(cpu_speed.ten, ("torch", "jax")),
-    "halide": Part(cpu_speed.halide, ("halide",)),
-    "untuned": Part(cpu_speed.untuned, ("torch", "jax")),
-    "eight": Part(lambda suite: _networks().eight(suite), ("torch", "onnxruntime", "openvino")),
-    "others": Part(lambda suite: _networks().others(suite), ("torch", "onnxruntime", "openvino")),
-    "threads": Part(cpu_speed.threads),
-    "avx2": Part(cpu_speed.avx2, ("torch", "jax")),
-    "cold": Part(cpu_latency.cold),
-    "latency": Part(cpu_latency.latency),
-    "commands": Part(cpu_commands.commands),
-    "memory": Part(cpu_growth.memory, ("torch",)),
-    "limit": Part(cpu_growth.limit),
-    "scaling": Part(cpu_growth.scaling),
+    "ten": Part(speed.ten, ("torch", "jax")),
+    "halide": Part(speed.halide, ("halide",)),
+    "untuned": Part(speed.untuned, ("torch", "jax")),
+    "eight": Part(lambda suite: _models().eight(suite), ("torch", "onnxruntime", "openvino")),
+    "others": Part(lambda suite: _models().others(suite), ("torch", "onnxruntime", "openvino")),
+    "threads": Part(speed.threads),
+    "avx2": Part(speed.avx2, ("torch", "jax")),
+    "cold": Part(latency.cold),
+    "latency": Part(latency.latency),
+    "commands": Part(latency.commands),
+    "memory": Part(growth.memory, ("torch",)),
+    "limit": Part(growth.limit),
+    "scaling": Part(growth.scaling),
 }
-_CASES = [*TEN, *UNTUNED, cpu_growth.LONG, *(case for series in cpu_growth.SERIES for case in series)]
+_CASES = [*TEN, *UNTUNED, growth.LONG, *(case for series in growth.SERIES for case in series)]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -125,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
 def _titles() -> Iterator[str]:
     yield from (case.title for case in _CASES)
     if find_spec("torch"):
-        yield from (task.title for task in (*_networks().EIGHT, *_networks().OTHERS))
+        yield from (task.title for task in (*_models().EIGHT, *_models().OTHERS))
 
 
 def _run(name: str, suite: Suite, write: bool) -> bool:
@@ -137,13 +137,9 @@ def _run(name: str, suite: Suite, write: bool) -> bool:
         return False
     if blocks:
         present = {"halide", *(PEERS[peer].library for peer in suite.peers), *map(_ENGINES.get, suite.engines)}
-        rivals = [package for package in part.rivals if package in present]
-        text = "\n\n".join([*blocks, conditions(name, suite.threads, rivals)])
+        packages = [package for package in part.packages if package in present]
+        text = "\n\n".join([*blocks, conditions(name, suite.threads, packages)])
         print(f"## {name}\n\n{text}\n", flush=True)
         if write:
             publish(PAGE, name, text)
     return True
-
-
-if __name__ == "__main__":
-    sys.exit(main())
