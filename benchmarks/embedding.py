@@ -33,10 +33,10 @@ from napc.spec import Network, load_network
 from napc_runtime import limits, toolchain
 from napc_runtime.bundle import POOL
 
-# A time, and those that are given as multiples of it.
+# The table gives the others' times as multiples of the first's.
 RUNS = ("`net.run`", "Loaded bundle", "Prebuilt", "Built by Zig", "C `run`")
 STREAMS = ("`net.run` of a sequence", "`stream.step`", "C `step`")
-COLUMNS = RUNS + STREAMS
+CONTENDERS = RUNS + STREAMS
 CASES = [
     *(case for case in TEN if not case.workload.gradient),
     Case("video_gru", Workload(size=(96, 96))),
@@ -64,7 +64,7 @@ def built_by_zig(network: Network, inputs: dict[str, Any]) -> napc.Net:
 
 
 def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
-    """One for each of the COLUMNS. All give the outputs after the spec's steps on a still input."""
+    """One for each of the CONTENDERS. All give the outputs after the spec's steps on a still input."""
     network = load_network(case.spec)
     net, problem = napc.compile(network, "cpu"), pose(network, case.workload, {})
     inputs, folder = problem.inputs, scratch / network.name
@@ -106,12 +106,12 @@ def rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases:
             calls = contenders(case, Path(scratch))
-            for column, call in zip(COLUMNS, calls, strict=True):
-                check(column, call(), calls[0]())
+            for name, call in zip(CONTENDERS, calls, strict=True):
+                check(name, call(), calls[0]())
             row = [case.title]
             for group in (calls[: len(RUNS)], calls[len(RUNS) :]):
                 first, *others = (median_seconds(call, seconds) for call in group)
-                row += [f"{1e3 * first:.3g} ms", *(f"{other / first:.2f}x" for other in others)]
+                row += [f"{other / first:.2f}x" for other in others]
             yield row
 
 
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the table, and leave the page alone")
     given = parser.parse_args()
     cases = [case for case in CASES if case.spec in (given.specs or [case.spec])]
-    table = pages.table(["Workload", *COLUMNS], rows(cases, given.seconds))
+    table = pages.table(["Workload", *RUNS[1:], *STREAMS[1:]], rows(cases, given.seconds))
     imports = f"`import napc_runtime` takes {1e3 * import_seconds():.0f} ms beyond NumPy."
     text = f"Medians on {pages.machine(limits.usable_cores())}.\n\n{table}\n\n{imports}"
     print(text)

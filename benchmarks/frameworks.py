@@ -86,28 +86,28 @@ def overhead_cells(case: Case, calls: Wrapper, seconds: float) -> Iterator[str]:
     for own, wrapped in zip((partial(net.run, inputs), own_gradients), calls(net, inputs, weighting), strict=True):
         check("the wrapped network", wrapped(), own())
         base, time = median_seconds(own, seconds), median_seconds(wrapped, seconds)
-        yield from (figure(1e3 * base), f"{time / base - 1:+.0%}")
+        yield f"{time / base - 1:+.0%}"
 
 
-def overhead_rows(heads: tuple[str, str], calls: Wrapper, cases: list[Case], seconds: float) -> Iterator[list[str]]:
-    yield ["Workload", "`net.run`, ms", heads[0], "`net.vjp` and pullback, ms", heads[1]]
+def overhead_rows(calls: Wrapper, cases: list[Case], seconds: float) -> Iterator[list[str]]:
+    yield ["Workload", "Forward", "Forward and backward"]
     for case in as_runs([case for case in cases if case.workload.batch > 1]):
         yield [f"{case.spec}, batch {case.workload.batch}", *overhead_cells(case, calls, seconds)]
 
 
 def onnx_rows(cases: list[Case], seconds: float) -> Iterator[list[str]]:
-    yield ["Workload", "`net.run`, ms", "ONNX Runtime, ms", "Times napc's"]
+    yield ["Workload", "ONNX Runtime's time over napc's"]
     for case in as_runs(cases):
         own, peer = compare(case.spec, case.workload, "cpu", peers=["onnx"], budget=seconds).rows
         if peer.failure:
             raise SystemExit(f"{case.title}: {peer.failure}")
-        yield [case.title, *map(figure, (1e3 * own.seconds, 1e3 * peer.seconds, peer.seconds / own.seconds))]
+        yield [case.title, figure(peer.seconds / own.seconds)]
 
 
 # By package: its page, and what gives the rows of its table.
 TABLES = {
-    "torch": ("pytorch.md", partial(overhead_rows, ("Module", "Module, with `backward`"), module_calls)),
-    "jax": ("jax.md", partial(overhead_rows, ("Function", "Function, with `jax.vjp`"), function_calls)),
+    "torch": ("pytorch.md", partial(overhead_rows, module_calls)),
+    "jax": ("jax.md", partial(overhead_rows, function_calls)),
     "onnxruntime": ("onnx.md", onnx_rows),
 }
 

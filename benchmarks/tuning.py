@@ -24,11 +24,14 @@ from napc.spec import load_network
 from napc.tuning.layout_text import in_one_line
 from napc.tuning.runner import Runner, Subject, on_noise
 from napc.tuning.search import Result, Search, Trial
-from napc.tuning.units import seconds_text
 from napc_runtime import NapcError, limits
 
-_TO_SPOIL = "reconstruction, run 256", "face_localization, gradient of 64"
-_SPOILING_TILES = [1, 1, 1], [1, 2, 1], [2, 1, 1], [2, 2, 1]
+_TO_RECOVER = "reconstruction, run 256", "face_localization, gradient of 64"
+_SMALL_TILES = [1, 1, 1], [1, 2, 1], [2, 1, 1], [2, 2, 1]
+_HEADS = {
+    "recovery": ["Workload", "Starting layout", "Its speed", "After the search", "Changes tried"],
+    "gains": ["Workload", "Tuned", "Changes tried", "What gained (speedup of that operation)"],
+}
 _CASE = "photo_denoiser", "--size", "320x240"
 _PROFILE_LINES = 12
 _MOST_CHANGES = 3  # named in a row of the table
@@ -65,18 +68,18 @@ def search(runner: Runner, start: Layout, budget: float, from_default: bool = Tr
     return result, sum(trial.verdict != "start" for trial in trials)
 
 
-def spoil(runner: Runner) -> tuple[Layout, float]:
+def slow_layout(runner: Runner) -> tuple[Layout, float]:
     """The small register tile that comes nearest to half the default's speed, and the share that it has of that."""
-    layouts = [load_layout(runner.subject.network, {"cpu": {"registers": tile}}) for tile in _SPOILING_TILES]
+    layouts = [load_layout(runner.subject.network, {"cpu": {"registers": tile}}) for tile in _SMALL_TILES]
     default, *others = runner.in_turns([runner.ordinary(layout) for layout in (Layout(), *layouts)], 1)
     speeds = zip(layouts, (default.total / timing.total for timing in others), strict=True)
     return min(speeds, key=lambda pair: abs(log(2 * pair[1])))
 
 
 def recovery(title: str, runner: Runner, budget: float) -> list[str]:
-    spoilt, speed = spoil(runner)
-    result, tried = search(runner, spoilt, budget, from_default=False)
-    return [title, f"`{in_one_line(as_written(spoilt)['cpu'])}`", f"{speed:.2f}x", f"{result.speedup:.2f}x", str(tried)]
+    start, speed = slow_layout(runner)
+    result, tried = search(runner, start, budget, from_default=False)
+    return [title, f"`{in_one_line(as_written(start)['cpu'])}`", f"{speed:.2f}x", f"{result.speedup:.2f}x", str(tried)]
 
 
 def gain(title: str, runner: Runner, budget: float) -> list[str]:
@@ -85,7 +88,7 @@ def gain(title: str, runner: Runner, budget: float) -> list[str]:
     changes = [f"`{trial.change}` ({trial.speedup:.2f}x)" for trial in kept[:_MOST_CHANGES]]
     if len(kept) > _MOST_CHANGES:
         changes.append(f"and {len(kept) - _MOST_CHANGES} more")
-    return [title, seconds_text(result.default_seconds), f"{result.speedup:.2f}x", str(tried), "; ".join(changes)]
+    return [title, f"{result.speedup:.2f}x", str(tried), "; ".join(changes)]
 
 
 def walk_through(budget: float, threads: int) -> Iterator[tuple[str, str]]:
@@ -110,22 +113,13 @@ def walk_through(budget: float, threads: int) -> Iterator[tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--budget", type=float, default=20, help="seconds for each workload's search")
-    parser.add_argument(
-        "--recovery-budget", type=float, default=60, help="from a spoilt layout, and for the first case"
-    )
+    parser.add_argument("--recovery-budget", type=float, default=60, help="from a slow layout, and for the first case")
     parser.add_argument("--only", choices=["recovery", "gains", "case"], help="one table, or the page's first case")
     parser.add_argument("--workloads", nargs="+", default=[], metavar="WORD", help="those whose titles hold one")
     parser.add_argument("--threads", type=int, default=limits.usable_cores())
     parser.add_argument("--dry-run", action="store_true", help="print the tables, and leave the page as it is")
     given = parser.parse_args()
-    parts = {
-        "recovery": (
-            recovery,
-            given.recovery_budget,
-            ["Spoilt with", "Its speed", "After the search", "Changes tried"],
-        ),
-        "gains": (gain, given.budget, ["Default", "Tuned", "Changes tried", "What gained, and on its own time"]),
-    }
+    tables = {"recovery": (recovery, given.recovery_budget), "gains": (gain, given.budget)}
 
     def show(name: str, text: str) -> None:
         print(text, end="\n\n", flush=True)
@@ -135,19 +129,16 @@ def main() -> None:
     if given.only in (None, "case") and not given.workloads:
         for name, text in walk_through(given.recovery_budget, given.threads):
             show(name, text)
-    for name in (name for name in parts if given.only in (None, name)):
-        measure, budget, heads = parts[name]
-        rows, words = [], given.workloads or (list(_TO_SPOIL) if name == "recovery" else [])
+    for name in (name for name in tables if given.only in (None, name)):
+        (measure, budget), heads = tables[name], _HEADS[name]
+        rows, words = [], given.workloads or (list(_TO_RECOVER) if name == "recovery" else [])
         for title, subject in subjects(words, given.threads):
             print(title, file=sys.stderr)
             try:
                 rows.append(measure(title, Runner(subject, "cpu", given.threads), budget))
             except NapcError as error:
-                rows.append([title, "", "", "", f"not timed: {cause(error)}"])
-        text = (
-            f"{table(['Workload', *heads], rows)}\n\nMeasured on {machine(given.threads)}, with {budget:g} s for each."
-        )
-        show(name, text)
+                rows.append([title, *("" for _ in heads[2:]), f"not timed: {cause(error)}"])
+        show(name, f"{table(heads, rows)}\n\nMeasured on {machine(given.threads)}, with {budget:g} s for each.")
 
 
 if __name__ == "__main__":

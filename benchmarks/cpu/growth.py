@@ -62,9 +62,9 @@ def scaling(suite: Suite) -> Iterator[str]:
         for case, own in zip(series, seconds, strict=True):
             peak = in_fresh_process(_own_peak, case, suite.threads)
             growth = [times(_work(case) / _work(series[0])), times(own / seconds[0])]
-            rows.append([case.title, ms(own), _megabytes(peak), *growth])
+            rows.append([case.title, _megabytes(peak), *growth])
     if rows:
-        yield table(["Workload", "ms", "Peak memory, MB", "Work", "Time"], rows)
+        yield table(["Workload", "Peak memory, MB", "Work", "Time"], rows)
         yield f"Work is pixels times batch times steps; it and the time are relative to a series' first row. {_PEAK}"
 
 

@@ -21,7 +21,7 @@ Results = Mapping[str, Sequence[Entry]]  # by the workload's title
 _IN_BFLOAT16 = ("channels-last", "compile", "openvino")  # PyTorch under autocast, and OpenVINO by default
 
 
-class Duel(NamedTuple):
+class Pairing(NamedTuple):
     own: Entry | None  # None if it was not timed
     peer: Entry | None  # the fastest; None unless all were timed, as a missing one may be faster
 
@@ -31,11 +31,11 @@ class Duel(NamedTuple):
 
 
 def eight(suite: Suite) -> Iterator[str]:
-    yield from _measure(suite, EIGHT, suite.precisions)
+    return _measure(suite, EIGHT, suite.precisions)
 
 
 def others(suite: Suite) -> Iterator[str]:
-    yield from _measure(suite, OTHERS, ["float32"])
+    return _measure(suite, OTHERS, ["float32"])
 
 
 def _measure(suite: Suite, tasks: Sequence[Task], precisions: Sequence[str]) -> Iterator[str]:
@@ -65,34 +65,34 @@ def _measure(suite: Suite, tasks: Sequence[Task], precisions: Sequence[str]) -> 
         yield "\n".join(["Not timed:", "", *failures])
 
 
-def _duel(entries: Sequence[Entry], precision: str) -> Duel:
+def _pairing(entries: Sequence[Entry], precision: str) -> Pairing:
     own, *peers = (entry for entry in entries if entry.engine.precision == precision)
     fastest = None
     if peers and not any(peer.failure for peer in peers):
         fastest = min(peers, key=lambda peer: peer.seconds)
-    return Duel(None if own.failure else own, fastest)
+    return Pairing(None if own.failure else own, fastest)
 
 
 def _against_peers(results: Results, precision: str) -> Iterator[str]:
-    duels = {title: _duel(entries, precision) for title, entries in results.items()}
+    pairings = {title: _pairing(entries, precision) for title, entries in results.items()}
     heads = [f"In {precision}", "napc, ms", "Fastest peer", "Peer, ms", "Ratio", "Ratio in single rounds"]
     if precision != "float32":
         heads += ["napc's error", "Peer's error"]
 
-    def cells(title: str, duel: Duel) -> Iterator[str]:
-        own, peer = duel
+    def cells(title: str, pairing: Pairing) -> Iterator[str]:
+        own, peer = pairing
         yield from [title, ms(own.seconds) if own else ABSENT]
         yield from [peer.engine.title, ms(peer.seconds)] if peer else [ABSENT] * 2
         if own and peer:
             each = [theirs / ours for theirs, ours in zip(peer.rounds, own.rounds, strict=False)]
-            yield from [times(duel.ratio), f"{figure(min(each))} to {times(max(each))}"]
+            yield from [times(pairing.ratio), f"{figure(min(each))} to {times(max(each))}"]
         else:
             yield from [ABSENT] * 2
         if precision != "float32":
-            yield from (f"{entry.error:.1e}" if entry else ABSENT for entry in duel)
+            yield from (f"{entry.error:.1e}" if entry else ABSENT for entry in pairing)
 
-    yield table(heads, (cells(title, duel) for title, duel in duels.items()))
-    if all(ratios := [duel.ratio for duel in duels.values()]):
+    yield table(heads, (cells(title, pairing) for title, pairing in pairings.items()))
+    if all(ratios := [pairing.ratio for pairing in pairings.values()]):
         yield from summary(ratios, f"the fastest peer in {precision}")
 
 
@@ -114,12 +114,6 @@ def _method(tasks: Sequence[Task], rounds: int) -> str:
     weights = f"are trained for {', '.join(trained)}, and otherwise seeded" if trained else "are seeded"
     sentences = [
         f"The inputs are synthetic, and the weights {weights}.",
-        "The peers run the original PyTorch model: `torch.compile` channels-last and, for a run, with frozen weights; "
-        "ONNX Runtime and OpenVINO with fixed shapes. In bfloat16, PyTorch uses autocast, and OpenVINO its default.",
-        "napc runs what `napc.torch.convert` makes of the model.",
-        "A gradient is that of the squared first output at the last step.",
-        "Each engine is first checked against eager PyTorch in float32, and an error is the largest relative L2 error "
-        "of a result.",
         f"The engines take turns, in {rounds} rounds; a time is the median of the rounds' medians.",
     ]
     for task in (task for task in tasks if task.model is GrowingNCA):

@@ -33,13 +33,13 @@ def halide(suite: Suite) -> Iterator[str]:
 
     rows = []
     for case in suite.select(case for case in TEN if case.spec == "contrast_norm"):
-        expected, rival = suite.expected(case), contender(problem_of(case), suite.threads)
-        check("Halide", rival.call(), expected)
+        expected, peer = suite.expected(case), contender(problem_of(case), suite.threads)
+        check("Halide", peer.call(), expected)
         own = own_seconds(case, suite.threads, suite.budget, expected)
-        theirs = median_seconds(rival.call, suite.budget)
-        rows.append([case.title, ms(own), ms(theirs), times(theirs / own)])
+        theirs = median_seconds(peer.call, suite.budget)
+        rows.append([case.title, times(theirs / own)])
     if rows:
-        yield table(["Workload", "napc, ms", "Halide, ms", "Ratio"], rows)
+        yield table(["Workload", "napc's speed over Halide's"], rows)
 
 
 def threads(suite: Suite) -> Iterator[str]:
@@ -47,9 +47,9 @@ def threads(suite: Suite) -> Iterator[str]:
     for case in suite.select(TEN):
         expected = suite.expected(case)
         one, two = (own_seconds(case, count, suite.budget, expected) for count in (1, 2))
-        rows.append([case.title, ms(one), ms(two), times(one / two)])
+        rows.append([case.title, times(one / two)])
     if rows:
-        yield table(["Workload", "One thread, ms", "Two threads, ms", "Ratio"], rows)
+        yield table(["Workload", "Two threads' speed over one's"], rows)
 
 
 def avx2(suite: Suite) -> Iterator[str]:
@@ -58,12 +58,13 @@ def avx2(suite: Suite) -> Iterator[str]:
         return
     rows, ratios = [], []
     for case in suite.select(TEN):
-        comparison, job = suite.compare(case), (case, suite.threads, suite.budget, suite.expected(case))
-        own = in_fresh_process(own_seconds, *job, NAPC_CFLAGS="-march=haswell")
-        rows.append([case.title, ms(comparison.napc.seconds), ms(own), *_rival(comparison, own)])
-        ratios += [peer.seconds / own] if (peer := comparison.fastest_peer()) else []
+        peer, expected = suite.compare(case).fastest_peer(), suite.expected(case)
+        own = in_fresh_process(own_seconds, case, suite.threads, suite.budget, expected, NAPC_CFLAGS="-march=haswell")
+        rows.append([case.title, ms(own), times(peer.seconds / own) if peer else ABSENT])
+        if peer:
+            ratios.append(peer.seconds / own)
     if rows:
-        yield table(["Workload", "Native, ms", "AVX2, ms", "Fastest peer", "Peer, ms", "Ratio"], rows)
+        yield table(["Workload", "With AVX2, ms", "Speed over the fastest peer"], rows)
         yield from summary(ratios, "the fastest peer, which keeps all of the processor's instructions")
 
 
@@ -71,18 +72,14 @@ def _ratios(comparisons: Sequence[Comparison]) -> dict[str, float]:
     return {c.title: peer.seconds / c.napc.seconds for c in comparisons if (peer := c.fastest_peer())}
 
 
-def _rival(comparison: Comparison, own: float) -> list[str]:
-    peer = comparison.fastest_peer()
-    return [peer.name, ms(peer.seconds), times(peer.seconds / own)] if peer else [ABSENT] * 3
-
-
 def _against_peers(suite: Suite, cases: Sequence[Case]) -> Iterator[str]:
     comparisons, peak = [suite.compare(case) for case in cases], suite.peak_flops
 
     def cells(case: Case, c: Comparison) -> list[str]:
-        own = c.napc.seconds
+        own, peer = c.napc.seconds, c.fastest_peer()
+        against = [peer.name, ms(peer.seconds), times(peer.seconds / own)] if peer else [ABSENT] * 3
         rate = products_flops(case, suite.threads) / own
-        return [c.title, ms(own), *_rival(c, own), figure(rate / 1e9), f"{rate / peak:.0%}"]
+        return [c.title, ms(own), *against, figure(rate / 1e9), f"{rate / peak:.0%}"]
 
     heads = ["Workload", "napc, ms", "Fastest peer", "Peer, ms", "Ratio", "GFLOP/s", "Of peak"]
     yield table(heads, map(cells, cases, comparisons))
