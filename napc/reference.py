@@ -118,12 +118,11 @@ def _uniform(seed: int, stream: int, step: int, shape: tuple[int, ...]) -> Array
 
 def image_size(network: Network, inputs: Arrays) -> Pair:
     """The finest input's shape times its scale, unless the network allows only its usual size."""
-    scales = {name: feature.scale for name, feature in network.inputs.items() if feature.scale}
-    if network.tied or not scales:
+    if network.tied or network.finest_input is None:
         return network.size
-    finest = min(scales, key=scales.__getitem__)
-    rows, columns = inputs[finest].shape[-2:]
-    return rows * scales[finest], columns * scales[finest]
+    name, scale = network.finest_input
+    rows, columns = inputs[name].shape[-2:]
+    return rows * scale, columns * scale
 
 
 def _activity(feature: Feature, potentials: Arrays, mask: Array, parameters: Arrays) -> Array:
@@ -154,15 +153,15 @@ def _in_order(
     precedence = -before if feature.update == "activity" else np.zeros(before.shape)
     turns = np.argsort(precedence.reshape(batch, height * width), kind="stable")  # a NaN comes last
     recurrent = [p for p in windows if any(source.fresh for source in p.sources)]
-    settled = {p.name: _potential(p, windows[p], (height, width), parameters) for p in windows if p not in recurrent}
+    others = {p.name: _potential(p, windows[p], (height, width), parameters) for p in windows if p not in recurrent}
     for y, x in zip(*np.divmod(turns.T, width), strict=True):
-        potentials = {name: potential[n, :, y, x, None, None] for name, potential in settled.items()}
+        potentials = {name: potential[n, :, y, x, None, None] for name, potential in others.items()}
         for p in recurrent:
             rows = y[:, None, None] + p.offset[0] + p.dilation[0] * np.arange(p.window[0])[:, None]
             columns = x[:, None, None] + p.offset[1] + p.dilation[1] * np.arange(p.window[1])
             now = activity[n[:, None, None], 0, rows % height, columns % width]
             inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)  # the border stays as it was
-            is_fresh = np.array([source.fresh for source in p.sources for _ in range(source.start, source.stop)])
+            is_fresh = np.array([source.fresh for source in p.sources for _ in range(source.count)])
             seen = np.where(is_fresh[:, None, None] & inside[:, None], now[:, None], windows[p][n, :, y, x])
             potentials[p.name] = _potential(p, seen[:, :, None, None], (1, 1), parameters)
         activity[n, 0, y, x] = _activity(feature, potentials, mask[n, :, y, x, None, None], parameters).ravel()
@@ -173,7 +172,7 @@ def windows_of(projection: Projection, sources: list[tuple[NDArray[Any], Border]
     """What a target layer of this shape reads: [N, C, rows, columns, a window's row, its column]."""
     source_shape = sources[0][0].shape[-2:]
     window = projection.window if projection.uniform is None else source_shape
-    stride = projection.ratio if projection.direction == "forward" else (1, 1)
+    stride = projection.stride
     # In a backward projection, the block of cells below a source cell shares one window.
     count = source_shape if projection.direction == "backward" else shape
     down, across = projection.dilation

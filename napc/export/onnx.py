@@ -69,7 +69,7 @@ def onnx_model(
         raise ArgumentError(f"the network's global layer ties it to {network.size[0]} by {network.size[1]} pixels")
     if steps is not None or not sequences:
         steps = whole_number("steps", network.steps if steps is None else steps, MOST_STEPS)
-    if network.tied or not any(feature.scale for feature in network.inputs.values()):
+    if network.tied or network.finest_input is None:
         size = size or network.size
     weights = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()], network.migrate)
     weights.load(parameters)
@@ -93,9 +93,8 @@ class _Builder:
     ) -> None:
         self.network, self.inputs, self.sequences, self.steps = network, inputs, sequences, steps
         onnx = self.onnx = OnnxNodes()
-        scales = {name: feature.scale for name, feature in network.inputs.items() if feature.scale}
-        finest = min(scales, key=scales.__getitem__) if scales else next(iter(inputs))
-        pixels = (size[0], size[1]) if size else onnx.node("Mul", onnx.node("Shape", finest, start=-2), scales[finest])
+        finest, scale = network.finest_input or (next(iter(inputs)), 1)
+        pixels = (size[0], size[1]) if size else onnx.node("Mul", onnx.node("Shape", finest, start=-2), scale)
         self.step = Step(network, weights, onnx, onnx.node("Shape", finest, end=1), pixels)
         self.length: Tensor = [steps] if steps else onnx.node("Shape", min(sequences), start=1, end=2)
         self.given = {name: name if name == finest and len(inputs) == 1 else self._checked(name) for name in inputs}
@@ -107,17 +106,19 @@ class _Builder:
         parts = [self.step.batch, self.length] if name in self.sequences else [self.step.batch]
         shape = onnx.node("Concat", *parts, [feature.count], self.step.cells(feature), axis=0)
         invalid_unless_equal = onnx.node("Where", onnx.node("Equal", onnx.node("Shape", name), shape), shape, -2)
-        checked, onnx.scope = onnx.node("Reshape", name, invalid_unless_equal), ""
+        checked = onnx.node("Reshape", name, invalid_unless_equal)
+        onnx.scope = ""
         return checked
 
     def build(self, every_step: bool) -> GraphProto:
         network, onnx, step = self.network, self.onnx, self.step
         features, outputs = network.features, network.outputs
         clamped = [feature for feature in features.values() if feature.input]
-        unchanging = {
+        time_invariant = {
             f.name: self.given[f.input] for f in clamped if f.input in self.given and f.input not in self.sequences
         }
-        delayed = [s.feature for f in features.values() for s in f.sources if s.delayed and s.feature not in unchanging]
+        sources = (source for feature in features.values() for source in feature.sources)
+        delayed = [source.feature for source in sources if source.delayed and source.feature not in time_invariant]
         loops = bool(delayed or self.sequences or every_step)
         carried = list(dict.fromkeys([*delayed, *(source.feature for source in outputs.values())])) if loops else []
 
@@ -125,7 +126,7 @@ class _Builder:
         onnx.in_loop = {_COUNTER, *step.before.values()}
         starts = [self._initial(features[name]) for name in carried]
         previous = [self._declared(step.before[name], features[name]) for name in carried]
-        step.before |= unchanging
+        step.before |= time_invariant
         step.now = {feature.name: self._frame(feature, _COUNTER if loops else 0) for feature in clamped}
         for name in network.order:
             step.update(features[name])
@@ -153,7 +154,7 @@ class _Builder:
                 self._declared(name, feature, is_sequence=name in self.sequences)
                 for name, feature in self.inputs.items()
             ],
-            [self._declared(name, features[s.feature], s.stop - s.start, every_step) for name, s in outputs.items()],
+            [self._declared(name, features[s.feature], s.count, every_step) for name, s in outputs.items()],
             onnx.initializers,
         )
 
@@ -161,13 +162,13 @@ class _Builder:
         onnx, results = self.onnx, []
         for source in (*carried, *kept.values()):  # each has to come from a node of its own in the body
             result = onnx.node("Identity", self.step.channels(self.step.now[source.feature], source), in_loop=True)
-            results.append(self._declared(result, self.network.features[source.feature], source.stop - source.start))
-        going, goes_on = (
+            results.append(self._declared(result, self.network.features[source.feature], source.count))
+        condition, next_condition = (
             helper.make_tensor_value_info(name, TensorProto.BOOL, [])
             for name in ("loop/on", onnx.node("Identity", "loop/on", in_loop=True))
         )
         counter = helper.make_tensor_value_info(_COUNTER, TensorProto.INT64, [])
-        return helper.make_graph(onnx.inside, "step", [counter, going, *previous], [goes_on, *results])
+        return helper.make_graph(onnx.inside, "step", [counter, condition, *previous], [next_condition, *results])
 
     def _frame(self, feature: Feature, number: Tensor) -> str:
         """An input or a random feature at one step."""

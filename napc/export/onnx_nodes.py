@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from napc.spec.algebra import Call, Const, Expr, Var, walk
+from napc.spec.algebra import Expr, evaluate
 from napc.spec.network import Border, Normalize, Pair
 from napc.spec.primitives import ACROSS_CHANNELS, PRIMITIVES
 
@@ -60,16 +61,7 @@ class OnnxNodes:
         return self._stored[key]
 
     def evaluate(self, root: Expr, variables: Mapping[str, Tensor]) -> Tensor:
-        values: dict[Expr, Tensor] = {}
-        for node in walk(root):
-            match node:
-                case Const(number):
-                    values[node] = number
-                case Var(name):
-                    values[node] = variables[name]
-                case Call(op, operands):
-                    values[node] = self.primitive(op, *(values[operand] for operand in operands))
-        return values[root]
+        return evaluate(root, variables, {op: partial(self.primitive, op) for op in PRIMITIVES})
 
     def primitive(self, op: str, *operands: Tensor) -> str:
         if op in _COMPARISONS:
@@ -91,12 +83,12 @@ class OnnxNodes:
         return self.node("Where", has_nan, np.nan, self.node(kind, x, *inputs, **attributes))
 
     def join(self, parts: list[Tensor], axis: int = 1) -> Tensor:
-        return self.node("Concat", *parts, axis=axis) if parts[1:] else parts[0]
+        return self.node("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
 
     def normalize(self, x: Tensor, count: int, how: Normalize) -> str:
         if how.over == "cells":
             groups, ones = self.node("Reshape", x, [0, how.groups, -1]), np.ones(how.groups)
-            result = self.node("InstanceNormalization", groups, ones, 0 * ones, epsilon=how.epsilon)
+            result = self.node("InstanceNormalization", groups, ones, np.zeros(how.groups), epsilon=how.epsilon)
         else:
             width, swap = count // how.groups, (0, 1, 3, 2)
             groups = self.node("Transpose", self.node("Reshape", x, [0, how.groups, width, -1]), perm=swap)
@@ -106,10 +98,16 @@ class OnnxNodes:
 
     def pad(self, x: Tensor, margins: Margins, border: Border) -> Tensor:
         before, after = np.maximum(margins, 0).T.tolist()
+        if any(before) or any(after):
+            x = self._grown(x, before, after, border)
+        if np.min(margins) < 0:
+            starts, ends = [max(-first, 0) for first, _ in margins], [min(last, 0) or _END for _, last in margins]
+            x = self.node("Slice", x, starts, ends, [2, 3])
+        return x
+
+    def _grown(self, x: Tensor, before: list[int], after: list[int], border: Border) -> Tensor:
         pads = [0, 0, *before, 0, 0, *after]
-        if not any(pads):
-            pass
-        elif border in ("reflect", "symmetric"):  # Pad has only the first, and only for narrow margins
+        if border in ("reflect", "symmetric"):  # Pad has only the first, and only for narrow margins
             for axis in (3, 2):
                 x = self._mirrored(x, axis, before[axis - 2], after[axis - 2], border == "symmetric")
         elif border == "fade":
@@ -120,9 +118,6 @@ class OnnxNodes:
             x = self.node("Pad", x, pads, mode=border)
         else:
             x = self.node("Pad", x, pads, border)
-        if np.min(margins) < 0:
-            starts, ends = [max(-first, 0) for first, _ in margins], [min(last, 0) or _END for _, last in margins]
-            x = self.node("Slice", x, starts, ends, [2, 3])
         return x
 
     def _fading(self, x: Tensor, axis: int, before: int, after: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import TensorProto
 from napc.export.onnx_nodes import Array, Margins, OnnxNodes, Tensor
 from napc.reference import array_of
 from napc.spec.algebra import Const, Expr, Var, X, walk
-from napc.spec.network import Border, Feature, Network, Pair, Projection, Source, Value
+from napc.spec.network import Border, Feature, Network, Projection, Source, Value, layer_shape
 from napc.spec.stencils import bilinear
 from napc_runtime import ArgumentError
 
@@ -28,10 +29,8 @@ class Step:
 
     def cells(self, feature: Feature) -> Tensor:
         """Its rows and columns: a pair, where they are known."""
-        if feature.scale is None:
-            return (1, 1)
-        if isinstance(self.size, tuple):
-            return -(-self.size[0] // feature.scale), -(-self.size[1] // feature.scale)
+        if feature.scale is None or isinstance(self.size, tuple):
+            return layer_shape(self.size, feature.scale)
         return self.onnx.node("Div", self.onnx.node("Add", self.size, feature.scale - 1), feature.scale)
 
     def shape(self, feature: Feature) -> str:
@@ -41,13 +40,14 @@ class Step:
         return self.onnx.node("Expand", x, self.shape(feature))
 
     def channels(self, x: Tensor, source: Source) -> Tensor:
-        if source.stop - source.start == self.network.features[source.feature].count:
+        if source.count == self.network.features[source.feature].count:
             return x
         return self.onnx.node("Slice", x, [source.start], [source.stop], [1])
 
     def per_channel(self, value: Value) -> Tensor:
-        array = array_of(value, self.weights).reshape(1, -1, 1, 1)
-        return self._tensor(value, array) if _number(value) is None else _number(value)
+        if (number := _number(value)) is not None:
+            return number
+        return self._tensor(value, array_of(value, self.weights).reshape(1, -1, 1, 1))
 
     def update(self, feature: Feature) -> None:
         if feature.update != "parallel":
@@ -70,13 +70,13 @@ class Step:
         if not _reads_x(feature.transfer):
             activity = self.filled(activity, feature)
         if feature.where:
-            activity = onnx.node(
-                "Where", onnx.node("Cast", self._read(feature.where), to=TensorProto.BOOL), activity, 0.0
-            )
+            is_active = onnx.node("Cast", self._read(feature.where), to=TensorProto.BOOL)
+            activity = onnx.node("Where", is_active, activity, 0.0)
         self.now[feature.name] = activity
 
-    def _read(self, source: Source) -> Tensor:
-        return self.channels((self.before if source.delayed else self.now)[source.feature], source)
+    def _read(self, *sources: Source) -> Tensor:
+        """Their channels, joined."""
+        return self.onnx.join([self.channels((self.before if s.delayed else self.now)[s.feature], s) for s in sources])
 
     def _tensor(self, value: Value, array: Array) -> Tensor:
         return self.onnx.parameter(value.parameter.name, array) if value.parameter else array
@@ -88,84 +88,71 @@ class Step:
     def _sum(self, feature: Feature, p: Projection) -> Tensor:
         """The window's sum or maximum, with the bias."""
         if _is_bilinear(p):
-            x = self.onnx.join([self._read(source) for source in p.sources])
+            x = self._read(*p.sources)
             return self._cropped(self.onnx.node("Resize", x, "", [1.0, 1.0, *p.ratio], mode="linear"), feature)
         onnx, weights, bias = self.onnx, array_of(p.weights, self.weights), array_of(p.bias, self.weights)
         phases = np.broadcast_shapes(weights.shape[:2], bias.shape[:2])
         # Each channel's phases lie side by side, as DepthToSpace takes them.
-        kernel = np.moveaxis(np.broadcast_to(weights, (*phases, *weights.shape[2:])), 2, 0).reshape(
-            -1, *weights.shape[3:]
-        )
+        kernel = np.moveaxis(np.broadcast_to(weights, (*phases, *weights.shape[2:])), 2, 0)
+        kernel = kernel.reshape(-1, *weights.shape[3:])
         offsets = np.moveaxis(np.broadcast_to(bias, (*phases, feature.count)), 2, 0).ravel()
         biases = [] if _number(p.bias) == 0 else [self._tensor(p.bias, offsets)]
         groups = feature.count if p.channelwise else p.groups
-        stride = p.ratio if p.direction == "forward" else (1, 1)
-        margins = self._margins(feature, p, stride)
+        margins = self._margins(feature, p)
         is_copy = _number(p.weights) == 1 and p.channelwise and phases == (1, 1) and not biases
 
         if p.uniform is not None or p.pool:
             if p.uniform is not None:
                 x = self._whole_layer(p, p.uniform)
             else:
-                window = {"kernel_shape": p.window, "strides": stride, "dilations": p.dilation}
+                window = {"kernel_shape": p.window, "strides": p.stride, "dilations": p.dilation}
                 x = onnx.maximum("MaxPool", self._padded(p, margins), **window)
             if not is_copy:
                 x = onnx.node("Conv", x, kernel[..., :1, :1], *biases, group=groups)
-        elif is_copy and p.window == stride == (1, 1):
+        elif is_copy and p.window == p.stride == (1, 1):
             x = self._padded(p, margins)
         else:
-            x = self._convolved(
-                p, margins, kernel, biases, {"strides": stride, "dilations": p.dilation, "group": groups}
-            )
+            x = self._convolved(p, margins, kernel, biases, groups)
         return self._enlarged(feature, p, x, phases) if p.direction == "backward" else x
 
-    def _convolved(
-        self, p: Projection, margins: Margins, kernel: Array, biases: list[Tensor], attributes: dict[str, Tensor]
-    ) -> Tensor:
+    def _convolved(self, p: Projection, margins: Margins, kernel: Array, biases: list[Tensor], groups: int) -> Tensor:
         """Sources with different borders each have a convolution of their own, unless there are groups."""
+        conv = partial(self.onnx.node, "Conv", strides=p.stride, dilations=p.dilation, group=groups)
         runs = self._by_border(p)
-        if attributes["group"] > 1 and runs[1:]:
-            return self.onnx.node(
-                "Conv", self._padded(p, margins), self._tensor(p.weights, kernel), *biases, **attributes
-            )
+        if groups > 1 and len(runs) > 1:
+            return conv(self._padded(p, margins), self._tensor(p.weights, kernel), *biases)
         total, start = None, 0
         for border, sources in runs:
-            stop = start + sum(source.stop - source.start for source in sources)
-            x, pads = self.onnx.join([self._read(source) for source in sources]), [0] * 4
+            stop = start + sum(source.count for source in sources)
+            x, pads = self._read(*sources), [0] * 4
             if border == 0 and np.min(margins) >= 0:
                 pads = np.transpose(margins).ravel().tolist()
             else:
                 x = self.onnx.pad(x, margins, border)
-            x = self.onnx.node(
-                "Conv", x, self._tensor(p.weights, kernel[:, start:stop]), *biases, pads=pads, **attributes
-            )
-            total, start, biases = self.onnx.node("Add", total, x) if total else x, stop, []
+            x = conv(x, self._tensor(p.weights, kernel[:, start:stop]), *biases, pads=pads)
+            total = x if total is None else self.onnx.node("Add", total, x)
+            start, biases = stop, []
         return total
 
     def _by_border(self, p: Projection) -> list[tuple[Border, list[Source]]]:
-        def border_of(source: Source) -> Border:
-            return self.network.features[source.feature].border if p.border is None else p.border
-
-        return [(border, list(sources)) for border, sources in groupby(p.sources, border_of)]
+        runs = groupby(p.sources, lambda source: p.border_of(self.network.features[source.feature]))
+        return [(border, list(sources)) for border, sources in runs]
 
     def _padded(self, p: Projection, margins: Margins) -> Tensor:
-        onnx = self.onnx
-        parts = [
-            (onnx.join([self._read(source) for source in sources]), border) for border, sources in self._by_border(p)
-        ]
-        return onnx.join([onnx.pad(x, margins, border) for x, border in parts])
+        parts = [(self._read(*sources), border) for border, sources in self._by_border(p)]
+        return self.onnx.join([self.onnx.pad(x, margins, border) for x, border in parts])
 
-    def _margins(self, feature: Feature, p: Projection, stride: Pair) -> Margins:
+    def _margins(self, feature: Feature, p: Projection) -> Margins:
         source = self.network.features[p.sources[0].feature]
         ends = [p.offset[a] + p.dilation[a] * (p.window[a] - 1) for a in (0, 1)]  # if the last window starts at the end
         if p.direction == "forward" and isinstance(self.size, tuple):
             positions, cells = self.cells(feature), self.cells(source)
-            ends = [ends[a] + (positions[a] - 1) * stride[a] - (cells[a] - 1) for a in (0, 1)]
+            ends = [ends[a] + (positions[a] - 1) * p.stride[a] - (cells[a] - 1) for a in (0, 1)]
         return (-p.offset[0], ends[0]), (-p.offset[1], ends[1])
 
     def _whole_layer(self, p: Projection, weight: Expr) -> str:
         """The weight is an expression in `mean`."""
-        onnx, x = self.onnx, self.onnx.join([self._read(source) for source in p.sources])
+        onnx, x = self.onnx, self._read(*p.sources)
         if p.pool:
             return onnx.reduce("ReduceMax", x, [2, 3])
         if isinstance(weight, Const):
@@ -174,9 +161,8 @@ class Step:
         if isinstance(weight, Var):
             return mean
         cells = onnx.node("Cast", onnx.node("ReduceProd", onnx.node("Shape", x, start=2)), to=TensorProto.FLOAT)
-        return onnx.node(
-            "Mul", mean, onnx.node("Mul", onnx.evaluate(weight, {"mean": onnx.node("Reciprocal", cells)}), cells)
-        )
+        each = onnx.evaluate(weight, {"mean": onnx.node("Reciprocal", cells)})
+        return onnx.node("Mul", mean, onnx.node("Mul", each, cells))
 
     def _enlarged(self, feature: Feature, p: Projection, x: Tensor, phases: tuple[int, ...]) -> str:
         """Takes a backward projection's sums from the source's cells to the target's."""

@@ -5,15 +5,17 @@ Named functions are expanded on parsing, so only primitives remain. The IR adds 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from napc.spec.primitives import ACROSS_CHANNELS as ACROSS_CHANNELS
 from napc.spec.primitives import PRIMITIVES as PRIMITIVES
+
+Item = TypeVar("Item")
 
 
 class Expr:
@@ -123,6 +125,17 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(node)
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))
+
+
+def closure(starts: Iterable[Item], successors: Callable[[Item], Iterable[Item]]) -> set[Item]:
+    """The nodes of any graph that can be reached from `starts`, which are among them."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        new = set(successors(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:

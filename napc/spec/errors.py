@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from napc.spec import limits, slips
+from napc.spec import hints, limits
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -91,7 +91,7 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     from difflib import get_close_matches  # a valid spec never pays for this import
 
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if meant := slips.synonym(word, by_lower_case):
+    if meant := hints.synonym(word, by_lower_case):
         return by_lower_case[meant]
     matches = get_close_matches(word[: limits.NAME].lower(), by_lower_case, n=1, cutoff=0.65)
     return by_lower_case[matches[0]] if matches else None

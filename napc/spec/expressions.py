@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from typing import Literal
 
-from napc.spec import limits, slips, stencils
+from napc.spec import hints, limits, stencils
 from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Const, Expr, call
 from napc.spec.errors import closest, need, quoted, suggest
 from napc.spec.yaml_reader import QUOTES
@@ -99,12 +99,12 @@ class ExpressionError(Exception):
 def parse(text: str, names: Mapping[str, Expr | None], site: Site = None) -> Expr:
     """The expression with `names` put in. A name whose own definition is faulty is None."""
     operators = frozenset(word for word in _OPERATOR_WORDS if word not in names)
-    return _Reader(names, site).read(_syntax_tree(text, operators), 0)
+    return _Translator(names, site).read(_syntax_tree(text, operators), 0)
 
 
 def parse_definition(text: str, names: Mapping[str, Expr]) -> Expr:
     """An expression of the compiler's own, which may call the primitives."""
-    return _Reader(names, with_primitives=True).read(_syntax_tree(text), 0)
+    return _Translator(names, with_primitives=True).read(_syntax_tree(text), 0)
 
 
 def names_in(text: str) -> set[str]:
@@ -118,7 +118,7 @@ def _syntax_tree(text: str, operators: frozenset[str] = _OPERATOR_WORDS) -> ast.
     if len(text) > limits.EXPRESSION:
         raise ExpressionError(f"it is longer than the limit of {limits.EXPRESSION} characters; shorten it")
     if foreign := _FOREIGN_CHARACTER.search(text):
-        fix = slips.fix_for_character(foreign[0]) or _ALLOWED
+        fix = hints.CHARACTERS.get(foreign[0], _ALLOWED)
         raise ExpressionError(f"{foreign[0]!a} cannot stand in an expression; {fix}")
     if text.count("(") != text.count(")"):
         raise ExpressionError(f"the parentheses do not match; close them, and note that {QUOTES}")
@@ -128,10 +128,10 @@ def _syntax_tree(text: str, operators: frozenset[str] = _OPERATOR_WORDS) -> ast.
     except SyntaxError as error:
         if "too many nested" in error.msg:
             raise ExpressionError(_TOO_DEEP) from None
-        raise ExpressionError(f"this is not an expression; {slips.fix_for_arithmetic(text) or _ALLOWED}") from None
+        raise ExpressionError(f"this is not an expression; {hints.fix_for_arithmetic(text) or _ALLOWED}") from None
     except (RecursionError, MemoryError):
         raise ExpressionError(_TOO_DEEP) from None
-    if isinstance(tree, ast.Tuple) and (advice := slips.fix_for_arithmetic(text)):
+    if isinstance(tree, ast.Tuple) and (advice := hints.fix_for_arithmetic(text)):
         raise ExpressionError(f"a comma makes two values; {advice}")
     return tree
 
@@ -197,7 +197,7 @@ def _choose(condition: Expr, then: Callable[[], Expr], otherwise: Callable[[], E
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _Translator:
     names: Mapping[str, Expr | None]
     site: Site = None
     with_primitives: bool = False  # inside a named function's definition
@@ -262,8 +262,11 @@ class _Reader:
             return Const(math.pi)
         if name in self.functions():
             raise ExpressionError(f'"{name}" is a function; write {self.functions()[name]}')
-        known = [*self.names, "pi", *(self.functions() if self.site or "x" in self.names else ())]
-        known += ["bilinear"] if self.site == "weights" else []
+        known = [*self.names, "pi"]
+        if self.site or "x" in self.names:
+            known += self.functions()
+        if self.site == "weights":
+            known.append("bilinear")
         if closest(name, [*known, "learn"]) == "learn":
             known = ["learn"]
         raise ExpressionError(f"unknown name {quoted(name)}; {_ELSEWHERE.get(name) or suggest(name, known)}")
@@ -273,9 +276,8 @@ class _Reader:
             return call(name, *positional)
         signature = self.functions().get(name)
         if signature is None:
-            fix = (
-                _ELSEWHERE[name] if any(name in only for only in _ONLY_IN.values()) else suggest(name, self.functions())
-            )
+            is_elsewhere = name in _STENCIL_SIGNATURES or name in COMPETITION_SIGNATURES
+            fix = _ELSEWHERE[name] if is_elsewhere else suggest(name, self.functions())
             raise ExpressionError(f"unknown function {quoted(name)}; {fix}")
         if name in ("min", "max"):
             if named or len(positional) < 2:

@@ -10,7 +10,7 @@ from napc.spec.algebra import ZERO, Call, Const, Expr, Var, X, rewrite, walk
 from napc.spec.document import Node
 from napc.spec.errors import attempt, need
 from napc.spec.network import Border, Feature, Normalize, Projection, Source, UpdateMode, Value
-from napc.spec.projections import Context, read_projections, timed
+from napc.spec.projections import Context, read_projections, with_delay
 from napc.spec.scope import Scope
 from napc.spec.stack import FeatureDraft
 from napc.spec.values import read_per_channel
@@ -36,8 +36,9 @@ def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Cont
         scope = scope.with_names({name: Var(name) for name in node["parameters"].value})
     combine = attempt(_combine, node, scope, projections)
     transfer = attempt(_transfer, node["transfer"], scope, draft.count) if "transfer" in node else X
-    where = attempt(_where, draft, context) if "where" in node and not draft.is_input else ()
-    normalize = attempt(_normalize, draft)
+    is_masked, is_normalized = "where" in node and not draft.is_input, node.get("normalize", False).data is not False
+    where = attempt(_where, draft, context) if is_masked else None
+    normalize = attempt(_normalize, draft) if is_normalized else None
     update = attempt(_update, draft, projections)
     bias = attempt(_per_channel, draft, "bias", context)
     initial = _initial(draft, context)
@@ -56,8 +57,8 @@ def read_feature(draft: FeatureDraft, outer_border: Border | None, context: Cont
         range=need(drawn_range),
         update=need(update),
         random=node.get("random").value,
-        where=need(where) or None,
-        normalize=need(normalize) or None,
+        where=need(where) if is_masked else None,
+        normalize=need(normalize) if is_normalized else None,
         parameters=need(parameters),
     )
 
@@ -96,25 +97,24 @@ def _where(draft: FeatureDraft, context: Context) -> Source:
     source = context.stack.source(node, home.scope, home)
     if source is None or need(context.stack.features[source.feature].layer.scale) != need(home.scale):
         node.fail(f'a mask has the scale of its feature; copy it into a feature of "{home.name}", and name that')
-    if source.stop - source.start != 1:
-        cause = f"a mask is one channel, and this is {source.stop - source.start}"
+    if source.count != 1:
+        cause = f"a mask is one channel, and this is {source.count}"
         node.fail(f'{cause}; pick one, as in "{source.feature}[{source.start}]"')
-    return replace(timed(Node(None, node.place, node.report), source, draft, context), fresh=False)
+    return replace(with_delay(Node(None, node.place, node.report), source, draft, context), fresh=False)
 
 
-def _normalize(draft: FeatureDraft) -> Normalize | tuple[()]:
-    node, scope = draft.node.get("normalize", False), draft.layer.scope
-    if isinstance(node.value, bool):
-        normalize = Normalize() if node.value else ()
-    else:
-        groups = scope.integer(node.get("groups", 1), "groups", 1, limits.COUNT)
+def _normalize(draft: FeatureDraft) -> Normalize:
+    node, scope = draft.node["normalize"], draft.layer.scope
+    normalize = Normalize()
+    if node.value is not True:
+        groups = scope.integer(node.get("groups", normalize.groups), "groups", 1, limits.COUNT)
         if need(draft.count) % groups:
             node["groups"].fail(f"{groups} groups do not divide the feature's {draft.count} channels; use a divisor")
-        epsilon = scope.number(node.get("epsilon", Normalize.epsilon))
+        epsilon = scope.number(node.get("epsilon", normalize.epsilon))
         if epsilon < 0:
             node["epsilon"].fail(f"epsilon is {epsilon:g}; use a small number above 0, such as 1e-5")
-        normalize = Normalize(groups, node.get("over", "cells").value, epsilon)
-    if normalize and draft.node.get("update", "parallel").value != "parallel":
+        normalize = Normalize(groups, node.get("over", normalize.over).value, epsilon)
+    if draft.node.get("update", "parallel").value != "parallel":
         node.fail("cells that are updated one at a time cannot be normalised; remove `update` or `normalize`")
     return normalize
 
@@ -131,8 +131,9 @@ def _transfer(node: Node, scope: Scope, channels: int | None) -> Expr:
         return part
 
     transfer = rewrite(transfer, fold)
-    if count > limits.RIVALS and any(isinstance(part, Call) and part.op == "channel_max" for part in walk(transfer)):
-        cause = f"this takes the maximum of {count:,} channels, which passes the limit of {limits.RIVALS:,}"
+    takes_maximum = any(isinstance(part, Call) and part.op == "channel_max" for part in walk(transfer))
+    if takes_maximum and count > limits.CHANNEL_MAX:
+        cause = f"this takes the maximum of {count:,} channels, which passes the limit of {limits.CHANNEL_MAX:,}"
         node.fail(f"{cause}; use fewer, or normalise with channel_sum alone, as in exp(x) / channel_sum(exp(x))")
     return transfer
 

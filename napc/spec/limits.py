@@ -20,7 +20,7 @@ COUNT = 16_384  # channels of a feature
 WINDOW = 1024  # taps a side, where the window is written
 # A maximum is compiled to one term for each channel, and for each row and column of a window.
 POOL = 64  # taps a side
-RIVALS = 256  # channels of a feature whose transfer takes their maximum
+CHANNEL_MAX = 256  # channels of a feature whose transfer takes their maximum
 STENCIL = 255  # taps a side
 OFFSET = 65_536
 TIES = 32  # projections that take their weights from one another in a row

@@ -59,7 +59,7 @@ def _read_network(root: Node, default_name: str, constants: Mapping[str, float],
     network = Network(
         name=root.get("name", default_name).value,
         size=need(size),
-        tied=context.tied,
+        tied=context.fixes_size,
         steps=need(steps),
         layers=tuple(layer.finish() for layer in stack.layers),
         features=features,
@@ -94,6 +94,5 @@ def _warn_of_unreached(node: Node, outputs: Mapping[str, Source], features: Mapp
         if source.feature not in reached:
             node.report.warn(place, f"{cause}; add a projection that leads from an input to {source.feature}")
         elif (needed := reached[source.feature]) > steps:
-            node.report.warn(
-                place, f"{cause} by step {steps}; it takes {needed} steps, so raise `steps` or change `order`"
-            )
+            fix = f"it takes {needed} steps, so raise `steps` or change `order`"
+            node.report.warn(place, f"{cause} by step {steps}; {fix}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from napc.spec.errors import Place
 Pair = tuple[int, int]  # rows, columns
 # A number is a constant border; `zero` is 0.0.
 Border = float | Literal["wrap", "reflect", "symmetric", "edge", "fade"]
+Direction = Literal["lateral", "forward", "backward"]
 UpdateMode = Literal["parallel", "scan", "activity"]
 Precision = Literal["float32", "bfloat16"]
 
@@ -61,12 +63,16 @@ class Source:
     delayed: bool = False  # reads step t-1
     fresh: bool = False  # delayed, but for the cells that its own `scan` or `activity` update has already done
 
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
 
 @dataclass(frozen=True, eq=False)
 class Projection:
     name: str
     sources: tuple[Source, ...]
-    direction: Literal["lateral", "forward", "backward"]
+    direction: Direction
     ratio: Pair  # with a global layer, the other layer's shape at the usual size
     window: Pair
     offset: Pair
@@ -83,6 +89,13 @@ class Projection:
     dilation: Pair = (1, 1)  # tap u reads offset + dilation * u
     groups: int = 1  # the weights' C is then that of one group; a group for each channel is `channelwise` instead
     border: Border | None = None  # in place of each source's own
+
+    @property
+    def stride(self) -> Pair:
+        return self.ratio if self.direction == "forward" else (1, 1)
+
+    def border_of(self, source: Feature) -> Border:
+        return source.border if self.border is None else self.border
 
 
 @dataclass(frozen=True)
@@ -134,7 +147,12 @@ class Layer:
     repeat_of: str | None = None  # the name under which a repeated layer was written
 
     def shape(self, size: Pair) -> Pair:
-        return (1, 1) if self.scale is None else (-(-size[0] // self.scale), -(-size[1] // self.scale))
+        return layer_shape(size, self.scale)
+
+
+def layer_shape(size: Pair, scale: int | Fraction | None) -> Pair:
+    """The rows and columns of a layer, rounded up."""
+    return (1, 1) if scale is None else (-(-size[0] // scale), -(-size[1] // scale))
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,10 +195,19 @@ class Network:
         """The random features, by the name of the input that a call may bring in their place."""
         return {f.input: f for f in self.features.values() if f.input is not None and f.random}
 
+    @cached_property
+    def finest_input(self) -> tuple[str, int] | None:
+        """The name and the scale of the input that sets a call's size. None if all are global."""
+        scales = [(name, feature.scale) for name, feature in self.inputs.items() if feature.scale]
+        return min(scales, key=lambda pair: pair[1], default=None)
+
     def size_seen(self, size: Pair) -> Pair:
         """The size that a call finds for an image of this one, from its finest input: whole cells of that."""
-        scale = 1 if self.tied else min((f.scale for f in self.inputs.values() if f.scale), default=1)
-        return -(-size[0] // scale) * scale, -(-size[1] // scale) * scale
+        if self.tied or self.finest_input is None:
+            return size
+        _, scale = self.finest_input
+        rows, columns = layer_shape(size, scale)
+        return rows * scale, columns * scale
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

@@ -31,7 +31,7 @@ class Context:
     size: Pair | None
     turns: dict[str, int] | None
     budget: Budget = field(default_factory=Budget)
-    tied: bool = False  # some projection has fixed the image size
+    fixes_size: bool = False  # some projection allows no other image size
     # By layer.feature.projection, once read: a tie may ask for them early. A wiring is () where it is left out.
     wirings: dict[str, Wiring | tuple[()] | None] = field(default_factory=dict)
     projections: dict[str, Projection | None] = field(default_factory=dict)
@@ -82,19 +82,19 @@ def _wire(feature: FeatureDraft, name: str, context: Context) -> Wiring | tuple[
     if sources:
         source_layer = context.stack.features[sources[0].feature].layer
         link = attempt(link_layers, node["from"], sources, source_layer, home, context.size)
-    if node is not feature.node["projections"][name]:
+    if not isinstance(feature.node["projections"][name].value, dict):
         return wire_copy(node["from"], need(link), need(feature.count))
     weights = node.get("weights")
     if "pool" not in node and weights.data is not None:
         if isinstance(weights.data, str) and (tie := _TIE.fullmatch(weights.data)):
-            return _wire_tied(node, tie[1], _named(weights, tie, context.stack, home), need(link), feature, context)
+            return _wire_tied(node, tie[1], _find_tie(weights, tie, context.stack, home), need(link), feature, context)
         word = weights.get("learn").data if isinstance(weights.data, dict) else weights.data
         if word == "bilinear" and word not in home.scope.names:
             return wire_bilinear(node, need(link), need(feature.count), budget)
     return wire_written(node, link, feature, budget)
 
 
-def _named(weights: Node, call: re.Match[str], stack: Stack, home: LayerDraft) -> Tie:
+def _find_tie(weights: Node, call: re.Match[str], stack: Stack, home: LayerDraft) -> Tie:
     """The projection that `transpose(...)` or `same(...)` names, seen from the layer `home`."""
     if (path := _PATH.fullmatch(call[2].strip())) is None:
         weights.fail(f"{quoted(call[2])} is not a projection; write {call[1]}(layer.feature.projection)")
@@ -146,14 +146,16 @@ def _sources(node: Node, feature: FeatureDraft, context: Context) -> tuple[Sourc
     items = node["from"].value if isinstance(node["from"].value, list) else [node["from"]]
     if len(items) > limits.SOURCES:
         node["from"].fail(f"this list passes the limit of {limits.SOURCES:,} sources; use channel ranges")
+    # Each is wrapped in a list, because None means both an abandoned attempt and the end of the stack.
     attempts = [attempt(lambda item: [stack.source(item, home.scope, home)], item) for item in items]
     found = [need(result)[0] for result in attempts]
-    if len({source and stack.features[source.feature].layer for source in found}) > 1:
+    layers = {stack.features[source.feature].layer if source else None for source in found}
+    if len(layers) > 1:
         node["from"].fail("these sources are in different layers; write one projection for each layer")
-    return tuple(timed(node.get("access"), source, feature, context) for source in found if source)
+    return tuple(with_delay(node.get("access"), source, feature, context) for source in found if source)
 
 
-def timed(access: Node, source: Source, feature: FeatureDraft, context: Context) -> Source:
+def with_delay(access: Node, source: Source, feature: FeatureDraft, context: Context) -> Source:
     """The source, with the step that it is read at."""
     update = feature.node.get("update", "parallel")
     if access.faulty or update.faulty or context.turns is None:
@@ -162,7 +164,7 @@ def timed(access: Node, source: Source, feature: FeatureDraft, context: Context)
         return replace(source, delayed=True, fresh=access.value != "buffered")
     is_ready = context.turns.get(source.feature, -1) < context.turns[feature.name]
     if access.value == "direct" and not is_ready:
-        fix = "remove `access`" + ("" if source.feature == feature.name else ", or change the update order")
+        fix = "remove `access`" if source.feature == feature.name else "remove `access`, or change the update order"
         access.fail(f"{feature.name} cannot read {source.feature} directly, as that is not yet updated; {fix}")
     return replace(source, delayed=access.value == "buffered" or not is_ready)
 
@@ -193,9 +195,9 @@ def _build(feature: FeatureDraft, name: str, context: Context) -> Projection:
     if w.uniform:
         weights = Value(weights.shape, fixed=np.broadcast_to(1.0, weights.shape))
     elif w.spans_layer:
-        # Tied weights have phases only if the other projection has tied the size already.
+        # Tied weights have phases only if the other projection has fixed the size already.
         has_phases = len(need(bias).shape) > 1 or (len(weights.shape) > 4 and isinstance(w.weights, Written))
-        context.tied |= w.direction == "forward" or has_phases
+        context.fixes_size |= w.direction == "forward" or has_phases
     return Projection(
         name=name,
         sources=w.sources,
@@ -224,7 +226,7 @@ def _tied_weights(node: Node, wiring: Wiring, tie: Tie, context: Context) -> Val
             cause = f"{tie.title} has weights for {other.ratio[0]}x{other.ratio[1]} phases, and this has not"
             node.fail(f"{cause}; read a coarser layer at that ratio, or make that projection `shared`")
         context.budget.spend(node, weights.shape)
-        context.tied |= wiring.spans_layer and weights.shape[:2] != (1, 1)
+        context.fixes_size |= wiring.spans_layer and weights.shape[:2] != (1, 1)
         return weights
     if weights.fixed is None:
         inner = places if weights.positions is None else weights.positions.flat[places]
@@ -232,7 +234,7 @@ def _tied_weights(node: Node, wiring: Wiring, tie: Tie, context: Context) -> Val
     fixed = weights.fixed.flat[places]
     if other.uniform is not None:
         fixed = fixed * evaluate(other.uniform, {MEAN.name: 1 / math.prod(other.window)})
-        context.tied |= MEAN in walk(other.uniform)
+        context.fixes_size |= MEAN in walk(other.uniform)
     return Value(places.shape, fixed=np.where(places < 0, 0.0, fixed))
 
 

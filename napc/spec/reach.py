@@ -17,7 +17,9 @@ def first_steps(features: Mapping[str, Feature]) -> dict[str, int]:
     for name, feature in features.items():
         used = set(walk(feature.combine))
         sources = [s for p in feature.projections if Var(p.name) in used for s in p.sources]
-        for source in [*sources, feature.where] if feature.where else sources:
+        if feature.where:
+            sources.append(feature.where)
+        for source in sources:
             origin = features[source.feature]
             # Before step 1 an input already shows its first frame, and so does a feature that starts from it.
             if source.delayed and (origin.input is not None or isinstance(origin.initial, str)):
@@ -30,5 +32,5 @@ def first_steps(features: Mapping[str, Feature]) -> dict[str, int]:
         if name not in steps:
             steps[name] = step
             for reader, delayed in readers[name]:
-                heapq.heappush(queue, (step + delayed, reader))
+                heapq.heappush(queue, (step + 1 if delayed else step, reader))
     return steps

@@ -14,7 +14,7 @@ from typing import Any
 
 import fastjsonschema
 
-from napc.spec import slips
+from napc.spec import hints
 from napc.spec.document import Node, describe
 from napc.spec.errors import closest, quoted, suggest
 from napc.spec.yaml_reader import QUOTES
@@ -58,8 +58,9 @@ def _explain(error: Any, node: Node, kind: str) -> None:
         node.report.add(node.key_place(error.instance), _mismatch("this key", error))
         node.faulty = True
     else:
-        path = error.absolute_path
-        subject = f"a {kind}" if not path else quoted(path[-1]) if isinstance(path[-1], str) else "this item"
+        subject = f"a {kind}"
+        if path := error.absolute_path:
+            subject = quoted(path[-1]) if isinstance(path[-1], str) else "this item"
         node.report.add(node.place, _mismatch(subject, error))
         node.faulty = True
 
@@ -70,14 +71,15 @@ def _mismatch(subject: str, error: Any) -> str:
         return f"this name is longer than the limit of {error.validator_value} characters; shorten it"
     cause = f"{subject} must be {schema['title']}, not {describe(value)}"
     key = error.absolute_path[-1] if error.absolute_path else None
-    if fix := slips.fix_for_value(key, value, schema.get("type") == "boolean"):
+    if fix := hints.fix_for_value(key, value, schema.get("type") == "boolean"):
         return f"{cause}; {fix}"
     if isinstance(value, str) and (match := closest(value, map(str, schema.get("enum", [])))):
         return f'{cause}; did you mean "{match}"?' if match != value else f"{cause}; remove the quotes"
     if "pattern" in schema:
         return f"{cause}; {'put it in quotes' if isinstance(value, bool) else 'rename it'}"
     if "examples" in schema:
-        return f"{cause}; for example, {json.dumps(schema['examples'][0]).replace(chr(34), '')}"
+        example = json.dumps(schema["examples"][0]).replace('"', "")
+        return f"{cause}; for example, {example}"
     return cause
 
 
@@ -97,8 +99,8 @@ def _explain_keys(node: Node, schema: Any) -> None:
         elif entry.data is None and previous and previous.place.line == node.key_place(key).line > 0:
             # The comma in {weights: binomial(2, 8)} ended the value and began a key.
             fix, previous.faulty = QUOTES, True
-        elif own_fix := slips.fix_for_key(key) if "from" in known else None:
-            fix, meant = own_fix, None
+        elif "from" in known and key in hints.PROJECTION_KEYS:
+            fix, meant = hints.PROJECTION_KEYS[key], None
         else:
             fix = suggest(key, [meant] if meant else known)
         if not entry.faulty:

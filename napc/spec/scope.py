@@ -10,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from typing import cast, get_args
 
-from napc.spec import limits, slips
+from napc.spec import hints, limits
 from napc.spec.algebra import Const, Expr, Var, X
 from napc.spec.document import Node, describe
 from napc.spec.errors import attempt, quoted, suggest
@@ -61,9 +61,9 @@ class Scope:
 
     def pair(self, node: Node, key: str, low: int, high: int) -> Pair:
         if isinstance(text := node.value, str):
-            if numbers := slips.pair_in(text):
+            if numbers := hints.pair_in(text):
                 node.fail(f"{quoted(text)} is not how a pair is written; write `{key}: [{', '.join(numbers)}]`")
-            if numbers := slips.pair_in(text.replace("*", "x")):
+            if numbers := hints.pair_in(text.replace("*", "x")):
                 cause = f"{quoted(text)} is a product, {self.number(node):g} each way"
                 node.report.warn(node.place, f"{cause}; for rows and columns, write `{key}: [{', '.join(numbers)}]`")
         rows, columns = node.value if isinstance(node.value, list) else (node, node)

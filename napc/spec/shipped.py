@@ -48,5 +48,4 @@ def _find(name: str, pattern: str, kind: str, file: str, error: type[Exception])
         raise error(f"{Place(name)}: this is a folder; name {file}")
     if match := closest(Path(name).stem, shipped):
         raise error(f'{Place(name)}: no such file; did you mean the shipped {kind} "{match}"?')
-    others = f", or name a shipped {kind}: {listing(list(shipped))}" if shipped else ""
-    raise error(f"{Place(name)}: no such file; check the path{others}")
+    raise error(f"{Place(name)}: no such file; check the path, or name a shipped {kind}: {listing(list(shipped))}")

@@ -72,7 +72,8 @@ class Stack:
         first_scale = attempt(self._first_scale, node, scope, copies)
         for level in range(copies):
             _check_limit(node, len(self.layers) + 1, limits.LAYERS, "layers")
-            layer = LayerDraft(node, scope, len(self.layers), name, scale=first_scale and first_scale << level)
+            scale = None if first_scale is None else first_scale << level
+            layer = LayerDraft(node, scope, len(self.layers), name, scale=scale)
             if repeated:
                 layer.name, layer.repeat_of = f"{name}{level}", name
                 layer.scope = scope.with_names({"level": Const(float(level))})

@@ -16,7 +16,7 @@ from napc.spec.network import Pair
 Array = NDArray[np.float64]
 
 
-def _binomial(shape: Pair) -> Array:
+def binomial(shape: Pair) -> Array:
     rows, columns = ([math.comb(n - 1, i) / 2 ** (n - 1) for i in range(n)] for n in shape)
     return np.outer(rows, columns)
 
@@ -45,7 +45,7 @@ def _gabor(shape: Pair, degrees: float, wavelength: float, sigma: float, phase: 
     return wave / length if length > 1e-12 else np.full(shape, np.nan)
 
 
-def _sobel(shape: Pair, degrees: float) -> Array:
+def sobel(shape: Pair, degrees: float) -> Array:
     across = np.outer([1, 2, 1], [-1, 0, 1]) / 8
     # Rounded, so that a right angle leaves taps of exactly 0.
     cosine, sine = (round(f(math.radians(degrees)), 15) for f in (math.cos, math.sin))
@@ -61,10 +61,10 @@ def bilinear(ratio: int) -> Array:
 
 
 _KINDS: dict[str, Callable[..., Array]] = {
-    "binomial": _binomial,
+    "binomial": binomial,
     "gaussian": _gaussian,
     "gabor": _gabor,
-    "sobel": _sobel,
+    "sobel": sobel,
 }
 SIGNATURES = (
     "binomial(rows, columns=rows)",

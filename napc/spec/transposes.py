@@ -24,9 +24,9 @@ def transpose(
     title = tie.title
     rows = _forward_targets(node["from"], sources, tie.owner, title)
     columns = _forward_sources(node["weights"], target, forward, title)
-    pairs_off = forward.channelwise and np.array_equal(rows, columns)
-    channelwise = node.get("channelwise", pairs_off).value
-    if channelwise and not pairs_off and (len(rows), len(columns)) != (1, 1):
+    is_diagonal = forward.channelwise and np.array_equal(rows, columns)
+    channelwise = node.get("channelwise", is_diagonal).value
+    if channelwise and not is_diagonal and (len(rows), len(columns)) != (1, 1):
         node["channelwise"].fail(f"the transpose of {title} does not join each channel k to channel k; remove this")
 
     lateral = forward.direction == "lateral"
@@ -66,7 +66,7 @@ def _forward_targets(node: Node, sources: tuple[Source, ...], owner: FeatureDraf
     """For each channel that the transpose reads, the forward one's target channel."""
     if all(source.feature == owner.name for source in sources):
         return np.concatenate([np.arange(source.start, source.stop) for source in sources])
-    if (joined := sum(source.stop - source.start for source in sources)) != need(owner.count):
+    if (joined := sum(source.count for source in sources)) != need(owner.count):
         cause = f"the transpose of {title} reads {owner.count} channels, not {joined}"
         node.fail(f"{cause}; read {owner.name}, a slice of it, or as many channels of other features")
     return np.arange(joined)
@@ -81,8 +81,8 @@ def _forward_sources(node: Node, target: FeatureDraft, forward: Wiring, title: s
             if places[source.start : source.stop].max() >= 0:
                 cause = f"{title} reads a channel of {target.name} twice, so it has two weights for a link"
                 node.fail(f"{cause}; list it once")
-            places[source.start : source.stop] = joined + np.arange(source.stop - source.start)
-        joined += source.stop - source.start
+            places[source.start : source.stop] = joined + np.arange(source.count)
+        joined += source.count
     if places.max() >= 0:
         return places
     if joined != count:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napc.spec import limits
-from napc.spec.algebra import ONE, ZERO, Const
+from napc.spec.algebra import ONE, ZERO
 from napc.spec.document import Node
 from napc.spec.errors import Abandoned, attempt, need
-from napc.spec.network import Border, Pair, Source
+from napc.spec.network import Border, Direction, Pair, Source, layer_shape
 from napc.spec.stack import FeatureDraft, LayerDraft
 from napc.spec.stencils import bilinear
 from napc.spec.values import Budget, Written, read_value
-
-Direction = Literal["lateral", "forward", "backward"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +42,7 @@ class Link:
 
     @property
     def joined(self) -> int:
-        return sum(source.stop - source.start for source in self.sources)
+        return sum(source.count for source in self.sources)
 
     @property
     def stride(self) -> Pair:
@@ -84,7 +81,7 @@ def link_layers(
     fine, coarse = sorted((source, target), key=lambda layer: layer.scale or math.inf)
     direction: Direction = "forward" if fine is source else "backward"
     if coarse.scale == 0:
-        return Link(sources, direction, fine.finish().shape(need(size)), True)
+        return Link(sources, direction, layer_shape(need(size), fine.scale), True)
     ratio, remainder = divmod(need(coarse.scale), need(fine.scale))
     if remainder:
         layers = f'"{fine.name}" ({fine.scale}) and "{coarse.name}" ({coarse.scale})'
@@ -138,7 +135,7 @@ def wire_same(node: Node, link: Link, feature: FeatureDraft, tie: Tie, other: Wi
         cause = f"{tie.title} leads from {joined} channels to {count}, and this from {link.joined} to {feature.count}"
         node["weights"].fail(f"{cause}; change `count` or the sources")
     wiring = replace(other, **vars(link), weights=tie)
-    return _placed(node, wiring, feature, budget)
+    return _with_offset_and_dilation(node, wiring, feature, budget)
 
 
 def wire_written(node: Node, link: Link | None, feature: FeatureDraft, budget: Budget) -> Wiring:
@@ -170,7 +167,7 @@ def wire_written(node: Node, link: Link | None, feature: FeatureDraft, budget: B
         uniform=uniform,
         pools=pools,
     )
-    return _placed(node, wiring, feature, budget)
+    return _with_offset_and_dilation(node, wiring, feature, budget)
 
 
 def _offset_and_dilation(node: Node, feature: FeatureDraft) -> tuple[Pair | None, Pair]:
@@ -180,8 +177,7 @@ def _offset_and_dilation(node: Node, feature: FeatureDraft) -> tuple[Pair | None
     return offset, need(dilation)
 
 
-def _placed(node: Node, wiring: Wiring, feature: FeatureDraft, budget: Budget) -> Wiring:
-    """With its offset and dilation."""
+def _with_offset_and_dilation(node: Node, wiring: Wiring, feature: FeatureDraft, budget: Budget) -> Wiring:
     offset, dilation = _offset_and_dilation(node, feature)
     down, across = (apart if taps > 1 else 1 for taps, apart in zip(wiring.window, dilation, strict=True))
     rows, columns = down * (wiring.window[0] - 1) + 1, across * (wiring.window[1] - 1) + 1
@@ -208,7 +204,7 @@ def _channels(node: Node, weights: Written, joined: int, feature: FeatureDraft) 
     if count % groups or joined % groups:
         cause = f"{groups} groups do not divide both the {joined} source channels and the feature's {count}"
         node["groups"].fail(f"{cause}; use a divisor of {math.gcd(joined, count)}")
-    is_zero = all(isinstance(cell, Const) and cell == ZERO for cell in weights.cells)
+    is_zero = all(cell == ZERO for cell in weights.cells)
     if len(weights.shape) in (0, 2) and not is_zero and min(count, joined) > groups and "channelwise" not in node:
         cause = f"these weights have no channel axes, so they could copy the {joined} channels or sum them"
         weights.node.fail(f"{cause}; add `channelwise: true` to copy, or `channelwise: false` to sum")

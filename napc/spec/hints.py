@@ -27,7 +27,7 @@ _SYNONYMS = {
 
 _AVERAGE = "for an average, write `weights: mean` and `channelwise: true` in place of `pool`"
 _NOT_A_FLAG = "write `learn` for a parameter, or leave the key out"
-_KEYS = {
+PROJECTION_KEYS = {
     "stride": "a stride is the ratio of two layers' `scale`, so put this feature in a coarser layer",
     "padding": "windows are centred and keep the size; `offset` moves one, and `border` says what lies outside",
     "normalize": "it belongs to a feature, beside `projections`",
@@ -42,7 +42,7 @@ _BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _PAIR = re.compile(r"\(? ?(-?\d+) ?[xX\N{MULTIPLICATION SIGN}, ] ?(-?\d+) ?\)?")
 _ONE_NUMBER = re.compile(r"\(? ?-?(0[xX]\d+|\d+ +-\d+) ?\)?")  # hexadecimal, or a difference
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
-_CHARACTERS = {
+CHARACTERS = {
     "^": "write a power as a ** b",
     "\N{MULTIPLICATION SIGN}": "write a product as a * b",
     **dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}", "type a plain -"),
@@ -56,18 +56,10 @@ def synonym(word: str, known: Collection[str]) -> str | None:
     return meant if meant in known else None
 
 
-def fix_for_key(key: str) -> str | None:
-    return _KEYS.get(key)
-
-
 def fix_for_value(key: object, value: object, wants_boolean: bool) -> str | None:
     if wants_boolean and isinstance(value, str) and value.lower() in _BOOLEANS:
         return f"write {_BOOLEANS[value.lower()]}"
     return _VALUES.get((key, value)) if isinstance(key, str) and isinstance(value, str | float | bool) else None
-
-
-def fix_for_character(character: str) -> str | None:
-    return _CHARACTERS.get(character)
 
 
 def fix_for_arithmetic(text: str) -> str | None:
