@@ -13,8 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 from napc.ir.derivatives import pull_back, recoverable
+from napc.ir.gradient_flow import GradientFlow
 from napc.ir.index import Int
-from napc.ir.paths import Paths
 from napc.ir.program import (
     PULLBACK,
     STEPS,
@@ -22,6 +22,7 @@ from napc.ir.program import (
     Fold,
     Program,
     StepWeight,
+    Stores,
     T,
     Update,
     WeightGradient,
@@ -46,11 +47,11 @@ class _Backward:
         self.forward = forward
         self.weight_gradients: list[WeightGradient] = []
         self.varies: dict[Tensor, Int] = {}
-        # For each tensor, the windows that read it: the reader, and the tensor that holds the window's error.
-        self.flows: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
+        # For each tensor: an update that reads it, the window by which, and the tensor that holds that window's error.
+        self.readers: dict[Tensor, list[tuple[Update, Window, Tensor]]] = defaultdict(list)
         # For each tensor of the state, what its gradient gains from that of the state that the call returned.
         self.returned: dict[Tensor, Expr] = {}
-        self.paths = Paths(forward)
+        self.flow = GradientFlow(forward)
         self.finite_copies: list[Update] = []
 
     def program(self) -> Program:
@@ -58,10 +59,10 @@ class _Backward:
         exports = [update for update in self.forward.forward if not update.tensors]
         backward = [u for output in exports if not output.returns_state for u in self.seed(output)]
         returns = [self.seed_state(update) for update in exports if update.returns_state]
-        derived = [self.derive(update) if update in self.paths.reached else (update, {}) for update in computed]
+        derived = [self.derive(update) if update in self.flow.reached else (update, {}) for update in computed]
         for update, (_, stores) in reversed(list(zip(computed, derived, strict=True))):
             if stores:
-                active = update.active if update in self.paths.learned else update.active & PULLBACK
+                active = update.active if update in self.flow.learned else update.active & PULLBACK
                 first, *others = stores
                 if isinstance(first, Array) and first.optional and not others:
                     active = update.active & first.is_given
@@ -84,7 +85,7 @@ class _Backward:
         gamma = StepWeight()
         difference = when(PULLBACK, load(target)) + when(~PULLBACK, gamma * (value - load(target)))
         seed = replace(export, stores={error: call("if_equal", gamma, 0, 0, difference)}, active=active)
-        self.flows[value.source].append((seed, value, error))
+        self.readers[value.source].append((seed, value, error))
 
         loss = Weights(np.full((1, 1, output.channels, 1, 1, 1), self.forward.parameters), True, "loss")
         share = call("if_equal", gamma, 0, 0, load(error) * (load(error) * (call("div", 0.5, gamma))))
@@ -98,13 +99,13 @@ class _Backward:
         self.returned[tensor] = when(state.gradient.is_given & T.equals(STEPS), state.gradient)
         return replace(export, active=export.active & ~PULLBACK)
 
-    def derive(self, update: Update) -> tuple[Update, dict[Tensor | Array, Expr]]:
+    def derive(self, update: Update) -> tuple[Update, Stores]:
         """The forward update, now also saving the sums that its derivative needs; and what its backward
         update stores, in terms of _GRADIENT: one error for each group of windows that share theirs."""
-        (tensor,), (root,) = update.tensors, update.roots
-        stores: dict[Tensor | Array, Expr] = {}
+        (root,) = update.roots
+        stores: Stores = {}
         groups: dict[Expr, list[Window]] = defaultdict(list)
-        conditional = self.paths.conditional(update)
+        conditional = self.flow.conditional(update)
         for leaf, gradient in pull_back(root, _GRADIENT, conditional).items():
             if isinstance(leaf, Window) and (leaf.source is not None or leaf.weights.learned):
                 groups[gradient].append(leaf)
@@ -118,25 +119,11 @@ class _Backward:
             stores[error] = gradient
             for window in windows:
                 if window.source is not None:
-                    self.flows[window.source].append((update, window, error))
+                    self.readers[window.source].append((update, window, error))
                 if window.weights.learned:
                     read = self.finite(window, update) if window in conditional else window
                     self.weight_gradients.append(WeightGradient(update.grid, read, load(error), update.active))
-
-        known = recoverable(root, load(tensor)) if isinstance(root, Call) and not update.is_start else {}
-        saved = dict(update.stores)
-        forward_nodes, pending, seen = set(walk(root)), list(stores.values()), set()
-        while pending:
-            node = pending.pop()
-            if node in known or node in seen:
-                continue
-            seen.add(node)
-            if node in forward_nodes and any(isinstance(s, Window) and not s.is_single for s in summands(node)):
-                kept = Tensor(f"{tensor.name} sum {len(saved)}", update.grid, update.channels)
-                saved[kept], known[node] = node, load(kept)
-            else:
-                pending.extend(node.operands)
-        return replace(update, stores=saved), {place: substitute(g, known) for place, g in stores.items()}
+        return _save_sums(update, stores)
 
     def finite(self, window: Window, update: Update) -> Window:
         """The window over a copy of its source that has 0 for each infinity and NaN, if there can be any.
@@ -144,12 +131,12 @@ class _Backward:
         Where an `if` leaves the window out, its error is 0, and that times a NaN would spoil the weights' gradient.
         """
         source = window.source
-        if source is None or source not in self.paths.not_finite:
+        if source is None or source not in self.flow.not_finite:
             return window
-        start, stop = (window.first + end for end in window.span or (0, window.depth))
+        start, stop = (window.first + end for end in window.channel_range)
         copy = Tensor(f"{source.name} finite {len(self.finite_copies) + 1}", source.grid, stop - start, source.border)
         value = select_channels(source, start, stop, window.lag)
-        stores: dict[Tensor | Array, Expr] = {copy: call("if_less", call("abs", value), math.inf, value, 0)}
+        stores: Stores = {copy: call("if_less", call("abs", value), math.inf, value, 0)}
         self.finite_copies.append(Update(copy.grid, copy.channels, stores, update.active))
         return replace(window, source=copy, lag=0, first=window.first - start)
 
@@ -158,7 +145,7 @@ class _Backward:
         (tensor,) = update.tensors
         flows: list[tuple[Int, Window, Tensor]] = []
         reach = np.zeros((2, 2), int)
-        for reader, window, error in self.flows[tensor]:
+        for reader, window, error in self.readers[tensor]:
             if update.is_start == reader.is_start or (update.is_start and window.lag):
                 read = reader.active.substitute({"t": T + window.lag})
                 flows.append((Int(1) if read == update.active else read, window, error))
@@ -185,11 +172,30 @@ class _Backward:
         return [first], total(direct) + Fold(wide, tensor.border, margin)
 
 
+def _save_sums(update: Update, stores: Stores) -> tuple[Update, Stores]:
+    """The forward update, which also stores the window sums that its backward `stores` use; and those, loading them."""
+    (tensor,), (root,) = update.tensors, update.roots
+    known = recoverable(root, load(tensor)) if isinstance(root, Call) and not update.is_start else {}
+    saved = dict(update.stores)
+    forward_nodes, pending, seen = set(walk(root)), list(stores.values()), set()
+    while pending:
+        node = pending.pop()
+        if node in known or node in seen:
+            continue
+        seen.add(node)
+        if node in forward_nodes and any(isinstance(s, Window) and not s.is_single for s in summands(node)):
+            kept = Tensor(f"{tensor.name} sum {len(saved)}", update.grid, update.channels)
+            saved[kept], known[node] = node, load(kept)
+        else:
+            pending.extend(node.operands)
+    return replace(update, stores=saved), {place: substitute(g, known) for place, g in stores.items()}
+
+
 def _guard_optional(update: Update) -> list[Update]:
     """A store into an array that a call may lack becomes an update of its own, unless it is one already."""
     if len(update.stores) == 1:
         return [update]
-    stores: dict[Tensor | Array, Expr] = {}
+    stores: Stores = {}
     copies = []
     for place, value in update.stores.items():
         if isinstance(place, Array) and place.optional:

@@ -65,7 +65,7 @@ class Builder:
         return Window(None, weights, (Axis(ratio=rows), Axis(ratio=columns)))
 
 
-def largest(values: Sequence[Expr]) -> Expr:
+def maximum_of(values: Sequence[Expr]) -> Expr:
     """Their maximum. In a tie, the first gets the gradient."""
     half = len(values) // 2
-    return call("max", largest(values[:half]), largest(values[half:])) if half else values[0]
+    return call("max", maximum_of(values[:half]), maximum_of(values[half:])) if half else values[0]

@@ -15,17 +15,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
+from typing import TypeVar, get_args
 
 from napc.ir.index import Int
-from napc.ir.program import ACTIVE_CELLS, Array, Operation, Program, Random, Update, reading, total
+from napc.ir.program import ACTIVE_CELLS, Program, Random, Stage, Stores, Update, WeightGradient, replace_sources, total
 from napc.ir.prune import drop_unread
 from napc.ir.window import SAME, Grid, Mask, Tensor, Window, load, select_channels
 from napc.spec.algebra import Call, Const, Expr, walk
 
-_MOST_COPIED_TAPS = 25  # of a window that becomes a 1x1 one, over a compacted copy of its source for each tap
-_PRODUCTS_A_MOVE = 8  # for each value that is compacted or expanded, below which a half-empty mask gains nothing
-_FEWEST_COLUMNS = 8
-_STAGES = ("compact", "list", "expand")
+_MAX_COPIED_TAPS = 25  # of a window that becomes a 1x1 one, over a compacted copy of its source for each tap
+_MIN_PRODUCTS_PER_MOVE = 8  # for each value that is compacted or expanded, below which a half-empty mask gains nothing
+_MIN_COLUMNS = 8
+_STAGES = get_args(Stage)
+
+Op = TypeVar("Op", Update, WeightGradient)
 
 
 def mask_regions(program: Program) -> Program:
@@ -37,12 +40,14 @@ def mask_regions(program: Program) -> Program:
             members = _only_read_by(last, mask, replace(program, forward=tuple(updates)))
             region = _region(members, replace(last.grid, mask=Mask(mask)))
             if _is_worthwhile(region):
-                updates = [new for u in updates for new in (region if u is last else () if u in members else (u,))]
+                end = updates.index(last)
+                updates = [*(u for u in updates[:end] if u not in members), *region, *updates[end + 1 :]]
     return replace(program, forward=tuple(updates))
 
 
 def _mask_of(update: Update) -> Window | None:
-    is_narrow = (update.grid.columns.value or _FEWEST_COLUMNS) < _FEWEST_COLUMNS
+    columns = update.grid.columns.value
+    is_narrow = columns is not None and columns < _MIN_COLUMNS
     if update.is_start or update.order or not update.tensors or is_narrow:
         return None
     match update.roots[0]:
@@ -80,21 +85,21 @@ def _region(members: Sequence[Update], grid: Grid) -> list[Update]:
     for update in members:
         (tensor,), (root,) = update.tensors, update.roots
         value = root.operands[-1] if update is last else root
-        stager.add(Update(grid, update.channels, {masked[tensor]: reading(inner, value)}, last.active))
+        stager.add(Update(grid, update.channels, {masked[tensor]: replace_sources(inner, value)}, last.active))
     return [*_in_stages(stager.updates), replace(last, stores={last.tensors[0]: load(masked[last.tensors[0]])})]
 
 
 def _is_worthwhile(region: Sequence[Update]) -> bool:
     windows = [(u, node) for u in region if u.stage == "list" for node in u.nodes if isinstance(node, Window)]
     moved = sum(update.channels for update in region if update.stage != "list")
-    return sum(update.channels * window.products for update, window in windows) >= _PRODUCTS_A_MOVE * moved
+    return sum(update.channels * window.products for update, window in windows) >= _MIN_PRODUCTS_PER_MOVE * moved
 
 
 def _in_stages(updates: Iterable[Update]) -> list[Update]:
     return sorted(updates, key=lambda update: _STAGES.index(update.stage) if update.stage else -1)
 
 
-def _depends_on_place(node: Expr) -> bool:
+def _depends_on_cell(node: Expr) -> bool:
     return isinstance(node, Random) or (isinstance(node, Window) and (bool(node.source) or node.axes != (SAME, SAME)))
 
 
@@ -121,8 +126,8 @@ class _Stager:
         @cache
         def visit(node: Expr) -> Expr:
             if node not in of_lists:
-                is_placed = any(map(_depends_on_place, walk(node)))
-                return load(self.stored(node, update.channels, self.grid)) if is_placed else node
+                depends_on_cell = any(map(_depends_on_cell, walk(node)))
+                return load(self.stored(node, update.channels, self.grid)) if depends_on_cell else node
             return self.on_list(node) if isinstance(node, Window) else node.with_operands(*map(visit, node.operands))
 
         self.updates.append(update.map(visit) if of_lists else update)
@@ -138,16 +143,15 @@ class _Stager:
             return window
         taps = list(product(range(down.taps), range(across.taps)))
         has_phases = any(axis.ratio > 1 or not axis.stride for axis in window.axes)
-        if source is None or has_phases or len(taps) > _MOST_COPIED_TAPS:
+        if source is None or has_phases or len(taps) > _MAX_COPIED_TAPS:
             everywhere = self.stored(window, window.channels, replace(self.grid, mask=None))
             return load(self.stored(load(everywhere), window.channels, self.grid))
-        start, stop = window.span or (0, window.depth)
+        start, stop = window.channel_range
         channels = select_channels(source, window.first + start, window.first + stop, window.lag)
 
         def tap(v: int, u: int) -> Window:
-            sides = zip(window.axes, (v, u), strict=True)
-            rows, columns = (replace(a, offset=a.offset + a.dilation * n, taps=1, dilation=1) for a, n in sides)
-            copy = self.stored(replace(channels, axes=(rows, columns)), stop - start, self.grid)
+            axes = down.single_tap(v), across.single_tap(u)
+            copy = self.stored(replace(channels, axes=axes), stop - start, self.grid)
             weights = replace(window.weights, array=window.weights.array[..., v : v + 1, u : u + 1])
             return Window(copy, weights, first=-start, span=window.span)
 
@@ -168,10 +172,10 @@ def complete_regions(program: Program) -> Program:
     def going_back(grid: Grid) -> Iterator[Update]:
         stager = _Stager(grid, regions[grid][0].active)
         for update in regions[grid]:
-            stores: dict[Tensor | Array, Expr] = {again[t]: reading(again, update.stores[t]) for t in update.tensors}
+            stores: Stores = {again[t]: replace_sources(again, update.stores[t]) for t in update.tensors}
             stager.updates.append(replace(update, stores=stores))
         for update in (update for update in program.backward if update.grid == grid):
-            stager.add(update.map(partial(reading, again)))
+            stager.add(update.map(partial(replace_sources, again)))
         yield from _in_stages(stager.updates)
         for tensor, update in (pair for pair in errors if pair[0].grid == grid):
             yield Update(expanded[tensor].grid, tensor.channels, {expanded[tensor]: load(tensor)}, update.active)
@@ -179,22 +183,25 @@ def complete_regions(program: Program) -> Program:
     backward, pending = list[Update](), set(regions)
     for update in program.backward:
         if not update.grid.mask:
-            backward.append(update.map(partial(reading, expanded)) if update.stage else update)
+            backward.append(update.map(partial(replace_sources, expanded)) if update.stage else update)
         elif update.grid in pending:
             pending.remove(update.grid)
             backward += going_back(update.grid)
-    gradients = [gradient.map(partial(reading, again)) for gradient in program.weight_gradients]
+    gradients = [gradient.map(partial(replace_sources, again)) for gradient in program.weight_gradients]
     return drop_unread(replace(program, backward=tuple(backward), weight_gradients=tuple(gradients)))
 
 
 def flatten_lists(program: Program) -> Program:
     """Afterwards the grid of an operation on lists is one row, of as many columns as there are active cells."""
 
-    def flat(operations: Iterable[Operation]) -> tuple[Operation, ...]:
-        return tuple(
-            replace(op, grid=replace(op.grid, rows=Int(1), columns=ACTIVE_CELLS)) if op.stage == "list" else op
-            for op in operations
-        )
+    def flat(operation: Op) -> Op:
+        if operation.stage != "list":
+            return operation
+        return replace(operation, grid=replace(operation.grid, rows=Int(1), columns=ACTIVE_CELLS))
 
-    changed = {part: flat(getattr(program, part)) for part in ("forward", "backward", "weight_gradients")}
-    return replace(program, **changed)  # type: ignore[arg-type]
+    return replace(
+        program,
+        forward=tuple(flat(update) for update in program.forward),
+        backward=tuple(flat(update) for update in program.backward),
+        weight_gradients=tuple(flat(gradient) for gradient in program.weight_gradients),
+    )

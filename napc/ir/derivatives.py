@@ -6,22 +6,14 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 
 from napc.ir.program import When, when
-from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Call, Const, Expr, Var, call, evaluate, walk
+from napc.spec.algebra import ONE, PRIMITIVES, ZERO, Call, Const, Expr, Var, call, closure, evaluate, walk
 from napc.spec.expressions import parse_definition
 
 _ARGUMENTS = "abcd"
 _CALLS: dict[str, Callable[..., Expr]] = {op: partial(call, op) for op in PRIMITIVES}
 _CHOICES = ("if_less", "if_equal")
-_KEEP_ZERO = (
-    "add",
-    "sub",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "exp",
-    *_CHOICES,
-)  # their rules give 0 for 0, whatever the values
+# Their rules give a gradient of 0 for 0, whatever the values.
+_KEEP_ZERO = ("add", "sub", "neg", "abs", "max", "min", "exp", *_CHOICES)
 
 
 @cache
@@ -30,21 +22,16 @@ def _rules(op: str) -> tuple[Expr, ...]:
     return tuple(parse_definition(text, names) for text in PRIMITIVES[op].gradients)
 
 
-def _sloped_operands(node: Expr) -> tuple[Expr, ...]:
+def _gradient_operands(node: Expr) -> tuple[Expr, ...]:
     """Those that get a gradient."""
     if not isinstance(node, Call):
         return node.operands
     return tuple(a for a, rule in zip(node.args, _rules(node.op), strict=True) if rule != ZERO)
 
 
-def sloped_nodes(root: Expr) -> set[Expr]:
+def gradient_nodes(root: Expr) -> set[Expr]:
     """The nodes that the gradient of `root` reaches."""
-    found, pending = {root}, [root]
-    while pending:
-        new = set(_sloped_operands(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+    return closure([root], _gradient_operands)
 
 
 def is_singular(node: Expr) -> bool:
@@ -53,7 +40,7 @@ def is_singular(node: Expr) -> bool:
 
 
 def conditional_nodes(nodes: Collection[Expr]) -> set[Expr]:
-    """Given the sloped nodes, those that one branch of an `if` uses and the other does not.
+    """Of the `gradient_nodes`, those that one branch of an `if` uses and the other does not.
 
     A maximum or minimum keeps a NaN, but can leave out an infinity, and then counts as an `if` too.
     """
@@ -61,7 +48,7 @@ def conditional_nodes(nodes: Collection[Expr]) -> set[Expr]:
     has_singular = any(map(is_singular, nodes))
     for node in nodes:
         if isinstance(node, Call) and (node.op in _CHOICES or (has_singular and node.op in ("max", "min"))):
-            in_one = sloped_nodes(node.args[-2]) ^ sloped_nodes(node.args[-1])
+            in_one = gradient_nodes(node.args[-2]) ^ gradient_nodes(node.args[-1])
             if node.op in _CHOICES or any(map(is_singular, in_one)):
                 found |= in_one
     return found

@@ -9,16 +9,16 @@ from functools import partial
 
 import numpy as np
 
-from napc.ir.program import Array, Fold, Program, Update, WeightGradient, reading
+from napc.ir.program import Array, Fold, Program, Update, WeightGradient, replace_sources
 from napc.ir.prune import drop_unread
 from napc.ir.window import Grid, Tensor, Weights, Window, load
 from napc.spec.algebra import Call, Expr, substitute, walk
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "max", "min"}
-_MOST_INLINED = 6  # operations that are quicker to repeat than a value is to store and load
-_MOST_WINDOWS = 8  # in a merged update; each may need accumulators of its own
-_MOST_NODES = 200  # in a merged update, beyond which it runs out of registers
-_FARTHEST = 128  # updates that a merge looks back over, which keeps the pass linear
+_MAX_INLINED = 6  # operations that are quicker to repeat than a value is to store and load
+_MAX_WINDOWS = 8  # in a merged update; each may need accumulators of its own
+_MAX_NODES = 200  # in a merged update, beyond which it runs out of registers
+_MAX_LOOKBACK = 128  # updates that a merge looks back over, which keeps the pass linear
 
 Allowed = Callable[[Grid], bool]
 
@@ -31,10 +31,11 @@ def inline(program: Program, allowed: Allowed) -> Program:
         if not update.is_start:
             if any(read in values for _, read in update.reads):
                 update = update.map(partial(substitute, replacements=values))
-            for tensor in update.tensors if allowed(update.grid) and not (update.order or update.mask) else ():
-                local = all(r in in_forward and read == load(tensor) for r, read in program.readers[tensor])
-                if local and _is_cheap(update.stores[tensor]):
-                    values[load(tensor)] = update.stores[tensor]
+            if allowed(update.grid) and not (update.order or update.mask):
+                for tensor in update.tensors:
+                    is_local = all(r in in_forward and read == load(tensor) for r, read in program.readers[tensor])
+                    if is_local and _is_cheap(update.stores[tensor]):
+                        values[load(tensor)] = update.stores[tensor]
         forward.append(update)
     return drop_unread(replace(program, forward=tuple(forward)))
 
@@ -43,7 +44,7 @@ def _is_cheap(value: Expr) -> bool:
     nodes = list(walk(value))
     calls = [node.op for node in nodes if isinstance(node, Call)]
     heavy = any(isinstance(n, Array | Fold) or (isinstance(n, Window) and not n.is_single) for n in nodes)
-    return not heavy and len(calls) <= _MOST_INLINED and _CHEAP.issuperset(calls)
+    return not heavy and len(calls) <= _MAX_INLINED and _CHEAP.issuperset(calls)
 
 
 def merge(program: Program, allowed: Allowed) -> Program:
@@ -57,19 +58,19 @@ def merge(program: Program, allowed: Allowed) -> Program:
 def _store_once(program: Program) -> Program:
     """Where an update stores one value in several tensors, as the error of a sum's terms is, all read the first."""
     started = {tensor for update in program.forward if update.is_start for tensor in update.tensors}
-    instead: dict[Tensor, Tensor] = {}
+    aliases: dict[Tensor, Tensor] = {}
     for update in program.updates:
         first: dict[object, Tensor] = {}
         for tensor in (tensor for tensor in update.tensors if tensor not in started):
             if (other := first.setdefault((update.stores[tensor], tensor.border), tensor)) is not tensor:
-                instead[tensor] = other
+                aliases[tensor] = other
     masks = {update.mask.read.source for update in program.updates if update.mask}
-    change = partial(reading, {tensor: other for tensor, other in instead.items() if tensor not in masks})
+    change = partial(replace_sources, {tensor: other for tensor, other in aliases.items() if tensor not in masks})
 
     def changed(updates: tuple[Update, ...]) -> tuple[Update, ...]:
-        return tuple(u.map(change) if any(t in instead for t, _ in u.reads) else u for u in updates)
+        return tuple(u.map(change) if any(t in aliases for t, _ in u.reads) else u for u in updates)
 
-    gradients = tuple(g.map(change) for g in program.weight_gradients) if instead else program.weight_gradients
+    gradients = tuple(g.map(change) for g in program.weight_gradients) if aliases else program.weight_gradients
     return replace(
         program, forward=changed(program.forward), backward=changed(program.backward), weight_gradients=gradients
     )
@@ -77,10 +78,10 @@ def _store_once(program: Program) -> Program:
 
 def _alias(weight_gradients: tuple[WeightGradient, ...]) -> tuple[WeightGradient, ...]:
     alike = defaultdict(list)
-    for c in weight_gradients:
-        blank = Weights(np.zeros(c.window.weights.array.shape, bool), learned=True)
-        alike[c.grid, c.error, c.active, replace(c.window, weights=blank)].append(c)
-    return tuple(replace(first, aliases=tuple(c.window.weights for c in rest)) for first, *rest in alike.values())
+    for gradient in weight_gradients:
+        blank = Weights(np.zeros(gradient.window.weights.array.shape, bool), learned=True)
+        alike[gradient.grid, gradient.error, gradient.active, replace(gradient.window, weights=blank)].append(gradient)
+    return tuple(replace(first, aliases=tuple(g.window.weights for g in rest)) for first, *rest in alike.values())
 
 
 class _Merged:
@@ -98,7 +99,7 @@ def _merge(updates: tuple[Update, ...], allowed: Allowed) -> tuple[Update, ...]:
     merged: list[_Merged] = []
     for later in map(_Merged, updates):
         needed = {tensor for tensor, lag in later.sources if lag == 0}
-        candidates = range(len(merged))[-_FARTHEST:] if allowed(later.update.grid) else range(0)
+        candidates = range(len(merged))[-_MAX_LOOKBACK:] if allowed(later.update.grid) else range(0)
         for position in reversed(candidates):
             earlier = merged[position]
             if earlier.kind == later.kind and (both := _join(earlier, later)) is not None:
@@ -127,9 +128,9 @@ def _join(first: _Merged, second: _Merged) -> Update | None:
     common = not first.sources.isdisjoint(second.sources)
     # Two sets of accumulators halve the register tile: a loss, unless both are stencils over the same loads.
     stencils = common and not (first.learns or second.learns)
-    if first.sums and second.sums and not (stencils and len(first.sums | second.sums) <= _MOST_WINDOWS):
+    if first.sums and second.sums and not (stencils and len(first.sums | second.sums) <= _MAX_WINDOWS):
         return None
-    if len(earlier.nodes) + len(earlier.stores) + len(later.stores) > _MOST_NODES:
+    if len(earlier.nodes) + len(earlier.stores) + len(later.stores) > _MAX_NODES:
         return None
     direct = [read for tensor, read in later.reads if read.lag == 0 and tensor in earlier.stores]
     if not all(isinstance(read, Window) and read.is_aligned for read in direct):
@@ -142,4 +143,4 @@ def _join(first: _Merged, second: _Merged) -> Update | None:
         values: dict[Expr, Expr] = {load(tensor): earlier.stores[tensor] for tensor in earlier.tensors}
         later = later.map(partial(substitute, replacements=values))
     both = replace(earlier, stores={**earlier.stores, **later.stores})
-    return both if len(both.nodes) + len(both.stores) <= _MOST_NODES else None
+    return both if len(both.nodes) + len(both.stores) <= _MAX_NODES else None

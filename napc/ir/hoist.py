@@ -10,8 +10,8 @@ from napc.ir.program import HAS_SEQUENCE_INPUT, STEPS, Program, Random, T, Updat
 from napc.ir.window import Grid, Tensor, Window, load
 from napc.spec.algebra import Call, Const, Expr, walk
 
-_WORTH_A_LOAD = 4  # products for each value, below which computing it again is quicker than storing it
-_WORTH_TWO_FORMS = 100  # and from which a part also has a form for calls that would not reuse it
+_MIN_PRODUCTS = 4  # products for each value, below which computing it again is quicker than storing it
+_MIN_WIDE_PRODUCTS = 100  # and from which a part also has a form for calls that would not reuse it
 _IS_REUSED = ~HAS_SEQUENCE_INPUT & (STEPS >= 2)
 
 
@@ -60,7 +60,7 @@ class _Hoisting:
                 return node.with_operands(*map(visit, node.operands))
             invariant = [term for term in terms if term not in changing]
             rest = total(visit(term) for term in terms if term in changing)
-            wide = [term for term in invariant if isinstance(term, Window) and term.products >= _WORTH_TWO_FORMS]
+            wide = [term for term in invariant if isinstance(term, Window) and term.products >= _MIN_WIDE_PRODUCTS]
             if not wide:
                 return rest + self.extract(total(invariant), update)
             # Where nothing is used twice, one long sum is quicker than two with a tensor between them.
@@ -71,7 +71,7 @@ class _Hoisting:
         return update.map(visit)
 
     def extract(self, value: Expr, user: Update, needed: Int = TRUE) -> Expr:
-        if sum(n.products for n in walk(value) if isinstance(n, Window) and n.source) < _WORTH_A_LOAD:
+        if sum(n.products for n in walk(value) if isinstance(n, Window) and n.source) < _MIN_PRODUCTS:
             return value
         match value:
             case Call("neg", _) | Call("max" | "min", (Const(), _)):

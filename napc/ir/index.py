@@ -55,7 +55,8 @@ class Atom:
             texts = [t if a.is_simple else f"({t})" for a, t in zip(self.args, texts, strict=True)]
         elif self.op in ("min", "max"):
             texts = [a.bare(language) for a in self.args]
-        return _FORMS[self.op][language == "python"].format(*texts)
+        in_c, in_python = _FORMS[self.op]
+        return (in_c if language == "c" else in_python).format(*texts)
 
     @cached_property
     def key(self) -> str:

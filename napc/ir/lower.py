@@ -14,6 +14,9 @@ from napc.ir.window import Tensor, Window, load, ones, select_channels
 from napc.spec.algebra import ACROSS_CHANNELS, ZERO, Call, Expr, Var, X, call, substitute, walk
 from napc.spec.network import Feature, Network
 
+_START = T.equals(0)
+_RETURNS_STATE = RETURN_STATE & ~IN_PLACE & T.equals(STEPS)
+
 
 def lower(network: Network, size: Size, in_passes: bool = False) -> Program:
     """Afterwards every feature is computed at every step, whether or not an output needs it.
@@ -75,7 +78,7 @@ class _Lowering:
 
         for number, (name, source) in enumerate(network.outputs.items()):
             tensor = self.tensors[source.feature]
-            output = Array("output", name, number, tensor.grid, source.stop - source.start)
+            output = Array("output", name, number, tensor.grid, source.count)
             builder.store(output, select_channels(tensor, source.start, source.stop), T >= FIRST_OUTPUT)
         for name, state in states.items():
             builder.store(replace(state, role="next_state"), load(self.tensors[name]), _RETURNS_STATE)
@@ -99,9 +102,8 @@ class _Lowering:
             summed = normalize(builder, name, summed, grid, count, feature.normalize)
         competes = any(isinstance(node, Call) and node.op in ACROSS_CHANNELS for node in walk(feature.transfer))
         if competes and count > 1:
-            summed = load(
-                builder.temporary(f"{name} {'normalised' if feature.normalize else 'sum'}", grid, summed, count)
-            )
+            title = f"{name} normalised" if feature.normalize else f"{name} sum"
+            summed = load(builder.temporary(title, grid, summed, count))
         activity = substitute(feature.transfer, {X: summed, **own})
         if competes:
             activity = compete(builder, name, activity, grid, count)
@@ -109,10 +111,6 @@ class _Lowering:
             mask = Window(self.tensors[source.feature], ones(count), lag=int(source.delayed), first=source.start)
             return call("if_equal", mask, ZERO, ZERO, activity)
         return activity
-
-
-_START = T.equals(0)
-_RETURNS_STATE = RETURN_STATE & ~IN_PLACE & T.equals(STEPS)
 
 
 def _drawn(feature: Feature) -> Expr:

@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from napc.ir.builder import Builder, largest
+from napc.ir.builder import Builder, maximum_of
 from napc.ir.program import total
-from napc.ir.reductions import layer_maximum, one_row, share_of_a_cell, spread, sum_columns
+from napc.ir.reductions import inverse_area, layer_maximum, one_row, spread, sum_columns
 from napc.ir.sources import Axes, Channels, channelwise_windows, dense_windows, grouped_sum
 from napc.ir.window import SAME, TOTAL, Axis, Grid, Tensor, Window, along, ones, select_channels
 from napc.spec.algebra import Expr, Var, X, substitute
 from napc.spec.network import Border, Feature, Network, Projection, Source
 
-_MOST_POOLED = 4  # taps of a maximum that are taken in one update
+_MAX_POOLED = 4  # taps of a maximum that are taken in one update
 # An adjoint has a weight for each cell of a block of ratio by ratio. Above this ratio, a block is crossed in stages.
-_MOST_RATIO = 32
-_MOST_IN_A_STAGE = 16
+_MAX_RATIO = 32
+_MAX_STAGE_RATIO = 16
 
 
 def borders(network: Network) -> dict[str, Border]:
@@ -32,7 +32,10 @@ def borders(network: Network) -> dict[str, Border]:
                 wanted[source.feature].append(border)
                 if source.fresh:  # a copy would not have the new cells
                     chosen[source.feature] = border
-    return {name: own if own in wanted[name] else next(iter(wanted[name]), own) for name, own in chosen.items()}
+    for name, borders_read in wanted.items():
+        if chosen[name] not in borders_read:
+            chosen[name] = borders_read[0]
+    return chosen
 
 
 def _border_read(projection: Projection, source: Feature) -> Border | None:
@@ -41,7 +44,7 @@ def _border_read(projection: Projection, source: Feature) -> Border | None:
         return -math.inf if projection.pool else None
     if (projection.window, projection.offset) == ((1, 1), (0, 0)):
         return None
-    return source.border if projection.border is None else projection.border
+    return projection.border_of(source)
 
 
 @dataclass
@@ -62,12 +65,11 @@ class Potentials:
         border = _border_read(projection, self.network.features[source.feature])
         if border is None or border == tensor.border:
             return Channels(tensor, source.start, source.stop, lag, source.fresh)
-        count = source.stop - source.start
         if (source, border) not in self.copies:
             name = f"{tensor.name} copy {len(self.copies) + 1}"
             value = select_channels(tensor, source.start, source.stop, lag)
-            self.copies[source, border] = self.builder.temporary(name, tensor.grid, value, count, border)
-        return Channels(self.copies[source, border], 0, count)
+            self.copies[source, border] = self.builder.temporary(name, tensor.grid, value, source.count, border)
+        return Channels(self.copies[source, border], 0, source.count)
 
     def _summed(self, feature: Feature, p: Projection) -> Expr:
         """The window's sum or maximum, on the feature's grid."""
@@ -91,18 +93,18 @@ class Potentials:
             return layer_maximum(builder, name, parts)
         if p.uniform is not None:
             sums = sum_columns(builder, name, source_grid, windows(one_row(source_grid), (TOTAL, SAME)), count)
-            return substitute(p.uniform, {Var("mean"): share_of_a_cell(source_grid)}) * sums
+            return substitute(p.uniform, {Var("mean"): inverse_area(source_grid)}) * sums
 
         down, across = (Axis(offset=p.offset[a], taps=p.window[a], dilation=p.dilation[a]) for a in (0, 1))
-        is_steep = grid.scale is not None and p.ratio[0] > _MOST_RATIO
+        is_staged = grid.scale is not None and p.ratio[0] > _MAX_RATIO
         if p.direction == "backward":
             if p.weights.shape[:2] == (1, 1) and source_grid.scale is None:
                 return spread(builder, name, windows(source_grid, (down, across)), grid, count)
-            if p.weights.shape[:2] == (1, 1) and is_steep:
+            if p.weights.shape[:2] == (1, 1) and is_staged:
                 value = windows(source_grid, (down, across))
                 return self._resample(name, value, source_grid, grid, count, _stages(p.ratio[0]))
             return windows(grid, (replace(down, ratio=p.ratio[0]), replace(across, ratio=p.ratio[1])))
-        if not is_steep:
+        if not is_staged:
             return windows(grid, (replace(down, stride=p.ratio[0]), replace(across, stride=p.ratio[1])))
         # The window is computed at a stride that is about its size, and then most of those cells are left out.
         stride, stages = 1, _stages(p.ratio[0])
@@ -132,22 +134,21 @@ class Potentials:
         assert source is not None
 
         def taps(axis: Axis) -> list[Axis]:
-            offsets = range(axis.offset, axis.offset + axis.span, axis.dilation)
-            return [replace(axis, offset=offset, taps=1, dilation=1) for offset in offsets]
+            return [axis.single_tap(tap) for tap in range(axis.taps)]
 
-        if down.taps * across.taps <= _MOST_POOLED or window.fresh:
-            return largest([replace(window, axes=(v, u)) for v in taps(down) for u in taps(across)])
-        rows = largest([replace(window, axes=(SAME, u)) for u in taps(across)])
+        if down.taps * across.taps <= _MAX_POOLED or window.fresh:
+            return maximum_of([replace(window, axes=(v, u)) for v in taps(down) for u in taps(across)])
+        rows = maximum_of([replace(window, axes=(SAME, u)) for u in taps(across)])
         narrow = replace(source.grid, columns=grid.columns)
         line = self.builder.temporary(f"{name}.rows", narrow, rows, window.channels, source.border)
-        return largest([replace(along(line, v, SAME), span=window.span) for v in taps(down)])
+        return maximum_of([replace(along(line, v, SAME), span=window.span) for v in taps(down)])
 
 
 def _stages(ratio: int) -> list[int]:
     """Factors of `ratio`, each as large as a stage allows, or else prime."""
     stages = []
     while ratio > 1:
-        factors = (*range(_MOST_IN_A_STAGE, 1, -1), *range(_MOST_IN_A_STAGE + 1, math.isqrt(ratio) + 1), ratio)
+        factors = (*range(_MAX_STAGE_RATIO, 1, -1), *range(_MAX_STAGE_RATIO + 1, math.isqrt(ratio) + 1), ratio)
         stages.append(next(factor for factor in factors if ratio % factor == 0))
         ratio //= stages[-1]
     return stages

@@ -23,8 +23,9 @@ STATES_GIVEN = variable("states_given")  # features that start from the caller's
 IN_PLACE = variable("in_place")
 PULLBACK = variable("pullback")  # the targets are the outputs' gradients; the inputs' gradients are wanted too
 ACTIVE_CELLS = variable("active_cells")  # in the lists of a masked region
-Stage = Literal["compact", "list", "expand"]
 T = variable("t")  # the step; 0 holds the initial activities
+
+Stage = Literal["compact", "list", "expand"]  # of a masked region; see compact.py
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Fold(Expr):
     source: Tensor
     border: Border
     margin: Pair
-    lag: int = 0
+    lag: int = 0  # this and `fresh` never change; with them, any `Read` has both
     fresh: bool = False
 
     def __str__(self) -> str:
@@ -133,6 +134,7 @@ class Fold(Expr):
 
 
 Read = Window | Fold
+Stores = dict[Tensor | Array, Expr]
 
 
 def reads(*roots: Expr) -> Iterator[tuple[Tensor, Read]]:
@@ -141,12 +143,13 @@ def reads(*roots: Expr) -> Iterator[tuple[Tensor, Read]]:
             yield node.source, node
 
 
-def reading(tensors: Mapping[Tensor, Tensor], value: Expr) -> Expr:
+def replace_sources(tensors: Mapping[Tensor, Tensor], value: Expr) -> Expr:
     """With other tensors in place of some."""
 
     def change(node: Expr) -> Expr:
-        is_changed = isinstance(node, Window | Fold) and node.source in tensors
-        return replace(node, source=tensors[node.source]) if is_changed else node  # type: ignore[type-var,attr-defined]
+        if isinstance(node, Window | Fold) and node.source is not None and node.source in tensors:
+            return replace(node, source=tensors[node.source])
+        return node
 
     return rewrite(value, change)
 
@@ -290,9 +293,8 @@ class WeightGradient:
         return ", ".join(weights.name for weights in (self.window.weights, *self.aliases))
 
     def __str__(self) -> str:
-        return f"weight gradient if {self.active.bare()}:\n    {self.error} with {self.window}" + "".join(
-            f", and for {weights.name}" for weights in self.aliases
-        )
+        aliases = "".join(f", and for {weights.name}" for weights in self.aliases)
+        return f"weight gradient if {self.active.bare()}:\n    {self.error} with {self.window}{aliases}"
 
 
 Operation = Update | WeightGradient

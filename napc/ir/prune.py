@@ -9,6 +9,7 @@ from dataclasses import replace
 from napc.ir.index import FALSE, select
 from napc.ir.program import FIRST_OUTPUT, RETURN_STATE, STEPS, Array, Program, T, Update
 from napc.ir.window import Tensor
+from napc.spec.algebra import closure
 
 Sources = Mapping[Update, list[tuple[Update, int]]]  # the updates that each one reads, with the lags
 
@@ -24,16 +25,13 @@ def prune(program: Program) -> Program:
     outputs = [update for update in steps if not update.tensors and not update.returns_state]
 
     sources = {update: [(writer[tensor], read.lag) for tensor, read in update.reads] for update in steps}
-    fewest = _fewest_steps(outputs, sources)
-    most = _most_steps(outputs, {update: sources[update] for update in fewest})
+    fewest = _min_steps(outputs, sources)
+    most = _max_steps(outputs, {update: sources[update] for update in fewest})
 
-    feed_state, pending = set[Update](), [update for update in steps if update.returns_state]
-    while pending:
-        new = {source for source, _ in sources[pending.pop()]} - feed_state
-        feed_state |= new
-        pending += new
+    returns = (update for update in steps if update.returns_state)
+    feed_state = closure(returns, lambda update: (source for source, _ in sources[update]))
 
-    def window_of(update: Update) -> Update:
+    def with_active_steps(update: Update) -> Update:
         if update not in fewest:
             return replace(update, active=(T >= 1) & (T <= STEPS) & RETURN_STATE)
         always = RETURN_STATE if update in feed_state else FALSE
@@ -43,14 +41,14 @@ def prune(program: Program) -> Program:
         return replace(update, active=active)
 
     live = [
-        update if update.is_start or update.returns_state else window_of(update)
+        update if update.is_start or update.returns_state else with_active_steps(update)
         for update in program.forward
         if update.is_start or update.returns_state or update in fewest or update in feed_state
     ]
     return drop_unread(replace(program, forward=tuple(live)))
 
 
-def _fewest_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
+def _min_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
     """For each update that reaches an output, the fewest steps that its value takes there."""
     fewest: dict[Update, int] = {}
     queue = deque((update, 0) for update in outputs)  # in order of steps, since a lag is 0 or 1
@@ -63,7 +61,7 @@ def _fewest_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
     return fewest
 
 
-def _most_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
+def _max_steps(outputs: list[Update], sources: Sources) -> dict[Update, int]:
     """The most steps that an update's value takes to an output. One that reaches a cycle has no most."""
     readers_left = Counter(source for reads in sources.values() for source, _ in reads)
     so_far: Counter[Update] = Counter()
@@ -86,17 +84,18 @@ def drop_unread(program: Program) -> Program:
             at_start = isinstance(operation, Update) and operation.is_start
             read.update(tensor for tensor, _ in operation.reads)
             read_at_start.update(tensor for tensor, r in operation.reads if r.lag == 1 or at_start)
-
-        def keep(updates: tuple[Update, ...], starts: set[Tensor], steps: set[Tensor]) -> tuple[Update, ...]:
-            kept = []
-            for update in updates:
-                needed = starts if update.is_start else steps
-                stores = {p: value for p, value in update.stores.items() if isinstance(p, Array) or p in needed}
-                if stores:
-                    kept.append(update if len(stores) == len(update.stores) else replace(update, stores=stores))
-            return tuple(kept)
-
-        forward, backward = keep(program.forward, read_at_start, read), keep(program.backward, read, read)
+        forward = _keep_stores(program.forward, read_at_start, read)
+        backward = _keep_stores(program.backward, read, read)
         if (forward, backward) == (program.forward, program.backward):
             return program
         program = replace(program, forward=forward, backward=backward)
+
+
+def _keep_stores(updates: tuple[Update, ...], at_start: set[Tensor], at_steps: set[Tensor]) -> tuple[Update, ...]:
+    kept = []
+    for update in updates:
+        needed = at_start if update.is_start else at_steps
+        stores = {p: value for p, value in update.stores.items() if isinstance(p, Array) or p in needed}
+        if stores:
+            kept.append(update if len(stores) == len(update.stores) else replace(update, stores=stores))
+    return tuple(kept)

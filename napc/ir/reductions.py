@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from napc.ir.builder import Builder, largest
+from napc.ir.builder import Builder, maximum_of
 from napc.ir.index import Int, ceil_div
 from napc.ir.program import Count, total, when
 from napc.ir.window import SAME, SPREAD, TOTAL, Axis, Grid, Tensor, Window, along, load, matrix, select_channels
@@ -31,7 +31,7 @@ def one_cell(grid: Grid) -> Grid:
     return Grid(grid.layer, None, Int(1), Int(1))
 
 
-def share_of_a_cell(grid: Grid) -> Expr:
+def inverse_area(grid: Grid) -> Expr:
     return ONE / Count(grid.rows * grid.columns)
 
 
@@ -62,7 +62,7 @@ def layer_maximum(builder: Builder, name: str, parts: Sequence[Window]) -> Expr:
                 break
             single_taps = [Axis(stride=taps, offset=tap) for tap in range(taps)]
             axes = [(SAME, tap) if dimension else (tap, SAME) for tap in single_taps]
-            value = total(largest([replace(part, axes=pair) for pair in axes]) for part in parts)
+            value = total(maximum_of([replace(part, axes=pair) for pair in axes]) for part in parts)
             fewer = ceil_div(cells, taps)
             grid = replace(grid, columns=fewer) if dimension else replace(grid, rows=fewer)
             stage = f"{name}.{'columns' if dimension else 'rows'}{number}"
@@ -81,7 +81,7 @@ def normalize(builder: Builder, name: str, value: Expr, grid: Grid, channels: in
         whole_layer = how.over == "cells" and grid.scale is not None
         mean: Expr = load(tensor)
         if whole_layer:
-            mean = share_of_a_cell(grid) * sum_columns(builder, title, grid, along(tensor, TOTAL, SAME), channels)
+            mean = inverse_area(grid) * sum_columns(builder, title, grid, along(tensor, TOTAL, SAME), channels)
         if size == 1:
             result = finish(mean)
         else:
@@ -109,10 +109,11 @@ def compete(builder: Builder, name: str, transfer: Expr, grid: Grid, channels: i
         if channels == 1:
             return node.args[0]
         title = f"{name} {node.op} {len(builder.updates)}"
-        rivals = builder.temporary(f"{title} rivals", grid, node.args[0], channels)
-        value: Expr = matrix(rivals, np.ones((1, channels)))
+        operand = builder.temporary(f"{title} rivals", grid, node.args[0], channels)
         if node.op == "channel_max":
-            value = largest([select_channels(rivals, k, k + 1) for k in range(channels)])
+            value = maximum_of([select_channels(operand, k, k + 1) for k in range(channels)])
+        else:
+            value = matrix(operand, np.ones((1, channels)))
         return matrix(builder.temporary(title, grid, value, 1), np.ones((channels, 1)))
 
     return rewrite(transfer, lower)

@@ -76,4 +76,5 @@ def _fold_weights(window: Window) -> Expr:
         return Const(leading) if window.source is None else leading * replace(window, weights=ones(array.size))
     # A sum of several windows shares one accumulator, which a sign in front of one would prevent.
     sign = -1.0 if leading < 0 and window.channels == 1 else 1.0
-    return sign * replace(window, weights=replace(window.weights, array=sign * array + 0.0))
+    array = sign * array + 0.0  # turns -0.0 into 0.0, as weights are compared by their bytes
+    return sign * replace(window, weights=replace(window.weights, array=array))

@@ -15,9 +15,10 @@ from napc.ir.window import SAME, Axis, Grid, Tensor, Weights, Window, load, ones
 from napc.spec.algebra import Expr
 
 Axes = tuple[Axis, Axis]
+Origin = tuple[Tensor, int, bool]  # with the lag, and whether it is fresh
 
-_MOST_WINDOWS = 16  # of one projection, beyond one for each feature that it reads
-_LEAST_BLOCK = 4  # channels of an update, below which a register tile has few products for each load
+_MAX_WINDOWS = 16  # of one projection, beyond one for each feature that it reads
+_MIN_BLOCK = 4  # channels of an update, below which a register tile has few products for each load
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Channels:
         return self.stop - self.start
 
     @property
-    def origin(self) -> tuple[Tensor, int, bool]:
+    def origin(self) -> Origin:
         return self.tensor, self.lag, self.fresh
 
 
@@ -74,7 +75,7 @@ def grouped_sum(
     """Blocks of whole groups are computed as dense windows, and then laid side by side."""
     channels, depth = weights.array.shape[2:4]
     size = channels // groups
-    together = max(-(-groups // _MOST_WINDOWS), -(-_LEAST_BLOCK // size))
+    together = max(-(-groups // _MAX_WINDOWS), -(-_MIN_BLOCK // size))
     terms: list[Expr] = []
     for first in range(0, groups, together):
         count = min(together, groups - first)
@@ -94,7 +95,7 @@ def grouped_sum(
 
 
 def _too_many(windows: int, sources: Sequence[Channels]) -> bool:
-    return windows > _MOST_WINDOWS + len({source.origin for source in sources})
+    return windows > _MAX_WINDOWS + len({source.origin for source in sources})
 
 
 def _joined(sources: Sequence[Channels]) -> list[Channels]:
@@ -122,8 +123,8 @@ def _runs(sources: Sequence[Channels], over_gaps: bool) -> list[tuple[Channels, 
 
     A channel that is read again goes into another range, as two learned weights cannot be added beforehand.
     """
-    places: dict[tuple[tuple[Tensor, int, bool], int], dict[int, int]] = defaultdict(dict)
-    times_read: Counter[tuple[tuple[Tensor, int, bool], int]] = Counter()
+    places: dict[tuple[Origin, int], dict[int, int]] = defaultdict(dict)
+    times_read: Counter[tuple[Origin, int]] = Counter()
     joined = ((source.origin, channel) for source in sources for channel in range(source.start, source.stop))
     for place, (origin, channel) in enumerate(joined):
         places[origin, times_read[origin, channel]][channel] = place
@@ -150,11 +151,11 @@ def _gathered(builder: Builder, name: str, sources: Sequence[Channels]) -> list[
     gathered: list[Channels] = []
     for (border, fresh), alike in groupby(sources, lambda source: (source.tensor.border, source.fresh)):
         stretch = list(alike)
-        if fresh or len(stretch) <= _MOST_WINDOWS:
+        if fresh or len(stretch) <= _MAX_WINDOWS:
             gathered += stretch
             continue
         count = sum(source.count for source in stretch)
-        picks: dict[tuple[Tensor, int, bool], dict[int, int]] = defaultdict(dict)
+        picks: dict[Origin, dict[int, int]] = defaultdict(dict)
         joined = ((source.origin, channel) for source in stretch for channel in range(source.start, source.stop))
         for place, (origin, channel) in enumerate(joined):
             picks[origin][place] = channel
@@ -164,8 +165,7 @@ def _gathered(builder: Builder, name: str, sources: Sequence[Channels]) -> list[
             array = np.zeros((1, 1, count, np.ptp(channels) + 1, 1, 1))
             array[0, 0, list(channel_at), channels - channels.min()] = 1
             windows.append(Window(tensor, Weights(array, learned=False), (SAME, SAME), lag, int(channels.min())))
-        copy = builder.temporary(
-            f"{name}.sources{len(gathered)}", stretch[0].tensor.grid, total(windows), count, border
-        )
+        grid = stretch[0].tensor.grid
+        copy = builder.temporary(f"{name}.sources{len(gathered)}", grid, total(windows), count, border)
         gathered.append(Channels(copy, 0, count))
     return gathered

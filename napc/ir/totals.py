@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from napc.ir.index import TRUE
-from napc.ir.program import Array, Program, Update, reads
+from napc.ir.program import Array, Program, Stores, Update, reads
 from napc.ir.reductions import one_cell
 from napc.ir.window import SAME, SPREAD, TOTAL, Grid, Tensor, Window, load
 from napc.spec.algebra import Expr, rewrite
@@ -23,7 +23,10 @@ _NORMALISING_TOTALS = 2  # the mean, and then the variance
 
 
 def totals_in_a_row(network: Network) -> int | None:
-    """The most that each need the one before. None if one needs its own result, from an earlier step."""
+    """The length of the longest chain of totals, each of which needs the one before.
+
+    None if one needs its own result, from an earlier step.
+    """
     sources: dict[str, list[str]] = {}
     own: dict[str, int] = {}
     for name, feature in network.features.items():
@@ -33,21 +36,20 @@ def totals_in_a_row(network: Network) -> int | None:
         sources[f"{name} total"], own[f"{name} total"] = summed, int(bool(summed))
         is_normalised = feature.scale and feature.normalize and feature.normalize.over == "cells"
         own[name] = _NORMALISING_TOTALS if is_normalised else 0
-    counts = _most_on_a_path(sources, own)
+    counts = _longest_paths(sources, own)
     return None if counts is None else max(counts.values())
 
 
-def _most_on_a_path(sources: Mapping[Node, Iterable[Node]], own: Mapping[Node, int]) -> dict[Node, int] | None:
+def _longest_paths(sources: Mapping[Node, Iterable[Node]], own: Mapping[Node, int]) -> dict[Node, int] | None:
     """The largest sum of `own` along a path that ends at each node. None if a cycle makes it endless."""
-    counts, limit, is_settled = dict(own), sum(own.values()), False
-    while not is_settled:
+    counts, limit = dict(own), sum(own.values())
+    while max(counts.values()) <= limit:
         before = dict(counts)
         for node, its_sources in sources.items():
             counts[node] = own[node] + max((counts[source] for source in its_sources), default=0)
-        if max(counts.values()) > limit:
-            return None
-        is_settled = counts == before
-    return counts
+        if counts == before:
+            return counts
+    return None
 
 
 def sum_in_passes(program: Program) -> Program:
@@ -76,10 +78,10 @@ def sum_in_passes(program: Program) -> Program:
 
     for update in program.forward:
         grid = one_cell(update.grid) if is_row(update.grid) else update.grid
-        stores: dict[Tensor | Array, Expr] = {}
+        stores: Stores = {}
         for place, root in update.stores.items():
-            home = moved.get(place, place) if isinstance(place, Tensor) else place
-            stores[home] = rewrite(root, partial(change, update, grid))
+            target = moved.get(place, place) if isinstance(place, Tensor) else place
+            stores[target] = rewrite(root, partial(change, update, grid))
         updates.append(replace(update, grid=grid, stores=stores))
     return replace(program, forward=tuple(updates), varies=varies)
 
@@ -93,7 +95,7 @@ def passes_of(program: Program) -> dict[Update, Pair]:
         for place, root in update.stores.items():
             sources[place] += [tensor for tensor, _ in reads(root)] + masks
     totals = {tensor for update in program.forward if update.is_total for tensor in update.tensors}
-    counts = _most_on_a_path(sources, {place: int(place in totals) for place in sources})
+    counts = _longest_paths(sources, {place: int(place in totals) for place in sources})
     assert counts is not None
 
     local = [update for update in program.forward if update.grid.scale]
@@ -101,7 +103,12 @@ def passes_of(program: Program) -> dict[Update, Pair]:
     for update in (update for update in local if not update.is_total):
         for tensor in update.tensors:
             writers[tensor].append(update)
-    pending = [(u, counts[p] - u.is_total) for u in local for p in u.stores if u.is_total or isinstance(p, Array)]
+    pending: list[tuple[Update, int]] = []
+    for update in local:
+        if update.is_total:  # it is added up in the pass before the first that can read it
+            pending += [(update, counts[place] - 1) for place in update.stores]
+        else:
+            pending += [(update, counts[place]) for place in update.stores if isinstance(place, Array)]
     found: dict[Update, Pair] = {}
     while pending:
         update, number = pending.pop()

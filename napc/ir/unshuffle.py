@@ -11,7 +11,7 @@ from napc.ir.program import Program, Update
 from napc.ir.window import Axis, Tensor, Weights, Window
 from napc.spec.algebra import Expr, rewrite
 
-_PRODUCTS_A_PHASE = 8  # for each that sorting the phases into their cells takes, below which it gains nothing
+_MIN_PRODUCTS_PER_PHASE = 8  # for each that sorting the phases into their cells takes, below which it gains nothing
 
 
 def unshuffle(program: Program) -> Program:
@@ -25,7 +25,7 @@ def unshuffle(program: Program) -> Program:
         (down, across), array = node.axes, node.weights.array
         channels = down.ratio * across.ratio * node.channels
         has_phases = array.shape[:2] == (down.ratio, across.ratio) != (1, 1) and node.source.grid.scale
-        if not has_phases or min(down.taps, across.taps) < 2 or node.products < _PRODUCTS_A_PHASE * channels:
+        if not has_phases or min(down.taps, across.taps) < 2 or node.products < _MIN_PRODUCTS_PER_PHASE * channels:
             return node
         weights = replace(node.weights, array=array.reshape(1, 1, channels, *array.shape[3:]))
         plain = replace(node, weights=weights, axes=(replace(down, ratio=1), replace(across, ratio=1)))
@@ -35,9 +35,7 @@ def unshuffle(program: Program) -> Program:
         return Window(phases, Weights(own_channel, learned=False), (Axis(ratio=down.ratio), Axis(ratio=across.ratio)))
 
     for update in program.forward:
-        has_ratio = any(isinstance(node, Window) and node.axes[1].ratio > 1 for node in update.nodes)
-        changed = (
-            update.map(partial(rewrite, rule=partial(change, update))) if has_ratio and not update.order else update
-        )
-        updates.append(update if changed.stores == update.stores else changed)
+        if not update.order and any(isinstance(node, Window) and node.axes[1].ratio > 1 for node in update.nodes):
+            update = update.map(partial(rewrite, rule=partial(change, update)))
+        updates.append(update)
     return replace(program, forward=tuple(updates))

@@ -74,6 +74,9 @@ class Axis:
     def source(self, cell: Int, tap: Index = 0) -> Int:
         return (cell * self.stride + self.shift) // self.ratio + self.offset + tap * self.dilation
 
+    def single_tap(self, tap: int) -> Axis:
+        return replace(self, offset=self.offset + tap * self.dilation, taps=1, dilation=1)
+
     def phase(self, cell: Int) -> Int:
         return (cell + self.shift) % self.ratio
 
@@ -151,6 +154,11 @@ class Window(Expr):
         return int(self.weights.array.shape[3])
 
     @property
+    def channel_range(self) -> Pair:
+        """The source channels that it reads, counted from `first`."""
+        return self.span or (0, self.depth)
+
+    @property
     def products(self) -> int:
         """Multiplications for one channel of one cell; a whole axis counts as a long one."""
         return self.depth * (self.axes[0].taps or LONG_AXIS) * (self.axes[1].taps or LONG_AXIS)
@@ -172,17 +180,18 @@ class Window(Expr):
         return rows, columns
 
     def __str__(self) -> str:
-        read = self.source and f"{self.source.name}[t{f'{-self.lag:+}' if self.lag else ''}]"
-        if self.is_aligned:
-            return str(read)
         weights = self.weights.name or "fixed"
-        if read is None:
+        if self.source is None:
             return weights
+        read = f"{self.source.name}[t{-self.lag:+}]" if self.lag else f"{self.source.name}[t]"
+        if self.is_aligned:
+            return read
         rows, columns = self.axes
         notes = [f"{rows.taps or 'all'}x{columns.taps or 'all'}"]
         for key in ("stride", "ratio", "offset", "dilation"):
             pair = getattr(rows, key), getattr(columns, key)
-            notes += [f"{key} {pair}"] if pair != (getattr(SAME, key),) * 2 else []
+            if set(pair) != {getattr(SAME, key)}:
+                notes.append(f"{key} {pair}")
         return f"window({weights} * {read}, {', '.join(notes)})"
 
 
@@ -218,12 +227,12 @@ def adjoint(window: Window, error: Tensor, margin: Pair = (0, 0)) -> Window:
         array = np.moveaxis(moved, (0, 1), (dimension, 4 + dimension))
         axes.append(new_axis)
 
-    start, stop = window.span or (0, window.depth)
+    start, stop = window.channel_range
     array = array[:, :, start:stop] if window.span else array.swapaxes(2, 3)
     span = window.first + start, window.first + stop
     padding = [(0, 0)] * 6
     padding[2] = span[0], window.source.channels - span[1]
-    name = window.weights.name and f"{window.weights.name}'"
+    name = f"{window.weights.name}'" if window.weights.name else ""
     weights = replace(window.weights, array=np.pad(array, padding, constant_values=zero), name=name)
     if window.span:
         return Window(error, weights, (axes[0], axes[1]), -window.lag, -window.first, span)
