@@ -24,7 +24,7 @@ from benchmarks import pages
 from benchmarks.exported import Exported, Sizes, build, spans
 from benchmarks.workloads import TEN, Case
 from napc.bench.timing import check, median_seconds
-from napc.bench.workload import Workload, pose
+from napc.bench.workload import Workload, make_problem
 from napc.bundle.folder import write_bundle
 from napc.bundle.prebuild import builds_of, destinations_of, usual_destinations, with_prebuilt
 from napc.cli.compile import compile_cubin
@@ -66,7 +66,7 @@ def built_by_zig(network: Network, inputs: dict[str, Any]) -> napc.Net:
 def contenders(case: Case, scratch: Path) -> list[Callable[[], Any]]:
     """One for each of the CONTENDERS. All give the outputs after the spec's steps on a still input."""
     network = load_network(case.spec)
-    net, problem = napc.compile(network, "cpu"), pose(network, case.workload, {})
+    net, problem = napc.compile(network, "cpu"), make_problem(network, case.workload, {})
     inputs, folder = problem.inputs, scratch / network.name
     write_bundle(net.bundle, folder / "bundle")
     loaded, stream = napc_runtime.load(folder / "bundle", "cpu"), net.stream()

@@ -24,7 +24,7 @@ from benchmarks.workloads import TEN, Case
 from napc.bench import compare
 from napc.bench.table import figure
 from napc.bench.timing import check, median_seconds
-from napc.bench.workload import pose
+from napc.bench.workload import make_problem
 from napc.spec import load_network
 from napc_runtime.arguments import Arrays
 from napc_runtime.limits import usable_cores
@@ -76,7 +76,7 @@ def function_calls(net: napc.Net, inputs: Arrays, weighting: Arrays) -> tuple[Ca
 def overhead_cells(case: Case, calls: Wrapper, seconds: float) -> Iterator[str]:
     network = load_network(case.spec)
     net = napc.compile(network, "cpu")
-    problem = pose(network, replace(case.workload, gradient=True), dict(net.parameters))
+    problem = make_problem(network, replace(case.workload, gradient=True), dict(net.parameters))
     inputs, weighting = problem.inputs, problem.targets or {}
 
     def own_gradients() -> dict[str, Any]:

@@ -34,7 +34,7 @@ _HEADS = {
 }
 _CASE = "photo_denoiser", "--size", "320x240"
 _PROFILE_LINES = 12
-_MOST_CHANGES = 3  # named in a row of the table
+_MAX_CHANGES = 3  # named in a row of the table
 
 
 def subjects(words: list[str], threads: int) -> Iterator[tuple[str, Subject]]:
@@ -85,9 +85,9 @@ def recovery(title: str, runner: Runner, budget: float) -> list[str]:
 def gain(title: str, runner: Runner, budget: float) -> list[str]:
     result, tried = search(runner, Layout(), budget)
     kept = sorted(result.kept, key=lambda trial: -(trial.seconds or 0) * ((trial.speedup or 1) - 1))
-    changes = [f"`{trial.change}` ({trial.speedup:.2f}x)" for trial in kept[:_MOST_CHANGES]]
-    if len(kept) > _MOST_CHANGES:
-        changes.append(f"and {len(kept) - _MOST_CHANGES} more")
+    changes = [f"`{trial.change}` ({trial.speedup:.2f}x)" for trial in kept[:_MAX_CHANGES]]
+    if len(kept) > _MAX_CHANGES:
+        changes.append(f"and {len(kept) - _MAX_CHANGES} more")
     return [title, f"{result.speedup:.2f}x", str(tried), "; ".join(changes)]
 
 

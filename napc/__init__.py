@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ArgumentError", "BackendError", "BundleError", "NapcError", "Net", "SpecError", "compile", "train"]
 
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(__all__, "napc_runtime"),
     "compile": "napc.driver",
     "train": "napc.learn.trainer",
@@ -25,6 +25,6 @@ def __getattr__(name: str) -> Any:
     """Imports late, so that each command starts with only what it uses."""
     if name in ("jax", "torch"):
         return import_module(f"napc.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'napc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

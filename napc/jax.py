@@ -53,11 +53,11 @@ class Function:
         self.net = net
         self._draws = any(entry["random"] for entry in net.inputs.values())
         differentiable = jax.custom_vjp(self._run, nondiff_argnums=(0,))
-        differentiable.defvjp(self._run_and_remember, self._pullback)
+        differentiable.defvjp(self._forward, self._pullback)
         # Outside `jit`, each call would compile its callback anew.
         self._compiled = jax.jit(
             lambda options, parameters, inputs, state, seed: differentiable(
-                options, _Given(_joined(parameters), inputs, state), seed
+                options, _Given(_concatenated(parameters), inputs, state), seed
             ),
             static_argnums=0,
         )
@@ -78,12 +78,10 @@ class Function:
         `seed`, of the random features, is a whole number or a key of `jax.random`, and may be traced.
         """
         net = self.net
-        inputs, state = (
-            _float32(inputs, "input", net.inputs),
-            _float32({} if state is None else state, "state", net.states),
-        )
+        inputs = _float32(inputs, "input", net.inputs)
+        state = _float32({} if state is None else state, "state", net.states)
         input_shapes, state_shapes = ({name: x.shape for name, x in named.items()} for named in (inputs, state))
-        sizes = sizes_of(net.bundle.manifest, input_shapes, {}, steps, "target", state_shapes)
+        sizes = sizes_of(net.bundle.manifest, input_shapes, steps, state_shapes)
         options = _Options(sizes, bool(every_step), bool(return_state))
         inputs, state = _with_all_axes(inputs, net.inputs), _with_all_axes(state, net.states)
         outputs, after = self._compiled(options, self._in_order(parameters), inputs, state, self._seed(seed, inputs))
@@ -122,20 +120,20 @@ class Function:
         sizes, net = options.sizes, self.net
         time = (sizes.steps,) if options.every_step else ()
         shapes = _Returned(
-            {name: _array(sizes.shape(entry, *time)) for name, entry in net.outputs.items()},
-            {name: _array(sizes.shape(entry)) for name, entry in net.states.items() if options.return_state},
+            {name: _float32_shape(sizes.shape(entry, *time)) for name, entry in net.outputs.items()},
+            {name: _float32_shape(sizes.shape(entry)) for name, entry in net.states.items() if options.return_state},
         )
         return _call(partial(self._run_on_host, options), shapes, given, seed)
 
-    def _run_and_remember(self, options: _Options, given: _Given, seed: Any) -> Any:
+    def _forward(self, options: _Options, given: _Given, seed: Any) -> Any:
         """The pullback runs the network again, so it needs nothing but the arguments."""
         if all(plan["entry"] != "gradient" for plan in self.net.bundle.manifest["plans"]):
             choose(self.net.bundle, "cpu", "gradient", {})  # raises with the cause, which a callback's error would bury
         return self._run(options, given, seed), (given, seed)
 
-    def _pullback(self, options: _Options, remembered: tuple[_Given, Any], gradients: _Returned) -> Any:
-        given, seed = remembered
-        shapes = jax.tree.map(lambda x: _array(x.shape), given)
+    def _pullback(self, options: _Options, residuals: tuple[_Given, Any], gradients: _Returned) -> Any:
+        given, seed = residuals
+        shapes = jax.tree.map(lambda x: _float32_shape(x.shape), given)
         return _call(partial(self._pullback_on_host, options), shapes, given, seed, gradients), None
 
     def _run_on_host(self, options: _Options, results: _Returned, given: _Given, seed: Any) -> None:
@@ -199,11 +197,11 @@ def _with_all_axes(arrays: Arrays, described: Arrays) -> dict[str, Any]:
     return {name: x.reshape(full_shape(x.shape, described[name], name)) for name, x in arrays.items()}
 
 
-def _joined(parameters: list[Any]) -> Any:
+def _concatenated(parameters: list[Any]) -> Any:
     return jnp.concatenate([x.ravel() for x in parameters]) if parameters else jnp.zeros(0, np.float32)
 
 
-def _array(shape: tuple[int, ...]) -> Any:
+def _float32_shape(shape: tuple[int, ...]) -> Any:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 

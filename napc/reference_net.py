@@ -23,7 +23,7 @@ class ReferenceNet(Net):
         self.backend, self._network = "reference", network
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReferenceNet, (self._network, *self._as_it_stands())
+        return ReferenceNet, (self._network, *self._bundle_and_weights())
 
     def _run(
         self,
@@ -38,7 +38,7 @@ class ReferenceNet(Net):
         arrays = self._full(inputs, "input", self.inputs)
         activities = self._full({} if state is None else state, "state", self.states)
         input_shapes, state_shapes = ({name: a.shape for name, a in named.items()} for named in (arrays, activities))
-        sizes = sizes_of(self.bundle.manifest, input_shapes, {}, steps, "target", state_shapes)
+        sizes = sizes_of(self.bundle.manifest, input_shapes, steps, state_shapes)
         for name, entry in self.inputs.items():
             if name not in arrays and not entry["random"]:
                 arrays[name] = np.zeros(sizes.shape(entry))

@@ -79,7 +79,7 @@ class Module(nn.Module):
         given |= _by_number({} if state is None else state, "state", kernels.states, len(kernels.inputs))
         tensors = [_float32(x) for x in given.values()]
         flat = [parameter.reshape(-1) for parameter in self._named().values()]
-        vector = torch.cat(flat).float() if flat else tensors[0].new_empty(0) if tensors else torch.empty(0)
+        vector = torch.cat(flat).float() if flat else torch.empty(0, device=tensors[0].device if tensors else None)
         # An operator would give the tangent 0, and not an error.
         if any(unpack_dual(x).tangent is not None for x in (vector, *tensors)):
             raise BackendError("a napc module has no forward-mode derivatives; use backward() or torch.autograd.grad")
@@ -91,8 +91,8 @@ class Module(nn.Module):
         after = dict(zip(kernels.states, results[len(outputs) :], strict=True))
         if seed is None:
             return outputs, after
-        taken = next((x.shape[1] for x in tensors if x.ndim == 5), steps or kernels.net.steps)
-        return outputs, State(after, steps_before(state) + taken)
+        steps_run = next((x.shape[1] for x in tensors if x.ndim == 5), steps or kernels.net.steps)
+        return outputs, State(after, steps_before(state) + steps_run)
 
     def to_net(self) -> Net:
         """A new network with the parameters as they are now, to run without PyTorch or to `save`."""
@@ -125,13 +125,14 @@ class Module(nn.Module):
         return named
 
     def _register(self, parameters: Mapping[str, Any]) -> None:
-        """Nests them by layer, feature and projection. A name that is taken, such as `forward`, gains a "_"."""
+        """Nests them by layer, feature and projection. A name that is steps_run, such as `forward`, gains a "_"."""
         holders: dict[str, tuple[nn.Module, str]] = {"": (self, "")}
 
         def attach(name: str, member: nn.Module | nn.Parameter) -> str:
             parent, _, attribute = name.rpartition(".")
             if parent not in holders:
-                holders[parent] = (new := _Holder()), attach(parent, new) + "."
+                new = _Holder()
+                holders[parent] = new, attach(parent, new) + "."
             holder, prefix = holders[parent]
             while hasattr(holder, attribute):
                 attribute += "_"
@@ -167,8 +168,8 @@ def _by_number(given: Mapping[str, Tensor], kind: str, names: Sequence[str], fir
         found = type(given).__name__
     elif not all(isinstance(x, Tensor) for x in given.values()):
         found = "{" + ", ".join(f'"{name}": {type(x).__name__}' for name, x in given.items()) + "}"
-    elif strange := [name for name in given if name not in names]:
-        raise ArgumentError(unknown(kind, strange[0], names))
+    elif unknown_names := [name for name in given if name not in names]:
+        raise ArgumentError(unknown(kind, unknown_names[0], names))
     else:
         return {number: given[name] for number, name in enumerate(names, first) if name in given}
     wanted = ", ".join(f'"{name}": Tensor' for name in names)
@@ -193,7 +194,7 @@ class _Kernels:
         self._seed_per_step: int = net.bundle.manifest["seed_per_step"]
         # torch.compile keeps graphs on disk by their arguments, so the key covers all that decides a shape.
         self.key = f"{checksum(net.bundle.manifest)[:16]}_{next(_numbers)}"
-        _living[self.key] = self
+        _kernels_by_key[self.key] = self
 
     def seed(self, seed: int | None, state: Mapping[str, Tensor] | None) -> Tensor | None:
         """As a tensor, so that a compiled graph draws another in each call."""
@@ -218,12 +219,12 @@ class _Kernels:
         return _Kernels, (self.net,)  # a key holds in one process
 
 
-_living: weakref.WeakValueDictionary[str, _Kernels] = weakref.WeakValueDictionary()
+_kernels_by_key: weakref.WeakValueDictionary[str, _Kernels] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 def _find(key: str) -> _Kernels:
-    if (kernels := _living.get(key)) is None:
+    if (kernels := _kernels_by_key.get(key)) is None:
         raise BackendError("this graph calls a napc module that this process no longer has; keep a reference to it")
     return kernels
 
@@ -232,8 +233,8 @@ def _find(key: str) -> _Kernels:
 def _on_device_of(vector: Tensor, inputs: Sequence[Tensor]) -> Iterator[None]:
     """CuPy has a current device and stream of its own. With PyTorch's in their place, nothing has to wait."""
     device = inputs[0].device if inputs else vector.device
-    if strays := [x.device for x in (vector, *inputs) if x.device != device]:
-        raise ArgumentError(f"the parameters and inputs are on both {device} and {strays[0]}; move them with .to()")
+    if others := [x.device for x in (vector, *inputs) if x.device != device]:
+        raise ArgumentError(f"the parameters and inputs are on both {device} and {others[0]}; move them with .to()")
     if device.type != "cuda":
         yield
         return
@@ -255,7 +256,7 @@ def _tensors(*arrays: Any) -> list[Tensor]:
     return [x.clone() if x.is_cuda else x for x in map(from_dlpack, arrays)]
 
 
-# CuPy allocates the working memory, outside that that a CUDA graph of PyTorch's holds on to.
+# CuPy allocates the working memory, so a CUDA graph of PyTorch's would not keep it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -324,7 +325,7 @@ def _run_shapes(
 ) -> list[Tensor]:
     kernels = _find(key)
     net, (inputs, state) = kernels.net, kernels.named(numbers, [tuple(x.shape) for x in tensors])
-    sizes = sizes_of(net.bundle.manifest, inputs, {}, steps, "target", state)
+    sizes = sizes_of(net.bundle.manifest, inputs, steps, state)
     time = (sizes.steps,) if every_step else ()
     shapes = [sizes.shape(entry, *time) for entry in net.outputs.values()]
     if return_state:
@@ -337,7 +338,7 @@ def _pullback_shapes(key: str, vector: Tensor, tensors: list[Tensor], *_: Any) -
     return [x.new_empty(x.shape) for x in (vector, *tensors)]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     """The pullback runs the network again, so a call leaves nothing behind that a later one could overwrite."""
     key, vector, tensors, ctx.numbers, ctx.steps, _, _, seed = inputs
     ctx.kernels = _find(key)
@@ -355,5 +356,5 @@ def _double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
     raise BackendError("a napc module has first derivatives only, so its gradients cannot be differentiated again")
 
 
-run.register_autograd(_backward, setup_context=_remember)
+run.register_autograd(_backward, setup_context=_setup_context)
 pullback.register_autograd(_double_backward)

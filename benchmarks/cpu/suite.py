@@ -17,7 +17,7 @@ from benchmarks.workloads import Case
 from napc.bench import Comparison, compare
 from napc.bench.harness import napc_contender
 from napc.bench.timing import Contender, check, median_seconds
-from napc.bench.workload import Problem, pose
+from napc.bench.workload import Problem, make_problem
 from napc.bundle.layout_file import load_layout
 from napc.spec import initial_parameters, load_network
 from napc.tuning.costs import costs
@@ -72,7 +72,7 @@ def products_flops(case: Case, threads: int) -> int:
 
 def problem_of(case: Case) -> Problem:
     network = load_network(case.spec)
-    return pose(network, case.workload, initial_parameters(network))
+    return make_problem(network, case.workload, initial_parameters(network))
 
 
 def own_contender(case: Case, threads: int, layout: Mapping[str, Any] | None = None) -> Contender:

@@ -31,7 +31,7 @@ CHECKS = {
 TIMINGS = {"speed": 24, "eight": 12, "bfloat16": 12, "threads": 3}
 PARTS = CHECKS | TIMINGS | {"profile": 3}
 _OVERDRAFT = 2  # times its share that a part may take, as the shares are guesses
-_MOST_OF_REST = 0.9  # of the time that is left, unless it is the last part
+_MAX_OF_REST = 0.9  # of the time that is left, unless it is the last part
 _PROBE_SECONDS = 300
 _GRACE_SECONDS = 3  # between a timing part's own deadline and its end by force
 _SHOWN_LINES = 20  # of a failed part's log
@@ -119,7 +119,7 @@ def _share(parts: Sequence[str]) -> float:
     """Of the time that is left, for the first of these."""
     if len(parts) == 1:
         return 1
-    return min(_OVERDRAFT * PARTS[parts[0]] / sum(PARTS[part] for part in parts), _MOST_OF_REST)
+    return min(_OVERDRAFT * PARTS[parts[0]] / sum(PARTS[part] for part in parts), _MAX_OF_REST)
 
 
 def _run(suite: Suite, part: str, seconds: float, options: argparse.Namespace, rows: list[Row]) -> Outcome:

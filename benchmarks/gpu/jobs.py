@@ -16,7 +16,7 @@ from benchmarks.workloads import TEN, Case
 from napc.bench.harness import napc_contender
 from napc.bench.peers import PEERS, Peer
 from napc.bench.timing import ROUNDED_TOLERANCE, TOLERANCE, Contender
-from napc.bench.workload import pose
+from napc.bench.workload import make_problem
 from napc.spec import initial_parameters, load_network
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Job:
         if self.backend != "cuda":
             size = None if network.tied else (24, 32)
             workload = replace(workload, batch=min(workload.batch, 2), size=size, steps=4)
-        problem = pose(network, workload, initial_parameters(network, 0))
+        problem = make_problem(network, workload, initial_parameters(network, 0))
         if self.peer:
             return self.peer.contender(problem, self.backend)
         backend = "cpu" if self.on_cpu else self.backend

@@ -11,7 +11,7 @@ from typing import Any
 import napc
 from napc.bench.peers import choose, time_peer
 from napc.bench.timing import BenchmarkError, Contender, Row, measure
-from napc.bench.workload import LOSS, SEED, Problem, Workload, nominal_flops, pose
+from napc.bench.workload import LOSS, SEED, Problem, Workload, make_problem, nominal_flops
 from napc.driver import network_of
 from napc.spec import Network
 from napc_runtime import Net
@@ -56,7 +56,7 @@ def compare(
         raise BenchmarkError(f"{network.name} learns nothing, so it has no gradient; time a run instead")
     net = napc.compile(network, backend=backend, layout=layout, threads=threads)
     chosen = choose(peers, net.backend, workload.gradient)
-    problem = pose(network, workload, dict(net.parameters))
+    problem = make_problem(network, workload, dict(net.parameters))
     contender = napc_contender(net, problem)
     expected = dict(contender.call())
     own = measure("napc", contender, net.backend, budget)

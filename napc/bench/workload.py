@@ -78,7 +78,7 @@ def before_first_step(feature: Feature) -> str:
     return f"{feature.input} at step 0"
 
 
-def pose(network: Network, workload: Workload, parameters: Floats) -> Problem:
+def make_problem(network: Network, workload: Workload, parameters: Floats) -> Problem:
     """The workload on uniform noise, the same each time."""
     size, steps = workload.size_and_steps(network)
     shapes = {name: layer.shape(size) for layer in network.layers for name in layer.features}

@@ -29,7 +29,7 @@ from napc.tuning.runner import Runner, on_noise
 from napc.tuning.units import bytes_text, count_text, seconds_text
 from napc_runtime import ArgumentError
 from napc_runtime.devices import open_device
-from napc_runtime.launch import MOST_DIRECT
+from napc_runtime.launch import MAX_DIRECT_LAUNCHES
 
 Arch = Annotated[
     str | None, typer.Option("--arch", metavar="ARCH", help=f"The GPU: {', '.join(CARDS)}. Default: sm_90.")
@@ -132,7 +132,7 @@ def _launches(run: DryRun, kernels: list[Kernel]) -> str:
     count = sum(kernel.launches for kernel in kernels)
     text = "1 launch a call" if count == 1 else f"{count:,} launches a call"
     portions = ceil(run.variables["batch"] / run.variables["portion"])
-    if count > MOST_DIRECT:
+    if count > MAX_DIRECT_LAUNCHES:
         text += ", replayed as one graph"
     return f"{text}, in {portions:,} portions" if portions > 1 else text
 

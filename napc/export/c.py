@@ -21,15 +21,23 @@ from napc.names import c_name
 from napc.schedule.cpu.machine import ALL_LANES
 from napc.spec import Network, initial_parameters
 from napc_runtime import limits
-from napc_runtime.arguments import MOST_STEPS, MOST_THREADS, Sizes
+from napc_runtime.arguments import MAX_STEPS, MAX_THREADS, Sizes
 from napc_runtime.errors import ArgumentError
 from napc_runtime.files import check_replaceable, is_sealed, sealed, write_files
 from napc_runtime.parameters import FORMAT, Parameters, WeightsSource
 from napc_runtime.toolchain import C_FLAGS
 
 # What the templates set in a request, whether or not a plan reads it.
-_GIVEN = (*Sizes._fields, "first_output", "has_sequence_input", "states_given", "return_state", "pullback", "memory")
-_FACTS = {"cpu": ("threads", "lanes"), "cuda": ("processors", "shared_limit")}
+_REQUEST_VARIABLES = (
+    *Sizes._fields,
+    "first_output",
+    "has_sequence_input",
+    "states_given",
+    "return_state",
+    "pullback",
+    "memory",
+)
+_DEVICE_VARIABLES = {"cpu": ("threads", "lanes"), "cuda": ("processors", "shared_limit")}
 
 
 def export_c(
@@ -72,7 +80,7 @@ def export_c(
         "cuda": target == "cuda",
         "streams": "step" not in without,
         "trained": weights is not None,
-        "variables": dict.fromkeys([*_GIVEN, *_FACTS[target], *sorted(printer.variables)]),
+        "variables": dict.fromkeys([*_REQUEST_VARIABLES, *_DEVICE_VARIABLES[target], *sorted(printer.variables)]),
         **_network_context(manifest, parameters),
         **_runtime_context(),
     }
@@ -119,8 +127,8 @@ def _runtime_context() -> dict[str, Any]:
     return {
         "pool": files("napc_runtime").joinpath("pool.c").read_text(encoding="utf-8"),
         "cgroups": limits,
-        "most_steps": MOST_STEPS,
-        "most_threads": MOST_THREADS,
+        "max_steps": MAX_STEPS,
+        "max_threads": MAX_THREADS,
         "weights_format": FORMAT,
         "flags": C_FLAGS,
     }
@@ -142,8 +150,8 @@ def _render(printer: PlanPrinter, suffix: str, context: Mapping[str, Any]) -> It
             **context,
             **own,
             plans=printer.plans,
-            most_tables=max(1, *(len(plan.tables) for plan in plans.values())),
-            most_buffers=max(1, *(plan.buffers for plan in plans.values())),
+            max_tables=max(1, *(len(plan.tables) for plan in plans.values())),
+            max_buffers=max(1, *(plan.buffers for plan in plans.values())),
         )
 
     yield f"{prefix}.h", render("interface.h")

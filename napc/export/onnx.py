@@ -18,7 +18,7 @@ except ImportError as error:
 from napc.export.onnx_nodes import OPSET, OnnxNodes, Tensor
 from napc.export.onnx_step import Step
 from napc.spec.network import Feature, Network, Pair, Source
-from napc_runtime.arguments import MOST_STEPS, unknown, whole_number
+from napc_runtime.arguments import MAX_STEPS, unknown, whole_number
 from napc_runtime.files import check_replaceable, write_file
 from napc_runtime.parameters import Parameters
 
@@ -68,7 +68,7 @@ def onnx_model(
     if network.tied and size not in (None, network.size):
         raise ArgumentError(f"the network's global layer ties it to {network.size[0]} by {network.size[1]} pixels")
     if steps is not None or not sequences:
-        steps = whole_number("steps", network.steps if steps is None else steps, MOST_STEPS)
+        steps = whole_number("steps", network.steps if steps is None else steps, MAX_STEPS)
     if network.tied or network.finest_input is None:
         size = size or network.size
     weights = Parameters([{"name": p.name, "shape": p.shape} for p in network.parameters.values()], network.migrate)

@@ -34,7 +34,7 @@ from napc.importer.values import identifier
 from napc.importer.writer import SIZE_LOCK, with_one_size, write_spec
 from napc.spec import Network, SpecError, load_network
 from napc.spec.network import Pair
-from napc_runtime.arguments import MOST_STEPS, unknown, whole_number
+from napc_runtime.arguments import MAX_STEPS, unknown, whole_number
 
 __all__ = ["Imported", "Refusal", "import_onnx"]
 
@@ -98,7 +98,7 @@ def import_onnx(
             if each not in known:
                 raise ArgumentError(unknown(kind, each, known))
     if steps is not None:
-        steps = whole_number("steps", steps, MOST_STEPS)
+        steps = whole_number("steps", steps, MAX_STEPS)
         if steps > 1 and not state:
             raise ArgumentError("without a state, each step would compute the same; name one, or leave the steps out")
     if (size or sizes) and not has_open_size(model):

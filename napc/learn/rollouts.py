@@ -86,7 +86,7 @@ class Rollouts:
     def _shapes(self, batch: Batch, count: int) -> dict[str, Shape]:
         """Of the states of `count` such examples."""
         inputs = {name: array.shape for name, array in batch.inputs.items()}
-        sizes = sizes_of(self._net.bundle.manifest, inputs, {}, None, "target")._replace(batch=count)
+        sizes = sizes_of(self._net.bundle.manifest, inputs, None)._replace(batch=count)
         return {name: sizes.shape(entry) for name, entry in self._net.states.items()}
 
     def _fits(self, carried: Arrays, batch: Batch, count: int) -> bool:

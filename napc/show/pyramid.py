@@ -19,7 +19,7 @@ ARROWS = {"forward": "↑", "lateral": "↔", "backward": "↓"}
 
 _WIDTH, _BAND, _CARDS = 440, 104, 1150  # of the pyramid, of a layer at least, and of a line of cards
 _SLANT, _DEPTH = 0.28, 0.2  # of a plate, as shares of its width
-_MOST_SHEETS, _MOST_LINES = 6, 16
+_MAX_SHEETS, _MAX_LINES = 6, 16
 
 
 class _Plate(NamedTuple):
@@ -125,7 +125,7 @@ def _weights(p: Projection) -> str:
 
 def _draw_plate(axes: Axes, network: Network, layer: Layer, plate: _Plate) -> None:
     """A sheet for each channel and a line for each cell, as far as they can be told apart."""
-    sheets = min(sum(network.features[name].count for name in layer.features), _MOST_SHEETS)
+    sheets = min(sum(network.features[name].count for name in layer.features), _MAX_SHEETS)
     across = np.array([1 - _SLANT, 0]) * plate.width
     back = np.array([_SLANT, -_DEPTH]) * plate.width
     for sheet in range(sheets):
@@ -133,7 +133,7 @@ def _draw_plate(axes: Axes, network: Network, layer: Layer, plate: _Plate) -> No
         corners = [corner, corner + across, corner + across + back, corner + back]
         axes.add_patch(Polygon(corners, facecolor="#eef2f6", edgecolor=FAINT, linewidth=0.8))
     for cells, along, over in zip(layer.shape(network.size), (back, across), (across, back), strict=True):
-        for share in np.linspace(0, 1, min(cells, int(_MOST_LINES * plate.width / 250) + 1) + 1)[1:-1]:
+        for share in np.linspace(0, 1, min(cells, int(_MAX_LINES * plate.width / 250) + 1) + 1)[1:-1]:
             start = corner + share * along
             axes.plot(*np.transpose([start, start + over]), color="#b8c2cc", linewidth=0.5)
 

@@ -17,13 +17,13 @@ from napc.spec.network import Feature, Network, Pair, Projection, Source, Value
 from napc_runtime import Net
 
 LARGEST_SIDE = 320  # of a plane that is kept
-MOST_CHANNELS = 64
-MOST_FRAMES = 40
+MAX_CHANNELS = 64
+MAX_FRAMES = 40
 
 # Rough costs in seconds, from profiles of the shipped specs. They only choose between two ways to the same values.
 _REFERENCE_PER_PRODUCT, _REFERENCE_PER_VALUE, _REFERENCE_PER_CALL = 1e-9, 2e-8, 2e-4
 _BUILD, _BUILD_PER_FEATURE = 1.0, 0.02
-_MOST_REFERENCE_VALUES = 20_000_000  # it keeps every step, in float64
+_MAX_REFERENCE_VALUES = 20_000_000  # it keeps every step, in float64
 
 
 @dataclass(frozen=True)
@@ -93,18 +93,18 @@ def reference_is_quicker(network: Network, pixels: int, steps: int) -> bool:
         products += sum(cells * math.prod(p.weights.shape) for p in feature.projections)
         calls += len(feature.projections) if feature.update == "parallel" else cells
     seconds = steps * (products * _REFERENCE_PER_PRODUCT + values * _REFERENCE_PER_VALUE + calls * _REFERENCE_PER_CALL)
-    return steps * values <= _MOST_REFERENCE_VALUES and seconds < _BUILD + _BUILD_PER_FEATURE * len(network.features)
+    return steps * values <= _MAX_REFERENCE_VALUES and seconds < _BUILD + _BUILD_PER_FEATURE * len(network.features)
 
 
 def record(net: Net, inputs: Mapping[str, Any], steps: int, seed: int = 0) -> Recording:
     """Of the first example."""
-    kept = spread(steps, MOST_FRAMES)
+    kept = spread(steps, MAX_FRAMES)
     planes, strengths = defaultdict(list), defaultdict(list)
     for step, outputs in enumerate(_each_step(net, inputs, steps, seed), 1):
         for name, (activity, *_) in outputs.items():
             strengths[name].append(np.sqrt(np.square(activity, dtype=np.float64).mean()))
             if step in kept:
-                planes[name].append([shrunk(plane, LARGEST_SIDE) for plane in activity[:MOST_CHANNELS]])
+                planes[name].append([shrunk(plane, LARGEST_SIDE) for plane in activity[:MAX_CHANNELS]])
     traces = {
         name: Trace(np.array(planes[name]), np.array(strengths[name]), x.shape[2:]) for name, x in outputs.items()
     }

@@ -14,7 +14,7 @@ from napc.show.panels import Panel, Scale, column, note, text
 from napc.show.pyramid import projection_heading
 from napc.spec.network import Network, Projection
 
-_MOST_CHANNELS = 32  # of the target, and of the sources
+_MAX_CHANNELS = 32  # of the target, and of the sources
 _BLOCK, _WIDTH = 420, 1500  # pixels that a projection aims to stay within, and a line of them
 _KEY = [
     "A row for each channel of the feature, a column for each source channel it reads. Blue is negative, red positive.",
@@ -61,7 +61,7 @@ def _windows(weights: NDArray[np.float64]) -> Panel:
     if (weights == weights.flat[0]).all():
         value = f"{weights.flat[0]:.3g}"
         return note(f"{value} on {columns}x{rows} cells" if rows * columns > 1 else value)
-    shown, scale = weights[:_MOST_CHANNELS, :_MOST_CHANNELS], Scale.around_zero(weights)
+    shown, scale = weights[:_MAX_CHANNELS, :_MAX_CHANNELS], Scale.around_zero(weights)
     cells, room = max(rows, columns), max(_BLOCK // max(shown.shape[:2]), 24)
     side = cells * min(room // cells, 9 if cells > 1 else 14) or room  # whole pixels for a weight, if they fit
     tiles = [panels.tile(window, scale, side) for windows in shown for window in windows]

@@ -24,9 +24,9 @@ _PLANS = {"cpu": ("columns", "sweep", "examples"), "cuda": ("tiled", "resident",
 _BLOCKINGS = ("band", "steps_in_tile", "strips", "slabs", "list_cells")
 _BLOCK_THREADS = (256, 128, 512, 64)
 _BLOCK_WIDTHS = (32, 16, 8)
-_MOST_TILES = 8  # of those near one tile
+_MAX_TILES = 8  # of those near one tile
 _STEP = 1.3  # from one side of a tile to the next that is worth a try
-_LEAST_LANE_USE = 0.6  # of the present plan's, below which another is not built
+_MIN_LANE_USE = 0.6  # of the present plan's, below which another is not built
 
 
 class Candidate(NamedTuple):
@@ -89,7 +89,7 @@ def _idle_lanes(run: DryRun, plan: str) -> str | None:
     by_columns = sum(n * columns for n, columns in work) / sum(n * ceil(columns / lanes) * lanes for n, columns in work)
     by_examples = batch / (ceil(batch / lanes) * lanes)
     use, use_now = (by_examples if kind == "examples" else by_columns for kind in (plan, run.plan.kind))
-    if use < _LEAST_LANE_USE * use_now:
+    if use < _MIN_LANE_USE * use_now:
         return f"it would fill {use:.0%} of the lanes, and {run.plan.kind} fills {use_now:.0%}"
     return None
 
@@ -110,7 +110,7 @@ def operation_candidates(run: DryRun, operation: Operation) -> Iterator[Settings
         tiles = _update_tiles(run, operation, now, core)
     else:
         tiles = _weight_tiles(operation, now, core)
-    others = [replace(now, registers=tile) for tile in dict.fromkeys(tiles) if tile != now.registers][:_MOST_TILES]
+    others = [replace(now, registers=tile) for tile in dict.fromkeys(tiles) if tile != now.registers][:_MAX_TILES]
     # Where the cost model has chosen a fast form, it seldom errs; it leaves one out where the gain is in doubt.
     is_fast = now.winograd or now.bfloat16 or now.tensor_cores
     yield from [*others[:2], *forms] if is_fast else [*forms, *others[:2]]

@@ -16,7 +16,7 @@ from napc.spec.network import Network
 from napc.tuning.costs import Cost, costs
 from napc.tuning.nvrtc import Resources, compile_cuda
 from napc.tuning.own_layout import section_of
-from napc_runtime.arguments import MOST_STEPS, Sizes, whole_number
+from napc_runtime.arguments import MAX_STEPS, Sizes, whole_number
 from napc_runtime.errors import BackendError
 
 
@@ -46,7 +46,7 @@ def plan_call(
 ) -> DryRun:
     """On a device with these facts and bytes of memory."""
     size, steps = workload.size_and_steps(network)
-    sizes = Sizes(workload.batch, *size, whole_number("steps", steps, MOST_STEPS))
+    sizes = Sizes(workload.batch, *size, whole_number("steps", steps, MAX_STEPS))
     entry: Entry = "gradient" if workload.gradient else "run"
     return dry_run(network, layout, target, entry, sizes, {**facts, "memory": memory // 2}, profiled)
 

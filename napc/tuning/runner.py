@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import napc
 from napc.bench.harness import napc_contender
 from napc.bench.timing import TOLERANCES, Contender, check, event_clock, wall_clock
-from napc.bench.workload import Floats, Workload, pose
+from napc.bench.workload import Floats, Workload, make_problem
 from napc.bundle.dry_run import DryRun
 from napc.schedule.layout import Layout
 from napc.spec import Network, initial_parameters
@@ -21,7 +21,7 @@ from napc_runtime import Net
 from napc_runtime.devices import open_device
 
 Timer = Callable[[], Timing]  # makes a call
-_FEWEST_ROUNDS = 3
+_MIN_ROUNDS = 3
 _SHORT_CALL = 0.02  # seconds, up to which it matters what the caches held before it
 _HOPELESS = 1.5  # times slower, which the first calls show
 
@@ -37,7 +37,7 @@ class Subject(NamedTuple):
 
 def on_noise(network: Network, workload: Workload) -> Subject:
     """With synthetic inputs and untrained weights."""
-    problem = pose(network, workload, initial_parameters(network, 0))
+    problem = make_problem(network, workload, initial_parameters(network, 0))
     return Subject(network, workload, problem.parameters, partial(napc_contender, problem=problem))
 
 
@@ -82,7 +82,7 @@ class Runner:
         """They take turns, so that other work on the machine slows all alike. With `may_give_up`, it ends as soon as
         the last is far slower than the first."""
         deadline, found = self.now() + seconds, [list[Timing]() for _ in timers]
-        while len(found[0]) < _FEWEST_ROUNDS or self.now() < deadline:
+        while len(found[0]) < _MIN_ROUNDS or self.now() < deadline:
             for timer, own in zip(timers, found, strict=True):
                 # After a short call, a second finds its memory in the caches, and on a GPU its graph recorded.
                 own.append(first if (first := timer()).total > _SHORT_CALL else timer())

@@ -24,9 +24,9 @@ from napc.tuning.profile import Timing, TooSlowError, timed_together
 from napc.tuning.runner import Runner, Timer
 from napc_runtime import NapcError
 
-_LEAST_GAIN = 1.03  # anything less may be noise
+_MIN_GAIN = 1.03  # anything less may be noise
 _NO_SLOWER = 0.99
-_LEAST_SHARE = 0.015  # of all operations' time, below which an operation is left alone
+_MIN_SHARE = 0.015  # of all operations' time, below which an operation is left alone
 _ROUND_SPREAD = 4  # an operation joins a round if its promise is within this factor of the greatest
 _DUEL_SECONDS = 0.25
 _REBUILDS_SHARE = 0.4  # of the budget, for changes that build most kernels again
@@ -106,7 +106,7 @@ class Search:
             ending, timers = "interrupted", [default.timer, self.best.timer]
         # Each step was the best of many noisy comparisons, so the whole gain is measured afresh.
         times = [timing.total for timing in self.runner.in_turns(timers, 4 * _DUEL_SECONDS)]
-        if self.best is default or (from_default and times[0] < _LEAST_GAIN * times[-1]):
+        if self.best is default or (from_default and times[0] < _MIN_GAIN * times[-1]):
             return Result(self._for_such_calls(default), times[0], times[0], ending)
         return Result(self._for_such_calls(self.best), times[-1], times[0], ending, tuple(self._kept))
 
@@ -162,7 +162,7 @@ class Search:
 
         def untried(names: list[str]) -> Iterator[tuple[str, Settings]]:
             for name in sorted(names, key=promise, reverse=True):
-                if share(name) >= _LEAST_SHARE:
+                if share(name) >= _MIN_SHARE:
                     tried = self._settings_tried[kind, name]
                     tried.add(run.plan.schedule.settings(operations[name]))
                     yield from ((name, own) for own in operation_candidates(run, operations[name]) if own not in tried)
@@ -186,7 +186,7 @@ class Search:
             return
         for _ in range(2):
             speedup = self._duel(entrant, may_give_up=True)
-            if must_win and speedup < _LEAST_GAIN:
+            if must_win and speedup < _MIN_GAIN:
                 self._report(Trial(candidate.change, "no faster", entrant.timing.total, speedup))
                 return
         self.best = entrant
@@ -236,7 +236,7 @@ class Search:
             for name in contenders:
                 before, after = seconds(self.best.timing, name), seconds(entrant.timing, name)
                 speedup, got = before / (after or before), Settings(winograd=changes[name].winograd) | made.get(name)
-                verdict: Verdict = "faster" if speedup >= _LEAST_GAIN else "no faster"
+                verdict: Verdict = "faster" if speedup >= _MIN_GAIN else "no faster"
                 trials[name] = Trial(_in_words(name, got), verdict, after, speedup)
                 self._settings_tried[self.best.run.plan.kind, name].add(made.get(name, got))
             contenders = [name for name in contenders if trials[name].verdict == "faster"]

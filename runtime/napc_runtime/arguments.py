@@ -16,7 +16,7 @@ Arrays = Mapping[str, Any]
 Shape = tuple[int, ...]
 Described = Mapping[str, Any]  # the manifest's entry for an input, an output or a state
 
-MOST_STEPS, MOST_THREADS = 10_000_000, 1024
+MAX_STEPS, MAX_THREADS = 10_000_000, 1024
 _FLOAT32 = np.dtype(np.float32)
 _CUDA_DLPACK = (2, 13)  # DLPack's codes for device and managed memory
 _NAMED_AFTER = {"target": "output", "mask": "output", "output gradient": "output", "state gradient": "state"}
@@ -40,9 +40,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
     names = list(known)
     close = difflib.get_close_matches(str(name), names, 1)
-    return f'no {kind} "{name}"; ' + (
-        f'did you mean "{close[0]}"?' if close else f"there is {', '.join(names) or 'none'}"
-    )
+    hint = f'did you mean "{close[0]}"?' if close else f"there is {', '.join(names) or 'none'}"
+    return f'no {kind} "{name}"; {hint}'
 
 
 def as_float32(value: Any, what: str, backend: str) -> Any:
@@ -115,13 +114,14 @@ def full_shape(shape: Shape, described: Described, what: str) -> Shape:
 def sizes_of(
     manifest: Mapping[str, Any],
     inputs: Mapping[str, Shape],
-    targets: Mapping[str, Shape],
     steps: Any,
-    kind: str,
     state: Mapping[str, Shape] | None = None,
+    *,
+    targets: Mapping[str, Shape] | None = None,
     state_gradients: Mapping[str, Shape] | None = None,
+    target_role: str = "target",
 ) -> Sizes:
-    """The sizes that these shapes imply, once they are found to fit each other. `kind` is what the targets are."""
+    """The sizes that these shapes imply, once they are found to fit each other."""
     for entry in manifest["inputs"]:
         # A call that brings nothing at all has forgotten something.
         may_lack = entry["random"] or (entry["optional"] and (inputs or state))
@@ -136,7 +136,7 @@ def sizes_of(
 
     sizing, states = listed("input", "inputs", inputs), listed("state", "states", state)
     states += listed("state gradient", "states", state_gradients)
-    given = [*sizing, *states, *listed(kind, "outputs", targets)]
+    given = [*sizing, *states, *listed(target_role, "outputs", targets)]
     for what, _, shape in states:
         if len(shape) == 5:
             raise ArgumentError(f"{what} has shape {list(shape)}; a state is one step, [N, C, H, W]")
@@ -153,7 +153,9 @@ def sizes_of(
             raise ArgumentError(f"{what} has shape {list(shape)}, which holds no pixel")
 
     lengths = [shape[1] for _, _, shape in given if len(shape) == 5]
-    steps = whole_number("steps", steps if steps is not None else [*lengths, manifest["steps"]][0], MOST_STEPS)
+    if steps is None:
+        steps = lengths[0] if lengths else manifest["steps"]
+    steps = whole_number("steps", steps, MAX_STEPS)
     sizes = Sizes(given[0][2][0] if given else 1, height, width, steps)
     for what, entry, shape in given:
         if len(shape) == 5 and shape[1] != steps:
@@ -164,9 +166,9 @@ def sizes_of(
     return sizes
 
 
-def whole_number(what: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= most:
-        raise ArgumentError(f"{what} must be a whole number from 1 to {most:,}; got {value!r}")
+def whole_number(what: str, value: Any, limit: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= limit:
+        raise ArgumentError(f"{what} must be a whole number from 1 to {limit:,}; got {value!r}")
     return operator.index(value)
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-_MOST_PENDING = 64  # calls by which the host may run ahead while it holds their arrays
+_MAX_PENDING = 64  # calls by which the host may run ahead while it holds their arrays
 
 _lock = threading.Lock()
 _pending: deque[tuple[Any, list[Any]]] = deque()  # an event, and the arrays that wait for it
@@ -34,6 +34,6 @@ def hold(cupy: Any, arrays: Iterable[Any]) -> None:
             event.record(stream)
             _pending.append((event, foreign + _captured))
             _captured.clear()
-        while _pending and (len(_pending) > _MOST_PENDING or _pending[0][0].done):
+        while _pending and (len(_pending) > _MAX_PENDING or _pending[0][0].done):
             _pending[0][0].synchronize()
             _pending.popleft()

@@ -14,13 +14,13 @@ from napc_runtime.arguments import Arrays, Shape, Sizes, arrays_of, sizes_of, st
 from napc_runtime.bundle import Bundle
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError, NapcError
-from napc_runtime.executor import ZEROED, BoundPlan, Executor, Executors, Held, Selected, select
+from napc_runtime.executor import ZEROED, BoundPlan, CarriedState, Executor, Executors, Selected, select
 
 Kind = Literal["run", "loss", "pullback"]
 Results = dict[str, dict[str, Any]]  # by role, then by name
 
 SEEDS = 2**32
-_MOST_PREPARED = 32  # kinds of call that stay ready
+_MAX_PREPARED = 32  # kinds of call that stay ready
 # An array's name in the kernels is its role and its number in one of the manifest's lists.
 _LISTS = {
     **dict.fromkeys(("input", "input_gradient"), "inputs"),
@@ -136,11 +136,11 @@ class Caller:
         every_step: bool = False,
         step_weights: str | Sequence[float] = "last",
         return_state: bool = False,
-        held: Held | None = None,
+        carried: CarriedState | None = None,
     ) -> Call:
         """`given` has the keys of `_ROLES`. `weights` is a snapshot of the parameters, or a vector."""
         read: dict[str, Any] = {}
-        key = kind, repr(steps), every_step, step_weights, return_state, held and held.key
+        key = kind, repr(steps), every_step, step_weights, return_state, carried and carried.key
         for what, arrays in given.items():
             symbols, described = self.symbols[_ROLES[what]], self.described[_ROLES[what]]
             for name, array in arrays_of(arrays, what, described, self.device.name).items():
@@ -151,21 +151,21 @@ class Caller:
             if (prepared := executor.prepared.get(key)) is None:
                 try:
                     options = _Options(kind, steps, every_step, step_weights, return_state)
-                    prepared = executor.prepared[key] = self._prepare(executor, options, read, held)
+                    prepared = executor.prepared[key] = self._prepare(executor, options, read, carried)
                 except NapcError:
                     idle.append(executor)
                     raise
-                if len(executor.prepared) > _MOST_PREPARED:
+                if len(executor.prepared) > _MAX_PREPARED:
                     del executor.prepared[next(iter(executor.prepared))]
             if self.draws:
                 seed = self.first_seed(seed, steps_before, prepared.sizes.steps)
                 # A step in place goes by a later number, and draws what it would as step 1.
-                skipped = max(held.step - 1, 0) if held else 0
+                skipped = max(carried.step - 1, 0) if carried else 0
                 read["seed"] = np.array([(seed - skipped * self.bundle.manifest["seed_per_step"]) % SEEDS], np.uint32)
             if self.device.xp is np:
-                results, on_host = self._execute(prepared, weights, read, held), True
+                results, on_host = self._execute(prepared, weights, read, carried), True
             else:
-                results, on_host = self._execute_on_gpu(prepared, weights, read, held)
+                results, on_host = self._execute_on_gpu(prepared, weights, read, carried)
         except MemoryError as error:  # a call is checked against all memory, of which other programs may hold much
             self._executors.clear()
             raise ArgumentError(f"the device is out of memory ({error}); pass fewer or smaller images") from None
@@ -182,22 +182,22 @@ class Caller:
             self._next_seed = first + per_step * steps
         return first
 
-    def _execute(self, prepared: _Prepared, weights: Any, read: Arrays, held: Held | None) -> Results:
+    def _execute(self, prepared: _Prepared, weights: Any, read: Arrays, carried: CarriedState | None) -> Results:
         xp, written = self.device.xp, {}
         results: Results = {role: {} for role in prepared.roles}
         for role, name, symbol, shape, zeroed in prepared.results:
             results[role][name] = written[symbol] = (xp.zeros if zeroed else xp.empty)(shape, np.float32)
         if prepared.plan is not None:
-            prepared.plan.run(weights, {**read, **prepared.constants}, written, held)
+            prepared.plan.run(weights, {**read, **prepared.constants}, written, carried)
         return results
 
     def _execute_on_gpu(
-        self, prepared: _Prepared, weights: Any, read: Arrays, held: Held | None
+        self, prepared: _Prepared, weights: Any, read: Arrays, carried: CarriedState | None
     ) -> tuple[Results, bool]:
         """The results come back to the host if all that the call brought is there."""
         xp, brought = self.device.xp, (*read.values(), weights)
         try:
-            results = self._execute(prepared, weights, {symbol: xp.asarray(a) for symbol, a in read.items()}, held)
+            results = self._execute(prepared, weights, {symbol: xp.asarray(a) for symbol, a in read.items()}, carried)
         finally:
             borrowed.hold(xp, brought)
         if not all(isinstance(array, np.ndarray | bytes) for array in brought):
@@ -205,17 +205,20 @@ class Caller:
         self.device.wait()
         return {role: {name: a.get() for name, a in named.items()} for role, named in results.items()}, True
 
-    def _prepare(self, executor: Executor, options: _Options, read: Arrays, held: Held | None) -> _Prepared:
+    def _prepare(self, executor: Executor, options: _Options, read: Arrays, carried: CarriedState | None) -> _Prepared:
         kind, steps, every_step, step_weights, return_state = options
-        if held:
-            read = {**read, **held.read, **held.written}
+        if carried:
+            read = {**read, **carried.read, **carried.written}
         manifest, pullback = self.bundle.manifest, kind == "pullback"
         inputs, targets, state, state_gradients = (
             {name: read[symbol].shape for name, symbol in self.symbols[role].items() if symbol in read}
             for role in ("input", "target", "state", "next_state_gradient")
         )
-        what = "output gradient" if pullback else "target"
-        sizes = sizes_of(manifest, inputs, targets, steps, what, (held and held.shapes) or state, state_gradients)
+        role = "output gradient" if pullback else "target"
+        all_state = carried.shapes if carried and carried.shapes else state
+        sizes = sizes_of(
+            manifest, inputs, steps, all_state, targets=targets, state_gradients=state_gradients, target_role=role
+        )
 
         shapes: dict[str, dict[str, Shape]] = {}
         if kind == "run":
@@ -225,9 +228,10 @@ class Caller:
             shapes["next_state"] = {name: sizes.shape(e) for name, e in self.described["state"].items()}
         if pullback:
             shapes |= {"input_gradient": inputs, "state_gradient": state}
-            if len(forms := {len(shape) == 5 for shape in targets.values()}) > 1:
+            is_sequence = [len(shape) == 5 for shape in targets.values()]
+            if any(is_sequence) and not all(is_sequence):
                 raise ArgumentError("the outputs' gradients must all be for the last step, or all for every step")
-            step_weights = "constant" if True in forms else "last"
+            step_weights = "constant" if any(is_sequence) else "last"
         results = [
             _Result(role, name, self.symbols[role][name], shape, role in ZEROED)
             for role, named in shapes.items()
@@ -242,22 +246,24 @@ class Caller:
             constants["step_weights"] = self.device.xp.asarray(gammas)
             first_output = int(min(np.flatnonzero(gammas), default=sizes.steps))
             count = sum(math.prod(entry["shape"]) for entry in manifest["parameters"])
-            results.append(_Result("gradient", "vector", "gradient", (count + 1,), not sizes.batch))  # and the loss
+            # The loss follows the gradient. An empty batch runs no kernel that would write them.
+            results.append(_Result("gradient", "vector", "gradient", (count + 1,), zeroed=sizes.batch == 0))
             roles += ("gradient",)
         if not sizes.batch:
             return _Prepared(sizes, None, constants, roles, results)
-        return_state = return_state or bool(held or state_gradients)
-        step = held.step if held else 0
+        return_state = return_state or bool(carried or state_gradients)
+        step = carried.step if carried else 0
         numbered = sizes._replace(steps=step) if step else sizes
         variables = call_variables(manifest, numbered, frames, step or first_output, return_state, pullback, step > 0)
         selected = select(self.bundle, self.device, "run" if kind == "run" else "gradient", variables)
-        self.plan, size = selected.entry["name"], 4 * sum(math.prod(result.shape) for result in results)
-        limit = min(pieces.MOST_BYTES, manifest["asked"]["memory"] or pieces.MOST_BYTES)
+        self.plan = selected.entry["name"]
+        result_bytes = 4 * sum(math.prod(result.shape) for result in results)
+        limit = min(pieces.MAX_BYTES, manifest["asked"]["memory"] or pieces.MAX_BYTES)
         plan: BoundPlan | pieces.InPieces
         if "reach" in selected.code.plan and selected.bytes > limit:
-            plan = self._in_pieces(executor, selected, variables, arrays, size, limit)
+            plan = self._in_pieces(executor, selected, variables, arrays, result_bytes, limit)
         else:
-            plan = executor.bind(selected, size)
+            plan = executor.bind(selected, result_bytes)
         return _Prepared(sizes, plan, constants, roles, results)
 
     def _in_pieces(
@@ -266,17 +272,17 @@ class Caller:
         whole: Selected,
         variables: Mapping[str, int],
         arrays: Mapping[str, Shape],
-        results: int,
+        result_bytes: int,
         limit: int,
     ) -> pieces.InPieces:
         shape = variables["height"], variables["width"]
-        each_pixel = 4 * sum(map(math.prod, arrays.values())) / math.prod(shape)
+        array_bytes_per_pixel = 4 * sum(map(math.prod, arrays.values())) / math.prod(shape)
 
         def of_piece(height: int, width: int) -> Selected:
             return select(self.bundle, self.device, "run", {**variables, "height": height, "width": width})
 
         def fits(height: int, width: int) -> bool:
-            return of_piece(height, width).bytes + each_pixel * height * width <= limit
+            return of_piece(height, width).bytes + array_bytes_per_pixel * height * width <= limit
 
         down, across = pieces.cut(whole.code.plan["reach"], shape, variables["steps"], fits)
         scales = {
@@ -284,4 +290,5 @@ class Caller:
             for role, symbols in self.symbols.items()
             for name, symbol in symbols.items()
         }
-        return pieces.InPieces(executor.bind(of_piece(down[0].size, across[0].size), results), down, across, scales)
+        plan = executor.bind(of_piece(down[0].size, across[0].size), result_bytes)
+        return pieces.InPieces(plan, down, across, scales)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from napc_runtime import limits
-from napc_runtime.arguments import MOST_THREADS, whole_number
+from napc_runtime.arguments import MAX_THREADS, whole_number
 from napc_runtime.bundle import Prebuilt
 
 Launcher = Callable[[str, int, int, int, bytes], None]  # kernel, blocks, threads, shared bytes, struct Call
@@ -28,7 +28,7 @@ class Device(ABC):
     prebuilt: Prebuilt = MappingProxyType({})  # of the network's bundle
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = limits.usable_cores() if threads is None else whole_number("threads", threads, MOST_THREADS)
+        self.threads = limits.usable_cores() if threads is None else whole_number("threads", threads, MAX_THREADS)
 
     @abstractmethod
     def facts(self) -> dict[str, int]:

@@ -11,8 +11,6 @@ from napc_runtime.errors import ArgumentError, BackendError
 from napc_runtime.gpu import Gpu
 from napc_runtime.simulator import Simulated
 
-__all__ = ["Cpu", "Device", "Gpu", "Simulated", "open_device"]
-
 
 def open_device(backend: str, threads: int | None) -> Device:
     if backend not in (known := ("auto", "cpu", "cuda", "cuda-sim")):

@@ -15,20 +15,19 @@ from napc_runtime.arguments import Arrays, Shape
 from napc_runtime.bundle import Bundle, Code
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError
-from napc_runtime.launch import MOST_DIRECT, PREPARE, choose, evaluate, expand, layout_warnings
+from napc_runtime.launch import MAX_DIRECT_LAUNCHES, PREPARE, choose, evaluate, expand, layout_warnings
 
-_Packed = tuple[
-    str, int, int, int, bytes
-]  # kernel, blocks, threads, shared bytes, and `struct Call` after its pointers
+# Kernel, blocks, threads, shared bytes, and `struct Call` after its pointers.
+_Packed = tuple[str, int, int, int, bytes]
 
 ZEROED = ("input_gradient", "state_gradient")  # results that kernels add to, or may never reach
-_MOST_OWNED = 16 << 20  # bytes of arrays that one recording may keep copies of
-_MOST_QUEUES = 4  # CUDA streams that keep their working memory
+_MAX_RECORDED_BYTES = 16 << 20  # of the arrays that one recording may keep copies of
+_MAX_QUEUES = 4  # CUDA streams that keep their working memory
 _ALIGNMENT = 128
 
 
-class Held:
-    """Arrays that many calls read or write, such as a stream's state. Their addresses are looked up once.
+class CarriedState:
+    """A stream's state, which many calls read or write. Its addresses are looked up once.
 
     With a `step`, the call is that step of a stream in place, and `written` has buffers that replace the plan's own.
     From step 2 on, `shapes` are those of the state that they hold.
@@ -79,28 +78,29 @@ class BoundPlan:
         self._prepare = partial(_launch, kernels, preparing, self._pack(*self._pointers))
         self._launches = self._launches[len(preparing) :]
         self._is_quick = False
-        self._records = len(self._launches) > MOST_DIRECT
+        self._is_recorded = len(self._launches) > MAX_DIRECT_LAUNCHES
         self._owned: dict[str, Any] = {}
         self._replay: Any = None
 
-    def run(self, parameters: Any, read: Arrays, written: Arrays, held: Held | None) -> None:
+    def run(self, parameters: Any, read: Arrays, written: Arrays, carried: CarriedState | None) -> None:
         self._kernels.pack(parameters, self._prepare)
-        if self._records:
-            if held:
-                read, written = {**read, **held.read}, {**written, **held.written}
+        if self._is_recorded:
+            if carried:
+                read, written = {**read, **carried.read}, {**written, **carried.written}
             self._run_recorded(read, written)
             return
         pointers = self._pointers
-        if held:
-            if held.plan is not self:
-                held.plan, held.pointers = self, self._with_addresses(pointers, {**held.read, **held.written})
-            pointers = held.pointers
+        if carried:
+            if carried.plan is not self:
+                carried.pointers = self._with_addresses(pointers, {**carried.read, **carried.written})
+                carried.plan = self
+            pointers = carried.pointers
         arrays = {**read, **written}
         head = self._pack(*self._with_addresses(pointers, arrays))
-        if self._is_quick or (held and held.step):  # a step in place that stopped halfway would spoil the state
+        if self._is_quick or (carried and carried.step):  # a step in place that stopped halfway would spoil the state
             _launch(self._kernels, self._launches, head)
         else:
-            self._watch(head, arrays, held)
+            self._watch(head, arrays, carried)
 
     def _watch(self, head: bytes, *arrays: object) -> None:
         def launch(alive: object = arrays) -> None:  # kernels may outlive an interrupted call
@@ -120,8 +120,8 @@ class BoundPlan:
         kernels, launches = self._kernels, self._launches
         if self._replay is None:
             arrays = {**read, **written}
-            if sum(array.nbytes for array in arrays.values()) > _MOST_OWNED:
-                self._records = False
+            if sum(array.nbytes for array in arrays.values()) > _MAX_RECORDED_BYTES:
+                self._is_recorded = False
                 self._watch(self._pack(*self._with_addresses(self._pointers, arrays)), arrays)
                 return
             self._owned = {symbol: kernels.device.xp.empty_like(array) for symbol, array in arrays.items()}
@@ -192,10 +192,10 @@ class Executor:
         self._kernels: dict[str, _Kernels] = {}
         self._arena = aligned(device, 0)
 
-    def bind(self, selected: Selected, results: int) -> BoundPlan:
-        """`results` is how many bytes the caller will allocate."""
-        device, memory, (chosen, code, known, sizes) = self.device, self.device.memory(), selected
-        name, plan = chosen["name"], code.plan
+    def bind(self, selected: Selected, result_bytes: int) -> BoundPlan:
+        """The caller will allocate the results."""
+        chosen, code, known, sizes = selected
+        name, memory = chosen["name"], self.device.memory()
         for warning in layout_warnings(self.bundle.manifest, chosen):
             warnings.warn(warning, stacklevel=6)
         call = "{batch} examples of {height} by {width} pixels over {steps} steps".format_map(known)
@@ -204,13 +204,13 @@ class Executor:
                 f"{call} need {selected.bytes:,} bytes of working memory, and the layout allows {allowed:,}; "
                 "allow more, or pass smaller images"
             )
-        if (needed := selected.bytes + results) > memory:
+        if (needed := selected.bytes + result_bytes) > memory:
             raise ArgumentError(
-                f"{call} need {_amount(needed)}, and the device has {_amount(memory)}; pass fewer or smaller images"
+                f"{call} need {_in_units(needed)}, and the device has {_in_units(memory)}; pass fewer or smaller images"
             )
         if name not in self._kernels:
-            self._kernels[name] = _Kernels(device, code)
-        return BoundPlan(self._kernels[name], plan, known, self._allocate(sizes, plan["zeroed"]))
+            self._kernels[name] = _Kernels(self.device, code)
+        return BoundPlan(self._kernels[name], code.plan, known, self._allocate(sizes, code.plan["zeroed"]))
 
     def _allocate(self, sizes: Mapping[str, int], zeroed: Sequence[str]) -> dict[str, Any]:
         device = self.device
@@ -231,7 +231,7 @@ class Executor:
         return buffers
 
 
-def _amount(size: int) -> str:
+def _in_units(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
@@ -247,10 +247,10 @@ class Executors:
         """An executor for the current queue, and where to put it back."""
         queue = self._device.queue()
         if (idle := self._idle.get(queue)) is None:
-            if len(queues := list(self._idle)) >= _MOST_QUEUES:
+            if len(queues := list(self._idle)) >= _MAX_QUEUES:
                 self._idle.pop(queues[0], None)
                 self._device.release_unused()
-            idle = self._idle[queue] = deque(maxlen=max(self._device.threads, _MOST_QUEUES))
+            idle = self._idle[queue] = deque(maxlen=max(self._device.threads, _MAX_QUEUES))
         try:
             return idle.pop(), idle
         except IndexError:

@@ -16,10 +16,8 @@ from napc_runtime.errors import BackendError
 from napc_runtime.prebuilt import as_file, cubin_for
 
 _INSTALL = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
-_BUSY_SECONDS, _POLL_SECONDS = (
-    0.005,
-    0.0002,
-)  # a wait spins for so long, as CUDA's own does, and then sleeps in such steps
+_SPIN_SECONDS = 0.005  # for which a wait spins, as CUDA's own does
+_POLL_SECONDS = 0.0002  # the steps in which it sleeps after that
 
 
 class Gpu(Device):
@@ -67,7 +65,7 @@ class Gpu(Device):
         event, began = self.xp.cuda.Event(disable_timing=True), time.monotonic()
         event.record()
         while not event.done:
-            if time.monotonic() - began > _BUSY_SECONDS:
+            if time.monotonic() - began > _SPIN_SECONDS:
                 time.sleep(_POLL_SECONDS)
 
     def address(self, array: Any) -> int:

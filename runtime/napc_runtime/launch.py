@@ -14,7 +14,7 @@ from napc_runtime.errors import ArgumentError
 _FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "isqrt": math.isqrt}
 PREPARE = "napc_prepare"  # a plan's first launch, if it has one of this name, depends on the weights alone
 STEPS_DONE = "steps_done"  # a buffer in which kernels count the steps of a stream in place
-MOST_DIRECT = 4  # launches, beyond which copying the arrays and replaying a recording is quicker
+MAX_DIRECT_LAUNCHES = 4  # beyond which copying the arrays and replaying a recording is quicker
 
 
 class Launch(NamedTuple):

@@ -34,7 +34,8 @@ class Net:
         self.bundle, manifest = bundle, bundle.manifest
         # A serial network updates a cell at a time, which would leave a GPU to a single thread.
         self._device = open_device("cpu" if backend == "auto" and manifest["serial"] else backend, threads)
-        self._device.prebuilt, self._asked = bundle.prebuilt, (backend, threads)
+        self._device.prebuilt = bundle.prebuilt
+        self._asked = backend, threads
         self.backend, self.threads = self._device.name, self._device.threads
         self.name: str = manifest["name"]
         self.steps: int = manifest["steps"]
@@ -231,16 +232,15 @@ class Net:
         """What `run` returns, and then its `pullback` at the inputs, state, seed and parameters as they are now."""
         inputs = copies_of(inputs, "input", self.inputs, self.backend)
         kept = None if state is None else copies_of(state, "state", self.states, self.backend)
-        then = self._weights(parameters)
-        if not isinstance(then, bytes):
-            then = copy_of(then)
-        call = self._run(inputs, steps, bool(every_step), state, bool(return_state), seed, then)
-        outputs, steps, seed = call.results["output"], call.sizes.steps, call.seed
+        weights = self._weights(parameters)
+        if not isinstance(weights, bytes):
+            weights = copy_of(weights)
+        call = self._run(inputs, steps, bool(every_step), state, bool(return_state), seed, weights)
+        outputs, steps = call.results["output"], call.sizes.steps
+        as_run = {"state": kept, "seed": call.seed, "parameters": weights}
 
         def pullback(output_gradients: Arrays, state_gradients: Arrays | None = None) -> tuple[Any, ...]:
-            return self.pullback(
-                inputs, output_gradients, steps, state=kept, state_gradients=state_gradients, seed=seed, parameters=then
-            )
+            return self.pullback(inputs, output_gradients, steps, state_gradients=state_gradients, **as_run)
 
         return (outputs, _state_after(call, state), pullback) if return_state else (outputs, pullback)
 
@@ -258,10 +258,10 @@ class Net:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens a device of its own, so `auto` and the default number of threads are decided where it lands."""
         backend, threads = self._asked
-        bundle, weights = self._as_it_stands()
+        bundle, weights = self._bundle_and_weights()
         return Net, (bundle, backend, weights, threads)
 
-    def _as_it_stands(self) -> tuple[Bundle, WeightsSource | None]:
+    def _bundle_and_weights(self) -> tuple[Bundle, WeightsSource | None]:
         """What gives another network these parameters, and the random numbers that this one would draw next."""
         manifest = {**self.bundle.manifest, "seed": self._caller.first_seed(None, 0, 0)}
         return self.bundle._replace(manifest=manifest), None if self._parameters.untrained else dict(self._parameters)

@@ -101,7 +101,7 @@ class Parameters(MutableMapping[str, NDArray[np.float32]]):
             if isinstance(source, Mapping):
                 self._check_names(source)
             else:
-                with _opened(Path(source)) as file:  # its header, so that a large stranger is never read
+                with _opened(Path(source)) as file:  # its header, so that another network's large file is never read
                     _refuse_checkpoint(Path(source), file.metadata() or {})
                     names = file.keys()
                 self._check_names(names)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napc_runtime.arguments import Arrays
-from napc_runtime.executor import BoundPlan, Held
+from napc_runtime.executor import BoundPlan, CarriedState
 
-MOST_BYTES = 224 << 20  # that a piece takes, with its copies of the caller's arrays
+MAX_BYTES = 224 << 20  # that a piece takes, with its copies of the caller's arrays
 
 
 class Span(NamedTuple):
@@ -75,9 +75,9 @@ class InPieces:
     def __init__(self, plan: BoundPlan, down: list[Span], across: list[Span], scales: Mapping[str, int]) -> None:
         self._plan, self._down, self._across, self._scales = plan, down, across, scales
 
-    def run(self, parameters: Any, read: Arrays, written: Arrays, held: Held | None) -> None:
-        if held:
-            read, written = {**read, **held.read}, {**written, **held.written}
+    def run(self, parameters: Any, read: Arrays, written: Arrays, carried: CarriedState | None) -> None:
+        if carried:
+            read, written = {**read, **carried.read}, {**written, **carried.written}
         sources, results = self._pieces_like(read), self._pieces_like(written)
         for down, across in product(self._down, self._across):
             for symbol, piece in sources.items():

@@ -110,7 +110,7 @@ def test_memory_that_others_hold_gives_a_refusal_and_the_network_goes_on(monkeyp
 def test_large_arrays_are_not_copied_for_a_recording(monkeypatch):
     arguments = {"image": random(2, 1, 9, 7)}, {"out": random(2, 2, 9, 7)}
     recorded = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
-    monkeypatch.setattr(executor, "_MOST_OWNED", 100)
+    monkeypatch.setattr(executor, "_MAX_RECORDED_BYTES", 100)
     monkeypatch.setattr(devices.Simulated, "record", lambda *_: None)
     direct = compile_plan(SPEC, "cuda-sim", "tiled").pullback(*arguments)
     assert (direct[0].vector == recorded[0].vector).all() and (direct[1]["image"] == recorded[1]["image"]).all()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import napc
-from napc_runtime import carried, executor, pieces
+from napc_runtime import executor, pieces, stream_state
 from plans import compile_plan
 
 
@@ -30,9 +30,9 @@ def close(found, wanted):
 
 
 @pytest.mark.parametrize(("plan", "batch"), [("columns", 1), ("columns", 5), ("examples", 70)])
-@pytest.mark.parametrize("room", [carried._MOST_IN_PLACE, 0], ids=["in place", "copied"])
+@pytest.mark.parametrize("room", [stream_state._MAX_BYTES_IN_PLACE, 0], ids=["in place", "copied"])
 def test_a_stream_equals_a_run_at_every_step(plan, batch, room, monkeypatch):
-    monkeypatch.setattr(carried, "_MOST_IN_PLACE", room)
+    monkeypatch.setattr(stream_state, "_MAX_BYTES_IN_PLACE", room)
     net = compile_plan(pyramid(noise=True), "cpu", plan, threads=2)
     video = np.random.default_rng(0).random((batch, 6, 1, 10, 37), np.float32)
     stream = net.stream(seed=5)
@@ -42,7 +42,7 @@ def test_a_stream_equals_a_run_at_every_step(plan, batch, room, monkeypatch):
             close(stream.step({"image": video[:, t]}), outputs)
             close(stream.state, state)
             assert stream.state.steps == t + 1
-        assert isinstance(stream._carried, carried.InPlace) == bool(room)
+        assert isinstance(stream._storage, stream_state.InPlace) == bool(room)
         stream.reset()
 
 

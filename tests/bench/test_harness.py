@@ -11,7 +11,7 @@ from cases import FOLDER
 from napc.bench import PEERS, BenchmarkError, Comparison, Row, Workload, compare, nominal_flops, table
 from napc.bench.peers import time_peer
 from napc.bench.timing import check
-from napc.bench.workload import pose
+from napc.bench.workload import make_problem
 from napc.spec import initial_parameters, load_network
 from random_specs import random_spec
 
@@ -50,13 +50,13 @@ def test_the_steps_for_a_gpu_are_rehearsed_on_the_simulator(torch):
 
 
 def test_a_size_is_rounded_up_to_whole_cells_of_a_coarse_input():
-    problem = pose(load_network("super_resolution"), Workload(size=(7, 9), gradient=True), {})
+    problem = make_problem(load_network("super_resolution"), Workload(size=(7, 9), gradient=True), {})
     assert (problem.inputs["image"].shape[2:], problem.targets["sharp"].shape[2:]) == ((2, 3), (8, 12))
 
 
 def test_a_peer_that_differs_is_not_timed(torch):
     network = load_network(GATED)
-    problem = pose(network, Workload(), initial_parameters(network))
+    problem = make_problem(network, Workload(), initial_parameters(network))
     wrong = {"state": 1.01 * PEERS["eager"].contender(problem, "cpu").call()["state"]}
     with pytest.raises(BenchmarkError, match=r'PyTorch eager and napc differ on "state" by 9\.9e-03'):
         time_peer(PEERS["eager"], problem, wrong, "cpu", **QUICK)
@@ -66,7 +66,7 @@ def test_a_peer_that_cannot_run_says_why(torch):
     network = load_network(random_spec(0))
     name = network.order[0]
     network = replace(network, features={**network.features, name: replace(network.features[name], update="scan")})
-    row = time_peer(PEERS["eager"], pose(network, Workload(), initial_parameters(network)), {}, "cpu", **QUICK)
+    row = time_peer(PEERS["eager"], make_problem(network, Workload(), initial_parameters(network)), {}, "cpu", **QUICK)
     assert f"{name} has `update: scan`" in row.failure
 
 

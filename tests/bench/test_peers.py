@@ -11,7 +11,7 @@ from cases import FOLDER, NAMES, load_case, relative_error
 from napc import reference
 from napc.bench import PEERS
 from napc.bench.timing import check
-from napc.bench.workload import LOSS, SEED, Problem, Workload, pose
+from napc.bench.workload import LOSS, SEED, Problem, Workload, make_problem
 from napc.spec import initial_parameters, load_network
 from random_specs import random_case, random_spec
 
@@ -75,7 +75,7 @@ def small_problem(spec, gradient=False):
     network, random = load_network(spec), np.random.default_rng(0)
     start = initial_parameters(network)
     parameters = {name: np.float32(x + random.normal(0, 0.03, x.shape)) for name, x in start.items()}
-    return pose(
+    return make_problem(
         network, Workload(2, (8, 12) if spec in ("growing_nca", "video_gru") else None, 3, gradient), parameters
     )
 

@@ -33,7 +33,7 @@ def test_conformance(name, plan, tmp_path, monkeypatch):
         for number, key in enumerate(names):
             if key in arrays:
                 arrays[key].astype(np.float32).tofile(tmp_path / f"{role}{number}")
-    sizes = sizes_of(net.bundle.manifest, {key: array.shape for key, array in case.inputs.items()}, {}, None, "target")
+    sizes = sizes_of(net.bundle.manifest, {key: array.shape for key, array in case.inputs.items()}, None)
     subprocess.run([*program, *map(str, sizes)], cwd=tmp_path, check=True, timeout=300)
 
     for number, key in enumerate(net.outputs):

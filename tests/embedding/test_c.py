@@ -35,7 +35,7 @@ from benchmarks.exported import Exported, ExportError, Sizes, Span, build, span,
 from napc.export.c import export_c
 from napc.spec import load_network
 from napc_runtime import toolchain
-from napc_runtime.arguments import MOST_STEPS
+from napc_runtime.arguments import MAX_STEPS
 from plans import one_layer
 
 BAD_ARGUMENT, BAD_WEIGHTS, NO_MEMORY = 1, 2, 3
@@ -269,7 +269,7 @@ def test_bad_arguments_are_refused_with_the_cause(net):
     calls = {
         "batch must be from 0 to 2147483647; got -1": (Sizes(-1, 4, 6, 6), *good),
         "height must be from 1": (Sizes(2, 0, 6, 6), *good),
-        f"steps must be from 1 to {MOST_STEPS}; got 0": (Sizes(2, 4, 6, 0), *good),
+        f"steps must be from 1 to {MAX_STEPS}; got 0": (Sizes(2, 4, 6, 0), *good),
         "is over 2^40": (Sizes(*[2**31 - 1] * 3, 6), *good),
         'input "video" has 48 floats; expected 72 for [3, 1, 4, 6], or that many for each': (Sizes(3, 4, 6, 6), *good),
         'input "video" is null': (sizes, ctypes.byref(Span(None, 48)), good[1]),

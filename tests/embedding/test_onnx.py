@@ -14,7 +14,7 @@ from commands import LEARNED, LEARNER, refusal, succeed, write_spec
 from napc import reference
 from napc.bench import BenchmarkError
 from napc.bench.peers import PEERS, choose
-from napc.bench.workload import Workload, pose
+from napc.bench.workload import Workload, make_problem
 from napc.spec import initial_parameters, load_network
 from plans import one_layer
 from random_specs import BORDERS, random_case, random_spec
@@ -254,7 +254,7 @@ def test_the_command_embeds_weights_and_steps(tmp_path):
 
 def test_the_peer_runs_the_model_and_is_left_out_of_gradients():
     network, peer = load_network("super_resolution"), PEERS["onnx"]
-    problem = pose(network, Workload(2, (8, 12), 3), initial_parameters(network))
+    problem = make_problem(network, Workload(2, (8, 12), 3), initial_parameters(network))
     expected = last_step(reference.run(network, problem.inputs, problem.parameters, 3))
     assert_close(peer.contender(problem, "cpu").call(), expected)
     assert peer in choose(None, "cpu") and peer not in choose(None, "cuda")

@@ -8,7 +8,7 @@ import napc
 import napc_runtime
 from cases import relative_error
 from commands import ADDER, succeed, write_spec
-from napc.bench.workload import Workload, pose
+from napc.bench.workload import Workload, make_problem
 from napc.bundle.layout_file import load_layout
 from napc.schedule.layout import Settings
 from napc.spec import initial_parameters, load_network
@@ -41,7 +41,7 @@ def made(run):
 
 
 def assert_same_results(network, layout, workload):
-    problem = pose(network, workload, initial_parameters(network))
+    problem = make_problem(network, workload, initial_parameters(network))
     results = []
     for each in (layout, {"cpu": {"plan": "columns"}}):
         net = napc.compile(network, "cpu", problem.parameters, layout=each, threads=2)

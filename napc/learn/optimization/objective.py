@@ -177,7 +177,7 @@ class Objective:
 
     def _aims(self, batch: Batch, outputs: dict[str, Any], steps: int) -> Iterator[_Aim]:
         inputs, targets = ({name: array.shape for name, array in arrays.items()} for arrays in batch[:2])
-        sizes_of(self._net.bundle.manifest, inputs, targets, steps, "target")  # NumPy would broadcast a wrong shape
+        sizes_of(self._net.bundle.manifest, inputs, steps, targets=targets)  # NumPy would broadcast a wrong shape
 
         def stepwise(array: Any) -> Any:
             return self.xp.asarray(array if array.ndim == 5 else array[:, None])

@@ -11,22 +11,22 @@ from numpy.lib.stride_tricks import as_strided
 
 from napc_runtime.arguments import Arrays, Sizes
 from napc_runtime.calls import Caller, call_variables
-from napc_runtime.executor import Held, Selected, aligned, select
+from napc_runtime.executor import CarriedState, Selected, aligned, select
 from napc_runtime.launch import STEPS_DONE, evaluate
 
-_MOST_IN_PLACE = 64 << 20  # bytes of working memory. Ctrl-C waits for a step in place, so it has to be short
+_MAX_BYTES_IN_PLACE = 64 << 20  # of working memory. Ctrl-C waits for a step in place, so it has to be short
 
 
-def carry(caller: Caller, sizes: Sizes) -> Copied | InPlace:
+def storage_for(caller: Caller, sizes: Sizes) -> DoubleBuffered | InPlace:
     manifest = caller.bundle.manifest
     if sizes.batch and manifest["states"]:
         variables = call_variables(manifest, sizes, {}, return_state=True, in_place=True)
         selected = select(caller.bundle, caller.device, "run", variables)
         if places := selected.code.plan.get("states"):
             needed = selected.bytes + sum(_bytes(place, selected) for place in places)
-            if needed <= min(_MOST_IN_PLACE, manifest["asked"]["memory"] or needed):
+            if needed <= min(_MAX_BYTES_IN_PLACE, manifest["asked"]["memory"] or needed):
                 return InPlace(caller, sizes, selected)
-    return Copied(caller, sizes)
+    return DoubleBuffered(caller, sizes)
 
 
 def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
@@ -35,12 +35,12 @@ def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
     return selected.buffers[place["buffer"]] * math.ceil(groups / selected.variables["teams"])
 
 
-class Copied:
+class DoubleBuffered:
     """A step reads one set of arrays and writes another. Two sets take turns."""
 
     def __init__(self, caller: Caller, sizes: Sizes) -> None:
         self._caller, self.sizes = caller, sizes
-        self._turns: list[Held] = []  # from the second set into the first, and back
+        self._pairs: list[CarriedState] = []  # from the second set into the first, and back
         self._is_writing = False
         self.forget()
 
@@ -51,16 +51,16 @@ class Copied:
     def begin(self, state: Arrays) -> None:
         self._current = self._named("state", state)
 
-    def next(self) -> Held:
-        if self._is_writing or not self._turns:  # the kernels of an interrupted step may go on, so it keeps its arrays
-            sets = self._empty(), self._empty()
-            self._turns = [Held(self._named("state", a), self._named("next_state", b)) for a, b in (sets[::-1], sets)]
+    def next(self) -> CarriedState:
+        if self._is_writing or not self._pairs:  # the kernels of an interrupted step may go on, so it keeps its arrays
+            first, second = self._empty(), self._empty()
+            self._pairs = [self._pair(second, first), self._pair(first, second)]
         self._is_writing = True
-        turn = self._turns[self.steps % 2]
-        return turn if turn.read is self._current else Held(self._current, turn.written)
+        pair = self._pairs[self.steps % 2]
+        return pair if pair.read is self._current else CarriedState(self._current, pair.written)
 
     def advance(self) -> None:
-        self._current, self.steps = self._turns[(self.steps + 1) % 2].read, self.steps + 1
+        self._current, self.steps = self._pairs[(self.steps + 1) % 2].read, self.steps + 1
         self._is_writing = False
 
     def state(self) -> dict[str, Any]:
@@ -69,6 +69,9 @@ class Copied:
     def _empty(self) -> dict[str, Any]:
         empty, states = self._caller.device.xp.empty, self._caller.described["state"]
         return {name: empty(self.sizes.shape(entry), np.float32) for name, entry in states.items()}
+
+    def _pair(self, read: Arrays, written: Arrays) -> CarriedState:
+        return CarriedState(self._named("state", read), self._named("next_state", written))
 
     def _named(self, role: str, state: Arrays) -> dict[str, Any]:
         return {self._caller.symbols[role][name]: array for name, array in state.items()}
@@ -88,20 +91,20 @@ class InPlace:
             buffer.fill(0)  # kernels keep flags there, which they trust from one step to the next
         self._done = self._buffers[STEPS_DONE] = np.zeros(1, np.int64)
         self._shapes = {name: sizes.shape(entry) for name, entry in caller.described["state"].items()}
-        self._later = [Held({}, self._buffers, step, self._shapes) for step in (3, 2)]
+        self._later = [CarriedState({}, self._buffers, step, self._shapes) for step in (3, 2)]
 
     def forget(self) -> None:
         self._done[0] = 0
 
     def begin(self, state: Arrays) -> None:
         symbols = self._caller.symbols["state"]
-        self._first = Held({symbols[name]: array for name, array in state.items()}, self._buffers, step=1)
+        self._first = CarriedState({symbols[name]: array for name, array in state.items()}, self._buffers, step=1)
 
     @property
     def steps(self) -> int:
         return self._done.item()  # type: ignore[no-any-return]
 
-    def next(self) -> Held:
+    def next(self) -> CarriedState:
         steps = self.steps
         return self._later[steps % 2] if steps else self._first
 
@@ -116,5 +119,5 @@ class InPlace:
         start, *strides = (group * evaluate(size, known) for size in (place["start"], *place["strides"]))
         cells = self._buffers[place["buffer"]].view(np.float32)[start:]
         strides.insert(1, 1)  # between the examples of a group
-        groups = as_strided(cells, (-(-shape[0] // group), group, *shape[1:]), [4 * stride for stride in strides])
+        groups = as_strided(cells, (math.ceil(shape[0] / group), group, *shape[1:]), [4 * stride for stride in strides])
         return groups.reshape(-1, *shape[1:])[: shape[0]]
