@@ -1,6 +1,6 @@
 """Turns an ONNX model into a spec and its weights.
 
-model -> terms       reader.py, with the operators of elementwise.py, movement.py, resize.py and windows.py
+model -> terms       reader.py, and the operators: elementwise, movement, normalizations, resize and windows
       -> narrowed    masks.py
       -> features    features.py
       -> spec        writer.py, and text.py for its YAML
@@ -59,16 +59,24 @@ class Imported:
         """A sentence on the sizes at which it equals the model, unless that is all that it takes."""
         if self.network.layers[-1].name == SIZE_LOCK:
             return f"The model computes with its own size, so the layer {SIZE_LOCK} allows no other."
-        finest = min((feature.scale for feature in self.network.inputs.values() if feature.scale), default=0)
-        if self.network.tied or not finest or _cell(self.network) == finest:
+        if self.network.tied or self.network.finest_input is None:
             return None
-        sides = f"the input's sides are multiples of {_cell(self.network) // finest}"
+        multiple = _common_scale(self.network) // self.network.finest_input[1]
+        if multiple == 1:
+            return None
+        sides = f"the input's sides are multiples of {multiple}"
         return f"At other sizes it equals the model if {sides}. Layers round up, where the model may round down."
 
 
-def _cell(network: Network) -> int:
+def _common_scale(network: Network) -> int:
     """The smallest side, in pixels, that all layers divide."""
     return math.lcm(*(layer.scale for layer in network.layers if layer.scale))
+
+
+def _check_names(kind: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ArgumentError(unknown(kind, name, known))
 
 
 def import_onnx(
@@ -92,11 +100,8 @@ def import_onnx(
     """
     model, state = load_model(model), state or {}
     inputs, outputs = [value.name for value in inputs_of(model)], [value.name for value in model.graph.output]
-    fed_or_kept = [*state.values(), *keep]
-    for kind, names, known in (("input", [*state, *(sizes or ())], inputs), ("output", fed_or_kept, outputs)):
-        for each in names:
-            if each not in known:
-                raise ArgumentError(unknown(kind, each, known))
+    _check_names("input", [*state, *(sizes or ())], inputs)
+    _check_names("output", [*state.values(), *keep], outputs)
     if steps is not None:
         steps = whole_number("steps", steps, MAX_STEPS)
         if steps > 1 and not state:
@@ -117,7 +122,7 @@ def import_onnx(
     if check and scales and not network.tied and (original or has_open_size(model)):
         larger = dict(shapes)  # by one cell of the coarsest layer
         for each, scale in scales.items():
-            larger[each] = (*shapes[each][:2], *(side + _cell(network) // scale for side in shapes[each][2:]))
+            larger[each] = (*shapes[each][:2], *(side + _common_scale(network) // scale for side in shapes[each][2:]))
         try:
             largest_difference(model, larger, state, network, written, original)
         except CannotRun:

@@ -7,20 +7,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from napc import driver, reference
-from napc.importer.model import Shape, all_nodes, inputs_of
-from napc.importer.terms import Array
-from napc.importer.writer import Written
+from napc.importer.model import all_nodes, inputs_of, session_of
+from napc.importer.terms import Array, Shape
+from napc.importer.writer import WrittenSpec
 from napc.spec.network import Network, Pair
 from napc_runtime import ArgumentError
 
 Original = Callable[[dict[str, Array]], list[Array]]  # the model's outputs, from its inputs
 
 _TOLERANCE = 1e-3  # of a value, or of its output's mean magnitude
-_STRAYS = 1e-3  # the share of values that may differ by more: rounding can tip a comparison, or meet a pole
+_MAX_OUTLIERS = 1e-3  # the share of values that may differ by more: rounding can tip a comparison, or meet a pole
 _LOOP_PASSES = 8  # at most, since a recurrence may amplify rounding
 _REFERENCE_PRODUCTS = 1e9  # beyond which NumPy takes longer than building the kernels
 
@@ -33,20 +32,12 @@ class Mismatch(ArgumentError):
     """The network computes something else than the model."""
 
 
-def session_of(model: ModelProto) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # its errors are raised
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-
-
 def largest_difference(
     model: ModelProto,
     shapes: Mapping[str, Shape],
     state: Mapping[str, str],
     network: Network,
-    written: Written,
+    written: WrittenSpec,
     original: Original | None = None,
 ) -> float:
     """From ONNX Runtime, or from `original`. Raises if rounding does not explain it. With a state, two steps run."""
@@ -115,7 +106,7 @@ def _difference(name: str, expected: Array, found: Array) -> float:
     if not wanted.size:
         return 0.0
     errors = np.nan_to_num(np.abs(found.reshape(expected.shape)[defined] - wanted), nan=np.inf)
-    if np.mean(errors > _TOLERANCE * np.maximum(np.abs(wanted), np.abs(wanted).mean()) + 1e-6) > _STRAYS:
+    if np.mean(errors > _TOLERANCE * np.maximum(np.abs(wanted), np.abs(wanted).mean()) + 1e-6) > _MAX_OUTLIERS:
         raise Mismatch(
             f'output "{name}" differs from ONNX Runtime\'s by up to {errors.max():.2g}, so the model is not imported; '
             "either it amplifies rounding, or napc has misread it"

@@ -1,4 +1,4 @@
-"""Operators that work within a cell, and the normalisations."""
+"""Operators that work within a cell."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto
 
-from napc.importer.images import FILL, Image, common, image_of, whole_layer
+from napc.importer.images import Image, align
 from napc.importer.node import Node, Operator, Value
-from napc.importer.tensors import Tensor, broadcast, per_channel, reshape, settled, whole
-from napc.importer.terms import Constant, Normalized, Pointwise, Term, Unsupported, copy_of, fixed, pointwise, reachable
+from napc.importer.tensors import Tensor, broadcast, per_channel, to_nchw, whole
+from napc.importer.terms import Constant, Pointwise, Unsupported, copy_of, fixed, pointwise, reachable
 from napc.importer.values import number
 from napc.spec.algebra import Const
 from napc.spec.expressions import ExpressionError, parse
@@ -76,12 +76,12 @@ def apply(formula: str, values: Sequence[Value], label: str, boolean: bool = Fal
     tensors = [value for value in values if isinstance(value, Tensor)]
     dimensions = broadcast(tensors, len(shape))
     if dimensions is None:
-        tensors = [settled(tensor) for tensor in tensors]
+        tensors = [to_nchw(tensor) for tensor in tensors]
         dimensions = broadcast(tensors, len(shape))
     if dimensions is None:
         raise Unsupported(f"it broadcasts {' against '.join(str(list(tensor.shape)) for tensor in tensors)}")
     padded = _with_new_fill(formula, values)
-    images = [padded] if padded else common([tensor.image for tensor in tensors])
+    images = [padded] if padded else align([tensor.image for tensor in tensors])
     result = Tensor(images[0], dimensions)
     for axis in np.flatnonzero(np.not_equal(result.shape, shape)):  # a constant is the larger there
         if any(factor.axis == "c" for factor in result.factors()) or not result.is_channel_axis(int(axis)):
@@ -92,13 +92,13 @@ def apply(formula: str, values: Sequence[Value], label: str, boolean: bool = Fal
     arguments = [next(terms) if isinstance(v, Tensor) else per_channel(v, result.dimensions) for v in values]
     term = pointwise(formula, arguments, label, boolean)
     count = math.prod(factor.size for factor in result.factors() if factor.axis == "c")
-    return replace(result, image=images[0].showing(term if term.count == count else copy_of(term, count)))
+    return replace(result, image=images[0].with_term(term if term.count == count else copy_of(term, count)))
 
 
 def _with_new_fill(formula: str, values: Sequence[Value]) -> Image | None:
     """A function of an array that is padded with a number is that function, padded with another number."""
     first, *others = values
-    if not isinstance(first, Tensor) or not first.is_plain or not any(FILL in axis for axis in first.image.axes):
+    if not isinstance(first, Tensor) or not first.is_nchw or not first.image.has_fill:
         return None
     numbers = [first.image.fill] + [
         v.array.item() for v in others if isinstance(v, Constant) and not v.learned and v.array.size == 1
@@ -135,7 +135,7 @@ def _restores_nan(condition: Value, then: Value, otherwise: Value) -> bool:
 
 def _faded(x: Value, factors: Value) -> Tensor | None:
     """A product with a fixed number for each row or for each column may be part of the border `fade`."""
-    if not (isinstance(x, Tensor) and x.is_plain and isinstance(factors, Constant)) or factors.learned:
+    if not (isinstance(x, Tensor) and x.is_nchw and isinstance(factors, Constant)) or factors.learned:
         return None
     for axis, shape in enumerate([(x.shape[2], 1), (x.shape[3],)]):
         if factors.array.shape == shape and len(np.unique(factors.array)) > 1 and factors.array.max() == 1:
@@ -185,7 +185,8 @@ def cast(x: Tensor, element: int) -> Tensor:
         return x
     if element == TensorProto.BOOL:
         return apply("a != 0", [x], "mask", boolean=True)
-    raise Unsupported(f"it rounds to {TensorProto.DataType.Name(element).lower()}, and napc computes in float32")
+    kind = TensorProto.DataType.Name(element).lower()
+    raise Unsupported(f"it rounds to {kind}, and napc computes in float32; cast outside the model")
 
 
 def _dropout(node: Node) -> Tensor:
@@ -198,88 +199,20 @@ def _softmax(node: Node) -> Tensor:
     x, axis = node.x, node.get("axis") % len(node.x.shape)
     axes = range(axis, len(x.shape)) if node.schema.since_version < 13 else [axis]
     if sorted(x.factors(axes)) != list(whole("c", x.image.term.count)):
-        raise Unsupported("it is not over the channels of a cell")
+        raise Unsupported("it is not over the channels of a cell; use dim=1 of [N, C, H, W] or of a linear layer")
     if node.kind == "Softmax":
         return apply("softmax(a)", [x], node.label("softmax"))
     return apply("a - channel_max(a) - log(channel_sum(exp(a - channel_max(a))))", [x], node.label("log_softmax"))
-
-
-def _normalized(node: Node, x: Tensor, axes: range) -> Tensor:
-    term: Term = x.image.term
-    kept = [f for f in x.factors(range(axes.start)) if f.axis != "n"]
-    channels = [f for f in kept if f.axis == "c"]
-    groups = math.prod(f.size for f in channels)
-    cells_kept = math.prod(f.size for f in kept if f.axis != "c")
-    in_blocks = all(f.stride >= term.count // groups for f in channels)
-    if any(f.axis == "n" for f in x.factors(axes)) or not in_blocks or cells_kept not in (1, math.prod(x.image.extent)):
-        raise Unsupported("it is neither over a group of channels in all cells, nor over the channels of one cell")
-    label, epsilon = node.owner(node.constant("scale") or node.constant("Scale"), "norm"), node.get("epsilon")
-    if cells_kept > 1:
-        (image,) = common([x.image])
-        term = Normalized(term.count, term.scale, label, image.term, groups, "channels", epsilon)
-        return replace(x, image=image.showing(term))
-    term = Normalized(term.count, term.scale, label, whole_layer(x.image), groups, "cells", epsilon)
-    return replace(x, image=image_of(term, x.image.size))
-
-
-def _affine(node: Node, x: Tensor, scale: Constant | None, shift: Constant | None, trailing: int = 0) -> Tensor:
-    """`trailing` dimensions of x follow those of the scale and the shift."""
-    for formula, constant, neutral in (("a * b", scale, 1), ("a + b", shift, 0)):
-        if constant is None:
-            continue
-        # Where a module has no such parameter, exporters make one up.
-        if (constant.array == neutral).all() and constant.origin.startswith("val_"):
-            continue
-        shaped = constant.holding(constant.array.reshape(constant.array.shape + (1,) * trailing))
-        x = apply(formula, [x, shaped], node.owner(scale, "norm"))
-    return x
-
-
-def _instance_normalization(node: Node) -> Tensor:
-    rank = len(node.x.shape)
-    return _affine(
-        node, _normalized(node, node.x, range(2, rank)), node.constant("scale"), node.constant("B"), rank - 2
-    )
-
-
-def _group_normalization(node: Node) -> Tensor:
-    x, groups = node.x, node.get("num_groups")
-    grouped = reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    result = _normalized(node, grouped, range(2, 3))
-    scale, shift = node.constant("scale"), node.constant("bias")
-    if node.schema.since_version < 21:  # one for each group
-        return reshape(_affine(node, result, scale, shift, 1), x.shape)
-    return _affine(node, reshape(result, x.shape), scale, shift, len(x.shape) - 2)
-
-
-def _layer_normalization(node: Node) -> Tensor:
-    rank = len(node.x.shape)
-    result = _normalized(node, node.x, range(node.get("axis") % rank, rank))
-    return _affine(node, result, node.constant("Scale"), node.constant("B"))
-
-
-def _batch_normalization(node: Node) -> Tensor:
-    if node.get("training_mode") or len(node.proto.output) > 1:
-        raise Unsupported("it is in training mode, which mixes examples; call the module's eval() before exporting")
-    scale, shift, mean, variance = (node.constant(formal.name) for formal in node.schema.inputs[1:])
-    assert scale and shift and mean and variance  # the schema requires them
-    gain = scale.array / np.sqrt(variance.array + node.get("epsilon"))
-    shift = shift.holding(shift.array - gain * mean.array)
-    return _affine(node, node.x, scale.holding(gain), shift, len(node.x.shape) - 2)
 
 
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(FORMULAS, _formula),
     **dict.fromkeys(CONDITIONS, _condition),
     **dict.fromkeys(["Max", "Mean", "Min", "Sum"], _variadic),
-    "BatchNormalization": _batch_normalization,
     "Cast": lambda node: cast(node.x, node.get("to")),
     "Clip": _clip,
     "Dropout": _dropout,
     "Gelu": _gelu,
-    "GroupNormalization": _group_normalization,
-    "InstanceNormalization": _instance_normalization,
-    "LayerNormalization": _layer_normalization,
     "LogSoftmax": _softmax,
     "Softmax": _softmax,
 }

@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from napc.importer.terms import Channels, Given, Masked, Normalized, Pointwise, Projection, Term, reachable
+from napc.importer.terms import Channels, Masked, Normalized, Placeholder, Pointwise, Projection, Term, reachable
 
-_LONGEST = 40  # names and numbers in an expression
+_MAX_WORDS = 40  # names and numbers in an expression
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Feature:
 def features_of(roots: Collection[Term]) -> list[Feature]:
     """The computed features, each after those that it reads."""
     terms = reachable(roots)
-    stored = set(roots) | {term for term in terms if isinstance(term, Given | Masked | Channels)}
+    stored = set(roots) | {term for term in terms if isinstance(term, Placeholder | Masked | Channels)}
     for term in terms:
         if isinstance(term, Projection | Channels):
             stored.update(term.operands)
@@ -38,12 +38,12 @@ def features_of(roots: Collection[Term]) -> list[Feature]:
     while True:
         _store_shared(terms, stored)
         features = [
-            _feature(term, stored) for term in terms if term in stored and not isinstance(term, Given | Channels)
+            _feature(term, stored) for term in terms if term in stored and not isinstance(term, Placeholder | Channels)
         ]
-        misfits = {misfit for feature in features if (misfit := _misfit(feature, stored))}
-        if not misfits:
+        more = {inner for feature in features if (inner := _must_be_stored(feature, stored))}
+        if not more:
             return features
-        stored |= misfits
+        stored |= more
 
 
 def _store_shared(terms: list[Term], stored: set[Term]) -> None:
@@ -76,20 +76,10 @@ def _argument_chain(top: Term, stored: set[Term]) -> list[Term]:
             chain += frontier
 
 
-def _inlined(top: Term, stored: set[Term]) -> list[Term]:
-    """The terms of an expression, each after its operands, and with its projections but not their sources."""
-    found, stack = set[Term](), [top]
-    while stack:
-        if (term := stack.pop()) not in found and term not in stored:
-            found.add(term)
-            stack += term.operands
-    return sorted(found, key=lambda term: term.serial)
-
-
-def _misfit(feature: Feature, stored: set[Term]) -> Term | None:
+def _must_be_stored(feature: Feature, stored: set[Term]) -> Term | None:
     """A term inside the feature that has to be one itself."""
     others = stored - {feature.root}
-    combined = _inlined(feature.combine, others)
+    combined = reachable([feature.combine], others)
     for term in reversed(combined):
         if isinstance(term, Normalized) or (isinstance(term, Pointwise) and term.compares_channels):
             # It takes along all that can be its transfer.
@@ -97,7 +87,7 @@ def _misfit(feature: Feature, stored: set[Term]) -> Term | None:
                 chain = _argument_chain(above, others)
                 if above is term or chain[-1] is term or (isinstance(term, Pointwise) and term in chain):
                     return above
-    return _too_long(combined) or _too_long(_inlined(feature.transfer, others | {feature.x}))
+    return _too_long(combined) or _too_long(reachable([feature.transfer], others | {feature.x}))
 
 
 def _too_long(terms: Iterable[Term]) -> Term | None:
@@ -108,6 +98,6 @@ def _too_long(terms: Iterable[Term]) -> Term | None:
             arguments = dict(zip("abc", term.arguments, strict=False))
             lengths[term] = sum(lengths.get(arguments.get(word), 1) for word in re.findall(r"[\w.]+", term.formula))
             inner = [operand for operand in term.operands if operand in lengths]
-            if lengths[term] > _LONGEST and inner:
+            if lengths[term] > _MAX_WORDS and inner:
                 return max(inner, key=lengths.__getitem__)
     return None

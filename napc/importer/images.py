@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napc.importer.terms import Array, Constant, Pointwise, Projection, Scale, Term, Unsupported, fixed, select
-from napc.spec.network import Border, Pair
+from napc.spec.network import Border, Pair, layer_shape
 
 Margins = tuple[Pair, Pair]  # before and after, for rows and for columns
 _COPYING: tuple[Border, ...] = ("wrap", "edge", "reflect", "symmetric", "fade")
@@ -51,15 +51,15 @@ class Image:
     def is_layer(self) -> bool:
         return self.axes == _in_order(self.layer)
 
-    def showing(self, term: Term) -> Image:
+    @property
+    def has_fill(self) -> bool:
+        return any(FILL in axis for axis in self.axes)
+
+    def with_term(self, term: Term) -> Image:
         return replace(self, term=term)
 
     def with_axis(self, axis: int, cells: Sequence[Cell]) -> Image:
         return replace(self, axes=(self.axes[0], tuple(cells)) if axis else (tuple(cells), self.axes[1]))
-
-
-def layer_shape(size: Pair, scale: Scale) -> Pair:
-    return (1, 1) if scale is None else (math.ceil(size[0] / scale), math.ceil(size[1] / scale))
 
 
 def scale_of(size: Pair, extent: Pair) -> Scale:
@@ -70,7 +70,7 @@ def scale_of(size: Pair, extent: Pair) -> Scale:
     for scale in (s for ratio in ratios for s in (Fraction(ratio), Fraction(1, ratio))):
         if layer_shape(size, scale) == extent:
             return scale
-    raise Unsupported(f"{_sides(extent)} cells are no whole multiple or fraction of the input's {_sides(size)}")
+    raise Unsupported(f"{sides(extent)} cells are no whole multiple or fraction of the input's {sides(size)}")
 
 
 def image_of(term: Term, size: Pair, extent: Pair | None = None) -> Image:
@@ -82,18 +82,19 @@ def _in_order(extent: Pair) -> tuple[Axis, Axis]:
     return tuple(map(Cell, range(extent[0]))), tuple(map(Cell, range(extent[1])))
 
 
-def _sides(extent: Pair) -> str:
+def sides(extent: Pair) -> str:
     return f"{extent[0]}x{extent[1]}"
 
 
 def pad(image: Image, margins: Margins, border: Border) -> Image:
     """A negative margin cuts."""
-    if np.max(margins) > 0 and isinstance(border, str):
-        image = replace(image, padding=border)
-    elif np.max(margins) > 0 and not isinstance(border, str):
-        if border != image.fill and any(FILL in axis for axis in image.axes):
-            raise Unsupported("it pads with two different numbers, and a projection has one border")
-        image = replace(image, fill=border)
+    if np.max(margins) > 0:
+        if isinstance(border, str):
+            image = replace(image, padding=border)
+        elif border != image.fill and image.has_fill:
+            raise Unsupported("it pads with two different numbers, and a projection has one border; pad once")
+        else:
+            image = replace(image, fill=border)
     for axis, (before, after) in enumerate(margins):
         cells = image.axes[axis]
         shown = _bordered(len(cells), -before, len(cells) + before + after, border)
@@ -133,14 +134,15 @@ def locate(image: Image, read: Pair) -> tuple[Pair, Border]:
                 return (rows, columns), border
     shown = [1 + max(cell.position for cell in axis) for axis in image.axes]
     if tuple(shown) != image.layer and min(shown) > 0:
-        raise Unsupported(wrong_size((shown[0], shown[1]), image.layer))
-    raise Unsupported("its rows and columns are rearranged or padded in a way that no one border describes")
+        raise Unsupported(_wrong_size((shown[0], shown[1]), image.layer))
+    cause = "its rows and columns are rearranged or padded in a way that no one border describes"
+    raise Unsupported(f"{cause}; pad once and in one mode, and flip or crop outside the model")
 
 
-def wrong_size(extent: Pair, layer: Pair) -> str:
+def _wrong_size(extent: Pair, layer: Pair) -> str:
     return (
-        f"it has {_sides(extent)} cells where napc's layer has {_sides(layer)}; pad each convolution so that it keeps "
-        "the size, and export at a size that all strides divide"
+        f"it has {sides(extent)} cells where napc's layer has {sides(layer)}; pad each convolution and pooling so that "
+        "its stride alone changes the size (padding=1 for a kernel of 3), and export at a size that all strides divide"
     )
 
 
@@ -159,7 +161,7 @@ def project(
     if extent == (1, 1) and (rows, columns) == image.extent and (max(window) > 3 or stride[0] != stride[1]):
         scale = None
     elif stride[0] != stride[1]:
-        raise Unsupported(f"its strides are {_sides(stride)}, and a layer has one scale for rows and columns")
+        raise Unsupported(f"its strides are {sides(stride)}, and a layer has one scale; use one stride for both axes")
     if scale is not None:
         scale *= stride[0]
     elif extent != (1, 1):
@@ -169,7 +171,7 @@ def project(
     return image_of(projection, image.size, extent)
 
 
-def aligned(image: Image) -> Image:
+def at_origin(image: Image) -> Image:
     """The same values, with the first row and column in the layer's first."""
     if image.axes == _in_order(image.extent):
         return image
@@ -182,11 +184,11 @@ def aligned(image: Image) -> Image:
 def whole_layer(image: Image) -> Term:
     """The term whose layer is exactly this image."""
     if image.extent != image.layer:
-        raise Unsupported(wrong_size(image.extent, image.layer))
-    return aligned(image).term
+        raise Unsupported(_wrong_size(image.extent, image.layer))
+    return at_origin(image).term
 
 
-def summarise(image: Image, label: str, weights: Any, count: int = 0, bias: Constant | None = None) -> Image:
+def project_to_global(image: Image, label: str, weights: Any, count: int = 0, bias: Constant | None = None) -> Image:
     """A projection from all of the image to a global layer."""
     offset, border = locate(image, image.extent)
     window = None if image.is_layer and isinstance(weights, str) else image.extent
@@ -196,7 +198,7 @@ def summarise(image: Image, label: str, weights: Any, count: int = 0, bias: Cons
 
 def spread(image: Image, scale: Scale, extent: Pair) -> Image:
     """An image of one cell, in every cell."""
-    term = image.term if image.term.scale is None else summarise(image, image.term.label, "mean").term
+    term = image.term if image.term.scale is None else project_to_global(image, image.term.label, "mean").term
     if scale is not None:
         term = Projection(term.count, scale, term.label, term, boolean=term.boolean)
     return image_of(term, image.size, extent)
@@ -204,10 +206,10 @@ def spread(image: Image, scale: Scale, extent: Pair) -> Image:
 
 def ones_like(image: Image) -> Image:
     anchor = select(image.term, [0])
-    return image.showing(Pointwise(1, anchor.scale, "ones", "1", (anchor,)))
+    return image.with_term(Pointwise(1, anchor.scale, "ones", "1", (anchor,)))
 
 
-def common(images: Sequence[Image], keep_padding: bool = False) -> list[Image]:
+def align(images: Sequence[Image], keep_padding: bool = False) -> list[Image]:
     """The images, broadcast and shifted so that each of their cells lies at the same place in one layer."""
     largest = max(images, key=lambda image: (math.prod(image.extent), image.term.scale is not None))
     scale, extent = largest.term.scale, largest.extent
@@ -219,19 +221,19 @@ def common(images: Sequence[Image], keep_padding: bool = False) -> list[Image]:
     only_copies = all(cell != FILL and cell.factor == 1 for axis in largest.axes for cell in axis)
     if (only_copies or keep_padding) and all((x.axes, x.fill) == (largest.axes, largest.fill) for x in images):
         return images
-    return [aligned(image) for image in images]
+    return [at_origin(image) for image in images]
 
 
 def shuffle(image: Image, table: Array) -> Image:
     """Pixel shuffle: channel k of the cell at phase (p, q) is the source's channel table[p, q, k]."""
     ratio = table.shape[0], table.shape[1]
-    image = aligned(image)
+    image = at_origin(image)
     if image.term.scale is None:
         scale = scale_of(image.size, ratio)
     elif ratio[0] == ratio[1]:
         scale = image.term.scale / ratio[0]
     else:
-        raise Unsupported(f"it enlarges by {_sides(ratio)}, and a layer has one scale for rows and columns")
+        raise Unsupported(f"it enlarges by {sides(ratio)}, and a layer has one scale for rows and columns")
     extent = image.extent[0] * ratio[0], image.extent[1] * ratio[1]
     return image_of(_shuffled(image.term, table, scale), image.size, extent)
 
@@ -242,8 +244,8 @@ def _shuffled(term: Term, table: Array, scale: Scale) -> Term:
         case Projection(weights=Constant() as weights, bias=bias) if term.source.scale == term.scale and (
             term.groups == 1 or _keeps_groups(table, term)
         ):
-            bias = bias and bias.holding(bias.array[table])
-            return replace(term, count=count, scale=scale, weights=weights.holding(weights.array[table]), bias=bias)
+            bias = bias and bias.with_array(bias.array[table])
+            return replace(term, count=count, scale=scale, weights=weights.with_array(weights.array[table]), bias=bias)
         case Pointwise(operands=(Projection() | Pointwise() as x,)) if (
             x.count == term.count
             and not term.compares_channels

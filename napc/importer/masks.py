@@ -45,23 +45,18 @@ def narrow_masks(graph: Graph) -> Graph:
             mask = new[term.mask]
             for condition, reach in needs[term].items():
                 if condition not in _factors(term.mask) and mask.boolean and 2 * reach < limits.POOL:
-                    window = 2 * reach + 1, 2 * reach + 1
-                    near = Projection(
-                        1,
-                        term.scale,
-                        "near",
-                        condition,
-                        "max",
-                        None,
-                        window,
-                        (-reach, -reach),
-                        border=border,
-                        boolean=True,
-                    )
-                    mask = pointwise("a * b", [mask, near if reach else condition], "mask", boolean=True)
+                    mask = pointwise("a * b", [mask, _dilated(condition, reach, border)], "mask", boolean=True)
             new[term] = replace(term, source=new[term.source], mask=mask)
     outputs = {name: new[term] for name, term in graph.outputs.items()}
     return replace(graph, outputs=outputs, states=[replace(state, new=new[state.new]) for state in graph.states])
+
+
+def _dilated(condition: Term, reach: int, border: Border) -> Term:
+    """Holds in the cells that are at most `reach` from one where the condition does."""
+    if not reach:
+        return condition
+    window, offset = (2 * reach + 1, 2 * reach + 1), (-reach, -reach)
+    return Projection(1, condition.scale, "near", condition, "max", None, window, offset, border=border, boolean=True)
 
 
 def _needs(terms: list[Term], roots: list[Term], exact: set[Term]) -> dict[Term, Needs]:

@@ -6,19 +6,21 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
+from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, inliner, numpy_helper
 
-from napc.importer.terms import Array, Constant
+from napc.importer.terms import Array, Constant, Shape
 from napc.spec import limits
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError
 
-Shape = tuple[int, ...]
 USUAL_SIZE = (64, 64)  # where the model leaves it open
-_VALUES = 2**27  # of an input, which the check has to draw
+_MAX_INPUT_VALUES = 2**27  # of an input, which the check has to draw
+_COARSER_SIDE = re.compile(r"(?:_over_|//)([1-9]\d*)\)?$")  # napc's height_over_2, and PyTorch's (h//2)
 _OLDEST_OPSET = 7  # the first that broadcasts as NumPy does
 
 
@@ -36,6 +38,14 @@ def load_model(source: ModelProto | str | PathLike[str]) -> ModelProto:
     if 0 < opset_of(model) < _OLDEST_OPSET:
         raise ArgumentError(f"{place} has opset {opset_of(model)}; export it with opset {_OLDEST_OPSET} or newer")
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def session_of(model: ModelProto) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors are raised
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def opset_of(model: ModelProto) -> int:
@@ -62,16 +72,14 @@ def input_shapes(model: ModelProto, size: Pair, sizes: Mapping[str, Pair]) -> di
             raise ArgumentError(f'input "{name}" has the shape {written}; napc takes {wanted}')
         shape = [max(dimensions[0].dim_value, 0), dimensions[1].dim_value]
         for dimension, length in zip(dimensions[2:], sizes.get(name, size), strict=False):
-            coarser = None if name in sizes else re.search(r"(?:_over_|//)([1-9]\d*)\)?$", dimension.dim_param)
-            shape.append(
-                dimension.dim_value if dimension.dim_value > 0 else -(-length // int(coarser[1] if coarser else 1))
-            )
-        if (
-            max(shape[2:], default=0) > limits.SIZE
-            or shape[1] > limits.COUNT
-            or math.prod(filter(None, shape)) > _VALUES
-        ):
-            bounds = f"{limits.COUNT:,} channels, {limits.SIZE:,} cells a side and {_VALUES:,} values"
+            if dimension.dim_value > 0:
+                length = dimension.dim_value
+            elif name not in sizes and (coarser := _COARSER_SIDE.search(dimension.dim_param)):
+                length = -(-length // int(coarser[1]))
+            shape.append(length)
+        values = math.prod(filter(None, shape))
+        if max(shape[2:], default=0) > limits.SIZE or shape[1] > limits.COUNT or values > _MAX_INPUT_VALUES:
+            bounds = f"{limits.COUNT:,} channels, {limits.SIZE:,} cells a side and {_MAX_INPUT_VALUES:,} values"
             raise ArgumentError(f'input "{name}" has the shape {shape}, beyond the limits of {bounds}')
         shapes[name] = shape
     if not shapes:

@@ -9,9 +9,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from napc.importer.elementwise import apply
-from napc.importer.images import FILL, Image, common, ones_like, pad, project, scale_of, spread
+from napc.importer.images import Image, align, ones_like, pad, project, scale_of, spread
 from napc.importer.node import Node, Operator, Value
-from napc.importer.tensors import Factor, Tensor, plain, reshape, settled, transpose
+from napc.importer.tensors import Factor, Tensor, nchw, reshape, to_nchw, transpose
 from napc.importer.terms import Constant, Unsupported, copy_of, fixed, join, parts_of, select
 
 
@@ -29,27 +29,27 @@ def _depth_to_space(node: Node) -> Tensor:
         blocks = transpose(reshape(node.x, (batch, channels // r**2, r, r, rows, columns)), (0, 1, 4, 2, 5, 3))
     else:
         blocks = transpose(reshape(node.x, (batch, r, r, channels // r**2, rows, columns)), (0, 3, 4, 1, 5, 2))
-    return settled(reshape(blocks, node.shape))
+    return to_nchw(reshape(blocks, node.shape))
 
 
 def _space_to_depth(node: Node) -> Tensor:
     (batch, channels, rows, columns), r = node.x.shape, node.get("blocksize")
     blocks = reshape(node.x, (batch, channels, rows // r, r, columns // r, r))
     order = (0, 1, 3, 5, 2, 4) if node.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
-    return settled(reshape(transpose(blocks, order), node.shape))
+    return to_nchw(reshape(transpose(blocks, order), node.shape))
 
 
 def _take(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
     if list(indices) == list(range(x.shape[axis])):
         return x
-    if not x.is_channel_axis(axis) and not (x.ends_in_cells and axis % 4 > 1):
-        x = settled(x)
+    if not x.is_channel_axis(axis) and not (x.ends_in_hw and axis % 4 > 1):
+        x = to_nchw(x)
     if x.is_channel_axis(axis):
-        return x.with_channels(axis, x.image.showing(select(x.image.term, indices)))
+        return x.with_channels(axis, x.image.with_term(select(x.image.term, indices)))
     if axis % 4 == 0:
         raise Unsupported("it picks among the examples of the batch")
     cells = x.image.axes[axis % 4 - 2]
-    return x.with_cells(x.image.with_axis(axis % 4 - 2, [cells[n] for n in indices]))
+    return x.with_hw(x.image.with_axis(axis % 4 - 2, [cells[n] for n in indices]))
 
 
 def _slice(node: Node) -> Tensor:
@@ -57,18 +57,18 @@ def _slice(node: Node) -> Tensor:
     axes, steps = node.get("axes", range(len(starts))), node.get("steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, node.get("ends"), steps, strict=True):
         x = _take(x, axis, range(x.shape[axis])[start:end:step])
-    return _subsampled(x) if x.is_plain and max(steps) > 1 else x
+    return _subsampled(x) if x.is_nchw and max(steps) > 1 else x
 
 
 def _subsampled(x: Tensor) -> Tensor:
     """Every r-th row and column of a layer is a projection to a coarser one."""
     image = x.image
     strides = {b.position - a.position for axis in image.axes for a, b in pairwise(axis)}
-    if len(strides) != 1 or (stride := strides.pop()) < 2 or any(FILL in axis for axis in image.axes):
+    if len(strides) != 1 or (stride := strides.pop()) < 2 or image.has_fill:
         return x
     for n, axis in enumerate(x.image.axes):
         image = image.with_axis(n, [axis[0]._replace(position=p) for p in range(axis[0].position, image.layer[n])])
-    return plain(project(image, "subsampled", x.image.extent, (1, 1), (stride, stride)), x.batch)
+    return nchw(project(image, "subsampled", x.image.extent, (1, 1), (stride, stride)), x.batch)
 
 
 def _gather(node: Node) -> Tensor:
@@ -101,36 +101,35 @@ def _concat(node: Node) -> Tensor:
     if len({x.dimensions[:axis] + x.dimensions[axis + 1 :] for x in tensors}) == 1:  # laid out alike
         if all(x.is_channel_axis(axis) for x in tensors):
             return like.with_channels(axis, _joined(tensors))
-        if axis > 1 and all(x.ends_in_cells for x in tensors):
+        if axis > 1 and all(x.ends_in_hw for x in tensors):
             return _side_by_side(tensors, axis - 2)
-        if not like.is_plain and all(x.shape[axis] == 1 for x in tensors):  # torch.stack
+        if not like.is_nchw and all(x.shape[axis] == 1 for x in tensors):  # torch.stack
             stack = (Factor("c", len(tensors), like.image.term.count),)
             return Tensor(_joined(tensors), (*like.dimensions[:axis], stack, *like.dimensions[axis + 1 :]))
     if axis == 0:
         raise Unsupported("it joins along the batch")
-    tensors = [settled(x) for x in tensors]
-    return plain(_joined(tensors), like.batch) if axis == 1 else _side_by_side(tensors, axis - 2)
+    tensors = [to_nchw(x) for x in tensors]
+    return nchw(_joined(tensors), like.batch) if axis == 1 else _side_by_side(tensors, axis - 2)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Image:
-    images = common([x.image for x in tensors], keep_padding=True)
-    return images[0].showing(join([image.term for image in images]))
+    images = align([x.image for x in tensors], keep_padding=True)
+    return images[0].with_term(join([image.term for image in images]))
 
 
 def _side_by_side(tensors: Sequence[Tensor], axis: int) -> Tensor:
     """Pieces of one array, as circular padding and rolling join them."""
     if len({(parts_of(x.image.term), x.image.axes[1 - axis], x.image.fill) for x in tensors}) > 1:
         raise Unsupported("it puts different arrays side by side; napc joins only channels")
-    return tensors[0].with_cells(
-        tensors[0].image.with_axis(axis, [cell for x in tensors for cell in x.image.axes[axis]])
-    )
+    cells = [cell for x in tensors for cell in x.image.axes[axis]]
+    return tensors[0].with_hw(tensors[0].image.with_axis(axis, cells))
 
 
 def _filled(like: Tensor, constant: Constant, axis: int) -> Tensor:
     """Constant channels, to be joined to those of a tensor."""
     if not like.is_channel_axis(axis):
         raise Unsupported("it joins a constant to rows or columns; pad them instead")
-    (image,) = common([like.image])
+    (image,) = align([like.image])
     return apply("a * b", [like.with_channels(axis, ones_like(image)), constant], "constant")
 
 
@@ -145,26 +144,26 @@ def _pad(node: Node) -> Tensor:
     mode = node.get("mode")
     if any(margins[0]) or (any(margins[1]) and (mode != "constant" or min(margins[1]) < 0)):
         raise Unsupported("it pads the batch, or the channels with anything but a number")
-    if any(margins[1]) or not x.ends_in_cells:
-        x = settled(x)
+    if any(margins[1]) or not x.ends_in_hw:
+        x = to_nchw(x)
     if any(margins[1]):
         before, after = ([_filled(x, fixed(np.full((n, 1, 1), value)), 1)] if n else [] for n in margins[1])
-        x = plain(_joined([*before, x, *after]), x.batch)
-    return x.with_cells(pad(x.image, (margins[2], margins[3]), value if mode == "constant" else mode))
+        x = nchw(_joined([*before, x, *after]), x.batch)
+    return x.with_hw(pad(x.image, (margins[2], margins[3]), value if mode == "constant" else mode))
 
 
 def _expand(node: Node) -> Tensor:
     x, shape = node.x, node.shape
     if x.shape == shape:
         return x
-    if node.kind == "Tile" and x.is_plain and (x.shape[0], *x.shape[2:]) == (shape[0], *shape[2:]):
+    if node.kind == "Tile" and x.is_nchw and (x.shape[0], *x.shape[2:]) == (shape[0], *shape[2:]):
         return _take(x, 1, [k % x.shape[1] for k in range(shape[1])])
     if len(shape) == 4:
         image, extent = node.image, (shape[2], shape[3])
         if image.extent == (1, 1) != extent:
             image = spread(image, scale_of(image.size, extent), extent)
         if image.term.count == 1 < shape[1]:
-            image = image.showing(copy_of(image.term, shape[1]))
+            image = image.with_term(copy_of(image.term, shape[1]))
         if (result := node.result(image)).shape == shape:
             return result
     elif len(shape) == len(x.shape):  # as repeat_interleave does
@@ -173,7 +172,7 @@ def _expand(node: Node) -> Tensor:
             count, copies = x.image.term.count, shape[grown[0]]
             dimensions = list(x.dimensions)
             dimensions[grown[0]] = (Factor("c", copies, count),)
-            return replace(x, image=x.image.showing(join([x.image.term] * copies)), dimensions=tuple(dimensions))
+            return replace(x, image=x.image.with_term(join([x.image.term] * copies)), dimensions=tuple(dimensions))
     raise Unsupported(f"it repeats {list(x.shape)} to {list(shape)}; napc repeats only a single channel or cell")
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from onnx import NodeProto, defs, helper
 
 from napc.importer.images import Image
-from napc.importer.tensors import Shape, Tensor, plain
-from napc.importer.terms import Constant, Unsupported
+from napc.importer.tensors import Tensor, nchw
+from napc.importer.terms import Constant, Shape, Unsupported
 
 Value = Tensor | Constant
 
@@ -45,7 +45,7 @@ class Node:
         return self.x.as_image
 
     def result(self, image: Image) -> Tensor:
-        return plain(image, self.x.batch)
+        return nchw(image, self.x.batch)
 
     def constant(self, name: str) -> Constant | None:
         """The input of this name in the operator's schema."""

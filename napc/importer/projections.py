@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from napc.importer.images import layer_shape
 from napc.importer.terms import Constant, Projection
-from napc.importer.values import LARGEST_FIXED, fixed_weights, number
-from napc.spec.network import Pair
+from napc.importer.values import MAX_FIXED, fixed_weights, number
+from napc.spec.network import Pair, layer_shape
 
 
 def is_backward(p: Projection) -> bool:
@@ -22,7 +21,7 @@ def is_copy(p: Projection) -> bool:
 
 
 def is_parameter(weights: Constant) -> bool:
-    return weights.learned or np.size(fixed_weights(weights.array)[0]) > LARGEST_FIXED
+    return weights.learned or np.size(fixed_weights(weights.array)[0]) > MAX_FIXED
 
 
 def keys_of(p: Projection, size: Pair, same_as: str | None = None) -> dict[str, Any]:

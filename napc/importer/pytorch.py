@@ -55,6 +55,8 @@ def import_module(
 
     with _evaluating(module):
         found = [name for name, _ in call({name: x.clone() for name, x in inputs.items()})]
+        if not found:
+            raise ArgumentError("the module returns no tensor; return one, or a tuple or a dict of them")
         names = list(found if outputs is None else outputs)
         if len(set(names)) != len(found):
             raise ArgumentError(f"the module has {len(found)} outputs, and each needs a name; got {names}")

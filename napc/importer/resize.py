@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 from onnx import TensorProto, helper
 
-from napc.importer.check import session_of
-from napc.importer.images import aligned, image_of, pad, project, scale_of, spread, whole_layer
+from napc.importer.images import at_origin, image_of, pad, project, scale_of, sides, spread, whole_layer
+from napc.importer.model import session_of
 from napc.importer.node import Node, Operator
 from napc.importer.tensors import Tensor
 from napc.importer.terms import Array, Projection, Unsupported, fixed
@@ -24,7 +24,7 @@ def _resize(node: Node) -> Tensor:
     if shape[:2] != node.x.shape[:2]:
         raise Unsupported("it resizes the batch or the channels")
     if node.schema.since_version < 11 or node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise Unsupported("it crops, or is of an opset before 11")
+        raise Unsupported("it crops, or is of an opset before 11; export with a newer opset")
     if image.term.scale is None:
         return node.result(spread(image, scale_of(image.size, extent), extent))
     ratios = {Fraction(extent[a], image.extent[a]) for a in (0, 1)}
@@ -32,8 +32,8 @@ def _resize(node: Node) -> Tensor:
         ratios = {Fraction(scale).limit_denominator(1000) for scale in ([1, 1, *scales])[-2:]}
     ratio = ratios.pop()
     if ratios or 1 not in (ratio.numerator, ratio.denominator):
-        sizes = f"{image.extent[0]}x{image.extent[1]} to {extent[0]}x{extent[1]}"
-        raise Unsupported(f"it resizes {sizes}, which is not by one whole factor")
+        cause = f"it resizes {sides(image.extent)} to {sides(extent)}, which is not by one whole factor"
+        raise Unsupported(f"{cause}; export at a size that all strides divide, or resize outside the model")
 
     taps, offset = _taps(node, ratio)
     count, length = image.term.count, taps.shape[1]
@@ -45,7 +45,7 @@ def _resize(node: Node) -> Tensor:
         return node.result(project(padded, label, extent, (length, length), stride, weights=kernel, groups=count))
     scale = image.term.scale / ratio
     if (length, offset) == (1, 0):
-        source = aligned(image).term
+        source = at_origin(image).term
         term = source if ratio == 1 else Projection(count, scale, label, source, boolean=source.boolean)
     elif (length, offset) == (3, -1) and np.allclose(weights, bilinear(ratio.numerator), atol=1e-6):
         term = Projection(count, scale, label, whole_layer(image), "bilinear")
@@ -68,7 +68,8 @@ def _taps(node: Node, ratio: Fraction) -> tuple[Array, int]:
     for y, row in enumerate(expected):
         np.add.at(row, (y // phases * stride + offset + np.arange(taps.shape[1])).clip(0, length - 1), taps[y % phases])
     if not np.allclose(matrix, expected, atol=1e-5):
-        raise Unsupported("its weights differ from place to place, as with align_corners or antialias")
+        cause = "its weights differ from place to place, as with align_corners or antialias"
+        raise Unsupported(f"{cause}; set both to False, and fine-tune the model if its results change")
     return taps.round(6), offset
 
 

@@ -16,13 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from napc.importer.images import Image, image_of, project, shuffle
-from napc.importer.terms import Array, Constant, Unsupported, join, select
-
-Shape = tuple[int, ...]
+from napc.importer.terms import Array, Constant, Shape, Unsupported, join, select
 
 
 class Factor(NamedTuple):
-    """`size` positions, `stride` apart, on one of the axes n, c, y and x. None has the size 1."""
+    """`size` positions, `stride` apart, on one of the axes n, c, y and x. No factor has the size 1."""
 
     axis: str
     size: int
@@ -46,32 +44,32 @@ class Tensor:
         return _length(factor for factor in self.factors() if factor.axis == "n")
 
     @property
-    def is_plain(self) -> bool:
+    def is_nchw(self) -> bool:
         """Whether it is [N, C, H, W]."""
-        return self.dimensions == plain(self.image, self.batch).dimensions
+        return self.dimensions == nchw(self.image, self.batch).dimensions
 
     @property
-    def ends_in_cells(self) -> bool:
+    def ends_in_hw(self) -> bool:
         """Whether it has four dimensions, of which the last two are the rows and the columns."""
-        return self.dimensions[2:] == plain(self.image, self.batch).dimensions[2:]
+        return self.dimensions[2:] == nchw(self.image, self.batch).dimensions[2:]
 
     @cached_property
     def as_image(self) -> Image:
         """Read as [N, C, H, W], with whatever reordering of channels or pixel shuffle that takes."""
-        return self.image if self.is_plain else _rearranged(self)
+        return self.image if self.is_nchw else _rearranged(self)
 
     def factors(self, axes: Iterable[int] | None = None) -> list[Factor]:
         chosen = self.dimensions if axes is None else [self.dimensions[axis] for axis in axes]
         return [factor for dimension in chosen for factor in dimension]
 
     def is_channel_axis(self, axis: int) -> bool:
-        if self.is_plain:
+        if self.is_nchw:
             return axis % 4 == 1
         return self.dimensions[axis] == whole("c", self.image.term.count)
 
-    def with_cells(self, image: Image) -> Tensor:
+    def with_hw(self, image: Image) -> Tensor:
         """Laid out alike, for an image with other rows and columns."""
-        return Tensor(image, self.dimensions[:2] + plain(image, self.batch).dimensions[2:])
+        return Tensor(image, self.dimensions[:2] + nchw(image, self.batch).dimensions[2:])
 
     def with_channels(self, axis: int, image: Image) -> Tensor:
         """Laid out alike, for an image with another count."""
@@ -88,7 +86,7 @@ def _length(factors: Iterable[Factor]) -> int:
     return math.prod(factor.size for factor in factors)
 
 
-def plain(image: Image, batch: int) -> Tensor:
+def nchw(image: Image, batch: int) -> Tensor:
     sizes = (batch, image.term.count, *image.extent)
     return Tensor(image, tuple(whole(axis, size) for axis, size in zip("ncyx", sizes, strict=True)))
 
@@ -131,7 +129,8 @@ def positions(factors: Sequence[Factor], axis: str) -> Array:
 
 def _rearranged(tensor: Tensor) -> Image:
     if len(tensor.shape) != 4:
-        raise Unsupported(f"it works on an array of {list(tensor.shape)}, and napc on [batch, channels, rows, columns]")
+        cause = f"it works on an array of {list(tensor.shape)}, and napc on [batch, channels, rows, columns]"
+        raise Unsupported(f"{cause}; keep those four dimensions, or flatten just before a linear layer")
     image = tensor.image
     batch, channels, rows, columns = reshape(tensor, tensor.shape).dimensions
     height, width = image.extent
@@ -141,7 +140,7 @@ def _rearranged(tensor: Tensor) -> Image:
         if (rows[: len(kept[0])], columns[: len(kept[1])]) == kept:
             table = positions([*phases[0], *phases[1], *channels], "c").reshape(*map(_length, phases), -1)
             if phases == ((), ()):
-                return image.showing(select(image.term, table.ravel().tolist()))
+                return image.with_term(select(image.term, table.ravel().tolist()))
             return shuffle(image, table)
         ratio = max(height // _length(rows), 1)
         coarse = [
@@ -150,7 +149,8 @@ def _rearranged(tensor: Tensor) -> Image:
         ]
         if ratio > 1 and [rows, columns] == coarse and width == ratio * _length(columns):
             return _unshuffle(image, channels, ratio)
-    raise Unsupported("its input mixes examples, channels, rows and columns in a way that is no pixel shuffle")
+    cause = "its input mixes examples, channels, rows and columns in a way that is no pixel shuffle"
+    raise Unsupported(f"{cause}; permute it back to [batch, channels, rows, columns]")
 
 
 def _unshuffle(image: Image, channels: Dimension, ratio: int) -> Image:
@@ -164,8 +164,8 @@ def _unshuffle(image: Image, channels: Dimension, ratio: int) -> Image:
     return image_of(select(join(phases), order.tolist()), image.size, extent)
 
 
-def settled(tensor: Tensor) -> Tensor:
-    return plain(tensor.as_image, tensor.batch)
+def to_nchw(tensor: Tensor) -> Tensor:
+    return nchw(tensor.as_image, tensor.batch)
 
 
 def broadcast(tensors: Sequence[Tensor], rank: int) -> tuple[Dimension, ...] | None:
@@ -186,18 +186,19 @@ def per_channel(constant: Constant, dimensions: Sequence[Dimension]) -> Constant
     """A constant that is broadcast against these dimensions, as one number or one for each channel."""
     array = constant.array
     if not np.isfinite(array).all():
-        raise Unsupported("it uses a number that is not finite")
+        raise Unsupported("it uses a number that is not finite; use a large one, such as -1e30 for -inf")
     if not constant.learned and (array == array.flat[0]).all():
-        return constant.holding(np.asarray(array.flat[0], np.float32))
+        return constant.with_array(np.asarray(array.flat[0], np.float32))
     if array.size == 1 and any(factor.axis == "c" for dimension in dimensions for factor in dimension):
-        return constant.holding(array.reshape(()))
+        return constant.with_array(array.reshape(()))
     factors = [factor for dimension in dimensions for factor in dimension]
     array = np.broadcast_to(array, [_length(d) for d in dimensions]).reshape([f.size for f in factors])
     for n, factor in enumerate(factors):
         if factor.axis != "c":
             first = array[(slice(None),) * n + (slice(1),)]
             if array.strides[n] and (array != first).any():
-                raise Unsupported("it uses a constant that differs from cell to cell, or between examples")
+                cause = "it uses a constant that differs from cell to cell, or between examples"
+                raise Unsupported(f"{cause}; pass it as an input")
             array = first
     channels = positions([factor for factor in factors if factor.axis == "c"], "c")
-    return constant.holding(array.ravel()[np.argsort(channels)].astype(np.float32))
+    return constant.with_array(array.ravel()[np.argsort(channels)].astype(np.float32))

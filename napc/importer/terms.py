@@ -7,7 +7,7 @@ in which each comes after those that it reads.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
@@ -15,9 +15,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from napc.spec.algebra import closure
 from napc.spec.network import Border, Pair
 
 Array = NDArray[Any]
+Shape = tuple[int, ...]
+PlaceholderKind = Literal["input", "uniform", "normal", "previous"]
 Scale = Fraction | None  # cells of the finest input to a cell's side; None is global
 
 _serials = itertools.count()
@@ -35,7 +38,7 @@ class Constant:
     learned: bool = False
     origin: str = ""  # the initializer that it was computed from
 
-    def holding(self, array: Array) -> Constant:
+    def with_array(self, array: Array) -> Constant:
         return replace(self, array=array)
 
     def is_fixed_at(self, number: float) -> bool:
@@ -60,10 +63,10 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Term):
+class Placeholder(Term):
     """An input, random numbers, or a state as the step before left it."""
 
-    kind: Literal["input", "uniform", "normal", "previous"]
+    kind: PlaceholderKind
 
 
 class Part(NamedTuple):
@@ -141,9 +144,9 @@ class Masked(Term):
 
 @dataclass(frozen=True)
 class State:
-    previous: Given
+    previous: Placeholder
     new: Term
-    initial: Given | Constant
+    initial: Placeholder | Constant
 
 
 @dataclass(frozen=True)
@@ -152,20 +155,19 @@ class Graph:
 
     size: Pair  # of the finest input
     steps: int
-    inputs: dict[str, Given]
-    random: dict[str, Given]
+    inputs: dict[str, Placeholder]
+    random: dict[str, Placeholder]
     outputs: dict[str, Term]
     states: list[State]
 
 
-def reachable(roots: Iterable[Term]) -> list[Term]:
-    """The roots and all that they read, each after its operands."""
-    found, stack = set[Term](), list(roots)
-    while stack:
-        if (term := stack.pop()) not in found:
-            found.add(term)
-            stack += term.operands
-    return sorted(found, key=lambda term: term.serial)
+def reachable(roots: Iterable[Term], excluded: Container[Term] = ()) -> list[Term]:
+    """The roots and all that they read, each after its operands. The search does not enter `excluded` terms."""
+
+    def allowed(terms: Iterable[Term]) -> list[Term]:
+        return [term for term in terms if term not in excluded]
+
+    return sorted(closure(allowed(roots), lambda term: allowed(term.operands)), key=lambda term: term.serial)
 
 
 def parts_of(term: Term) -> tuple[Part, ...]:
@@ -224,28 +226,24 @@ def _idiom(term: Pointwise) -> Term | None:
                 return x
             case "a * b", (x, Pointwise(formula="sigmoid(a)", arguments=(y,))) if x is y:
                 return replace(term, formula="silu(a)", arguments=(x,))
-            case "a + b", (Projection(weights=Constant(), bias=None) as x, Constant() as bias) if bias.array.shape == (
-                x.count,
-            ):
-                return replace(x, bias=bias)
+            case "a + b", (Projection(weights=Constant(), bias=None) as x, Constant() as bias):
+                if bias.array.shape == (x.count,):
+                    return replace(x, bias=bias)
             case "a * b", (Term(boolean=False) as x, Term(boolean=True, count=1) as mask):
-                return masked(x, mask)
-            case "b if a else c", (Term(boolean=True) as x, Constant() as one, Constant() as zero) if one.is_fixed_at(
-                1
-            ) and zero.is_fixed_at(0):
-                return x
-            case "b if a else c", (Term(count=1) as mask, Term() as x, Constant() as zero) if (
-                x.count == term.count and zero.is_fixed_at(0)
-            ):
-                return masked(x, mask)
-            case "a // 1", (Pointwise(formula="a + b", arguments=(Given(kind="uniform") as x, Constant() as p)),) if (
-                not p.learned and p.array.size == 1 and 0 <= p.array.item() <= 1
-            ):
-                return pointwise("a >= b", [x, fixed(1 - p.array)], term.label, boolean=True)
+                return _masked(x, mask)
+            case "b if a else c", (Term(boolean=True) as x, Constant() as one, Constant() as zero):
+                if one.is_fixed_at(1) and zero.is_fixed_at(0):
+                    return x
+            case "b if a else c", (Term(count=1) as mask, Term() as x, Constant() as zero):
+                if x.count == term.count and zero.is_fixed_at(0):
+                    return _masked(x, mask)
+            case "a // 1", (Pointwise(formula="a + b", arguments=(Placeholder(kind="uniform") as x, Constant() as p)),):
+                if not p.learned and p.array.size == 1 and 0 <= p.array.item() <= 1:  # 1 with the probability p
+                    return pointwise("a >= b", [x, fixed(1 - p.array)], term.label, boolean=True)
     return None
 
 
-def masked(source: Term, mask: Term) -> Term:
+def _masked(source: Term, mask: Term) -> Term:
     if isinstance(mask, Pointwise) and mask.formula == "a != 0":
         mask = mask.operands[0]
     return Masked(source.count, source.scale, f"{source.label}_masked", source, mask)

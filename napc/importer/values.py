@@ -10,11 +10,11 @@ import numpy as np
 
 from napc.importer.terms import Array
 from napc.spec import limits
+from napc.spec.stencils import binomial, sobel
 
 # Words of the expression language, or of a feature's own parameters.
 _RESERVED = frozenset({"and", "or", "not", "if", "else", "x", "pi", "level", "learn", "initial"})
-LARGEST_FIXED = 20_000  # numbers that a buffer may put into the spec's text; a larger one becomes a parameter
-_SOBEL = np.outer([1, 2, 1], [-1, 0, 1]) / 8
+MAX_FIXED = 20_000  # numbers that a buffer may put into the spec's text; a larger one becomes a parameter
 
 
 def identifier(text: str, prefix: str) -> str:
@@ -24,8 +24,11 @@ def identifier(text: str, prefix: str) -> str:
 
 
 def unique(name: str, taken: set[str]) -> str:
-    """The name, numbered if it is taken. It then is."""
-    found = next(n for n in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if n not in taken)
+    """The name, numbered if it is taken. Adds the result to `taken`."""
+    found, number = name, 1
+    while found in taken:
+        number += 1
+        found = f"{name}_{number}"
     taken.add(found)
     return found
 
@@ -62,11 +65,10 @@ def fixed_weights(array: Array) -> tuple[Any, bool]:
     if (taps == taps[0, 0]).all():
         is_mean = taps.size > 1 and taps[0, 0] == np.float32(1 / taps.size)
         return "mean" if is_mean else number(taps[0, 0]), False
-    down, across = ([math.comb(n - 1, k) / 2 ** (n - 1) for k in range(n)] for n in (rows, columns))
-    binomial = np.outer(down, across)
-    stencils = {f"binomial({rows})" if rows == columns else f"binomial({rows}, {columns})": binomial}
+    sides = str(rows) if rows == columns else f"{rows}, {columns}"
+    stencils = {f"binomial({sides})": binomial((rows, columns))}
     if rows == columns == 3:
-        stencils |= {"sobel(0)": _SOBEL, "sobel(90)": _SOBEL.T}
+        stencils |= {f"sobel({degrees})": sobel((3, 3), degrees) for degrees in (0, 90)}
     for name, stencil in stencils.items():
         factor = number((taps * stencil).sum() / (stencil * stencil).sum())
         if np.allclose(taps, factor * stencil, rtol=1e-7, atol=0):

@@ -10,9 +10,19 @@ from typing import Any
 import numpy as np
 
 from napc.importer.elementwise import apply
-from napc.importer.images import Image, Margins, common, image_of, ones_like, pad, project, summarise, whole_layer
+from napc.importer.images import (
+    Image,
+    Margins,
+    align,
+    image_of,
+    ones_like,
+    pad,
+    project,
+    project_to_global,
+    whole_layer,
+)
 from napc.importer.node import Node, Operator
-from napc.importer.tensors import Tensor, plain, positions, reshape, settled
+from napc.importer.tensors import Tensor, nchw, positions, reshape, to_nchw
 from napc.importer.terms import (
     Array,
     Constant,
@@ -36,8 +46,9 @@ def _pair(node: Node, name: str) -> Pair:
 
 
 def _extent(node: Node) -> Pair:
+    """The rows and columns of its result. Refuses a node that makes no image."""
     if len(node.shape) != 4:
-        raise Unsupported(f"it is {len(node.shape) - 2}-dimensional, and napc works on images")
+        raise Unsupported(f"it is {len(node.shape) - 2}-dimensional, and napc works on images; use the 2-d operator")
     return node.shape[2], node.shape[3]
 
 
@@ -67,12 +78,12 @@ def _conv(node: Node) -> Tensor:
     x, weights, bias, groups = node.x, node.constant("W"), node.constant("B"), node.get("group")
     assert weights  # the schema requires it
     count, filters = x.image.term.count, len(weights.array)
-    folded = reshape(plain(x.image, x.batch), (x.batch * count, 1, *x.image.extent))
+    folded = reshape(nchw(x.image, x.batch), (x.batch * count, 1, *x.image.extent))
     if count == 1 or x.dimensions != folded.dimensions:
         return node.result(_convolve(node, node.image, weights, bias, groups))
     # Channels that were folded into the batch all pass through the same filters.
-    weights = weights.holding(np.tile(weights.array, (count, 1, 1, 1)))
-    bias = bias and bias.holding(np.tile(bias.array, count))
+    weights = weights.with_array(np.tile(weights.array, (count, 1, 1, 1)))
+    bias = bias and bias.with_array(np.tile(bias.array, count))
     result = node.result(_convolve(node, x.image, weights, bias, count))
     return reshape(result, (x.batch * count, filters, *result.shape[2:]))
 
@@ -89,10 +100,10 @@ def _convolve(node: Node, image: Image, weights: Constant, bias: Constant | None
         banks = [weights.array[n :: count // channels] for n in range(count // channels)]
         filtered = [_filtered(node, image, bank) for bank in banks]
         order = np.arange(count).reshape(-1, channels).T.ravel().tolist()
-        return filtered[0].showing(select(join([each.term for each in filtered]), order))
+        return filtered[0].with_term(select(join([each.term for each in filtered]), order))
     if groups == 1:
         source, weights = _in_fewest_sources(image.term, weights)
-        image = image.showing(source)
+        image = image.with_term(source)
     label = node.owner(weights, "conv")
     return _slide(node, image, label, window, count=count, weights=weights, bias=bias, groups=groups)
 
@@ -108,8 +119,8 @@ def _filtered(node: Node, image: Image, filters: Array) -> Image:
     if len(taps) == 1 and (filters == filters[0]).all() and filters.sum() == count:
         row, column = (np.array(term.offset) + taps[0] * term.dilation).tolist()
         if (row, column) == (0, 0) and term.scale == term.source.scale:
-            return result.showing(term.source)
-        return result.showing(replace(term, weights="copy", window=(1, 1), offset=(row, column), dilation=(1, 1)))
+            return result.with_term(term.source)
+        return result.with_term(replace(term, weights="copy", window=(1, 1), offset=(row, column), dilation=(1, 1)))
     return result
 
 
@@ -119,7 +130,7 @@ def _in_fewest_sources(source: Term, weights: Constant) -> tuple[Term, Constant]
     ranks = {term: n for n, term in enumerate(dict.fromkeys(part.term for part in singles))}
     order = sorted(range(source.count), key=lambda k: (ranks[singles[k].term], singles[k].start))
     if len(parts_of(sorted_source := select(source, order))) < len(parts_of(source)):
-        return sorted_source, weights.holding(weights.array[:, order])
+        return sorted_source, weights.with_array(weights.array[:, order])
     return source, weights
 
 
@@ -135,9 +146,8 @@ def _conv_transpose(node: Node) -> Tensor:
     margins = _margins(node, [full[a] - extent[a] for a in (0, 1)])
 
     # Tap u adds source cell i to cell y = ratio * i + dilation * u - margin. So i = y // ratio - shift.
-    shifts, phases = zip(
-        *(np.divmod(dilation[a] * np.arange(taps[a]) - margins[a][0], ratio) for a in (0, 1)), strict=True
-    )
+    distances = [dilation[a] * np.arange(taps[a]) - margins[a][0] for a in (0, 1)]
+    shifts, phases = [d // ratio for d in distances], [d % ratio for d in distances]
     spacing = (dilation[0], dilation[1]) if ratio == 1 else (1, 1)
     rows, columns = ((shifts[a].max() - shifts[a]) // spacing[a] for a in (0, 1))
     kernel = weights.array.reshape(groups, -1, per_group, *taps).swapaxes(1, 2).reshape(-1, channels // groups, *taps)
@@ -146,16 +156,16 @@ def _conv_transpose(node: Node) -> Tensor:
     for u, v in np.ndindex(*taps):
         table[phases[0][u], phases[1][v], :, :, rows[u], columns[v]] = kernel[:, :, u, v]
     term = Projection(
-        len(kernel),
-        source.scale / ratio,
-        node.owner(weights, "conv_transpose"),
-        source,
-        weights.holding(table if ratio > 1 else table[0, 0]),
-        node.constant("B"),
-        window,
-        (-int(shifts[0].max()), -int(shifts[1].max())),
-        spacing,
-        groups,
+        count=len(kernel),
+        scale=source.scale / ratio,
+        label=node.owner(weights, "conv_transpose"),
+        source=source,
+        weights=weights.with_array(table if ratio > 1 else table[0, 0]),
+        bias=node.constant("B"),
+        window=window,
+        offset=(-int(shifts[0].max()), -int(shifts[1].max())),
+        dilation=spacing,
+        groups=groups,
     )
     return node.result(image_of(term, image.size, extent))
 
@@ -168,17 +178,19 @@ def _linear(node: Node) -> Tensor:
     image, summed, count, label = x.image, x.dimensions[-1], len(matrix), node.owner(weights, "linear")
     sizes = (image.term.count, *image.extent)
     if all(factor.axis == "c" for factor in summed) and x.shape[-1] == sizes[0]:
-        (image,) = common([image])
+        (image,) = align([image])
         kernel = matrix[:, np.argsort(positions(summed, "c")), None, None]
-        source, weights = _in_fewest_sources(image.term, weights.holding(kernel))
-        result = x.with_channels(-1, image.showing(Projection(count, source.scale, label, source, weights)))
+        source, weights = _in_fewest_sources(image.term, weights.with_array(kernel))
+        result = x.with_channels(-1, image.with_term(Projection(count, source.scale, label, source, weights)))
     elif all(factor.axis != "n" for factor in summed) and x.shape[-1] == math.prod(sizes):
         kernel = np.zeros((count, *sizes), np.float32)
         kernel[:, positions(summed, "c"), positions(summed, "y"), positions(summed, "x")] = matrix
-        result = x.with_channels(-1, summarise(image, label, weights.holding(kernel), count))
+        result = x.with_channels(-1, project_to_global(image, label, weights.with_array(kernel), count))
     else:
         raise Unsupported("it sums neither over the channels of a cell nor over a whole image")
-    return apply("a + b", [result, bias.holding(bias.array * np.float32(node.get("beta")))], label) if bias else result
+    if bias is None:
+        return result
+    return apply("a + b", [result, bias.with_array(bias.array * np.float32(node.get("beta")))], label)
 
 
 def _pool(node: Node) -> Tensor:
@@ -188,7 +200,7 @@ def _pool(node: Node) -> Tensor:
     padded = _padded(node, image, window, fill)
     has_padding = padded.extent != image.extent
     if window == image.extent and not has_padding and max(window) > 3:  # adaptive pooling to one cell
-        return node.result(summarise(image, label, kind))
+        return node.result(project_to_global(image, label, kind))
     if node.get("ceil_mode"):
         padded = pad(padded, ((0, window[0]), (0, window[1])), fill)
     result = node.result(_slide(node, padded, label, window, weights=kind))
@@ -220,23 +232,23 @@ def _reduce(node: Node) -> Tensor:
 def _reduced(node: Node, axes: Any, kind: str, x: Tensor) -> Tensor:
     axes, label = [axis % len(x.shape) for axis in axes], node.label(kind)
     if len(x.shape) == 4 and any(len({factor.axis for factor in dimension}) > 1 for dimension in x.dimensions):
-        x = settled(x)
+        x = to_nchw(x)
     image, factors = x.image, x.factors(axes)
     channels, cells = (math.prod(f.size for f in factors if f.axis in group) for group in ("c", "yx"))
     examples = any(factor.axis == "n" for factor in factors)
     if examples or channels not in (1, image.term.count) or cells not in (1, math.prod(image.extent)):
         raise Unsupported("it reduces neither all cells of a channel nor all channels of a cell")
-    if cells > 1 or (x.is_plain and {2, 3} <= set(axes) and image.term.scale is not None):
-        image = summarise(image, label, kind)
+    if cells > 1 or (x.is_nchw and {2, 3} <= set(axes) and image.term.scale is not None):
+        image = project_to_global(image, label, kind)
     if channels > 1:
-        (image,) = common([image])
+        (image,) = align([image])
         source = image.term
         if kind == "max":
             term = select(Pointwise(channels, source.scale, label, "channel_max(a)", (source,)), [0])
         else:
             weights = fixed(np.full((1, channels, 1, 1), 1 / channels if kind == "mean" else 1))
             term = Projection(1, source.scale, label, source, weights)
-        image = image.showing(term)
+        image = image.with_term(term)
     kept = tuple(() if axis in axes else dimension for axis, dimension in enumerate(x.dimensions))
     return reshape(Tensor(image, kept), node.shape)
 

@@ -19,9 +19,9 @@ from napc.importer.terms import (
     Array,
     Channels,
     Constant,
-    Given,
     Graph,
     Part,
+    Placeholder,
     Pointwise,
     Projection,
     Scale,
@@ -31,14 +31,15 @@ from napc.importer.terms import (
     parts_of,
     reachable,
 )
-from napc.importer.values import LARGEST_FIXED, identifier, local_name, number, numbers, unique
+from napc.importer.values import MAX_FIXED, identifier, local_name, number, numbers, unique
 
 SIZE_LOCK = "size_lock"
+_PARAMETER_NAMES = {"a * b": "scale", "a + b": "shift", "a - b": "shift", "leaky_relu(a, b)": "slope"}
 _LAYERS = {1: "full", 2: "half", 4: "quarter", 8: "eighth", 16: "sixteenth"}
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenSpec:
     spec: dict[str, Any]
     weights: dict[str, Array]
     names: dict[str, str]  # the spec's, for ONNX's inputs and random values
@@ -46,7 +47,7 @@ class Written:
     copied: list[str]  # the model's parameters that have become several
 
 
-def write_spec(graph: Graph, name: str) -> Written:
+def write_spec(graph: Graph, name: str) -> WrittenSpec:
     return _Writer(graph).write(name)
 
 
@@ -62,7 +63,7 @@ class _Writer:
         self.graph = graph
         self.states: dict[Term, State] = {}  # by the feature that holds each
         for state in graph.states:
-            needs_copy = isinstance(state.new, Given | Channels) or state.new in self.states
+            needs_copy = isinstance(state.new, Placeholder | Channels) or state.new in self.states
             self.states[copy_of(state.new) if needs_copy else state.new] = state
         self.holders: dict[Term, Term] = {state.previous: term for term, state in self.states.items()}
         copies = {state.new: term for term, state in self.states.items()}
@@ -70,8 +71,8 @@ class _Writer:
         self.features = features_of([*self.outputs.values(), *self.states])
         self.turns = {feature.root: n for n, feature in enumerate(self.features)}
         used = set(reachable(self.turns)) | set(self.outputs.values())
-        self.given = [*graph.inputs.values(), *(term for term in graph.random.values() if term in used)]
-        self.unit = math.lcm(*(term.scale.denominator for term in [*self.given, *self.turns] if term.scale))
+        self.placeholders = [*graph.inputs.values(), *(term for term in graph.random.values() if term in used)]
+        self.unit = math.lcm(*(term.scale.denominator for term in [*self.placeholders, *self.turns] if term.scale))
 
         self.names: dict[Term, str] = {}
         self.taken: set[str] = set()
@@ -83,21 +84,21 @@ class _Writer:
     @staticmethod
     def _output(term: Term, copies: dict[Term, Term]) -> Term:
         (first, *others) = parts_of(term)
-        if others or (isinstance(first.term, Given) and first.term.kind != "input"):
+        if others or (isinstance(first.term, Placeholder) and first.term.kind != "input"):
             return copies.get(term) or copy_of(term)
         return term
 
-    def write(self, name: str) -> Written:
+    def write(self, name: str) -> WrittenSpec:
         graph, taken = self.graph, self.taken
         names = {name: unique(identifier(name, "input"), taken) for name in graph.inputs}
         self.names |= {term: names[name] for name, term in graph.inputs.items()}
         outputs = {name: unique(identifier(name, "output"), taken) for name in self.outputs}
         for term, state in self.states.items():
-            if isinstance(state.initial, Given):
+            if isinstance(state.initial, Placeholder):
                 self.names[term] = unique(f"{self.names[state.initial]}_t", taken)
         for output, term in self.outputs.items():
             self.names.setdefault(term, outputs[output])
-        for term in self.given:
+        for term in self.placeholders:
             if term not in self.names:
                 self.names[term] = unique(identifier(term.label, "noise"), taken)
         names |= {name: self.names[term] for name, term in graph.random.items() if term in self.names}
@@ -105,7 +106,7 @@ class _Writer:
             if feature.root not in self.names:
                 self.names[feature.root] = unique(identifier(self._label(feature), "module"), taken)
 
-        entries: dict[Term, dict[str, Any]] = {term: self._given(term) for term in self.given}
+        entries: dict[Term, dict[str, Any]] = {term: self._placeholder(term) for term in self.placeholders}
         computed = {feature.root: _FeatureWriter(self, feature).write() for feature in self.features}
         for previous, copy in self.old_copies.items():  # before any state is replaced
             old = {"old": self.source(Part(self.holders[previous], 0, copy.count), copy)}
@@ -129,12 +130,12 @@ class _Writer:
                 for scale in scales
             ],
         }
-        order = [term for term in entries if not isinstance(term, Given)]
-        if order != [term for term in listed if not isinstance(term, Given)]:
+        order = [term for term in entries if not isinstance(term, Placeholder)]
+        if order != [term for term in listed if not isinstance(term, Placeholder)]:
             spec["order"] = self._order(order)
         spec["outputs"] = {outputs[name]: self.source(parts_of(term)[0], None) for name, term in self.outputs.items()}
         copied = [origin for origin, uses in self.uses.items() if len(uses) > 1]
-        return Written(spec, self.weights, names, outputs, copied)
+        return WrittenSpec(spec, self.weights, names, outputs, copied)
 
     def _label(self, feature: Feature) -> str:
         """After its module with weights, if it has one."""
@@ -158,7 +159,7 @@ class _Writer:
             order += [self.layer(scale)] if is_layer else [self.path(term) for term in run]
         return order
 
-    def _given(self, term: Given) -> dict[str, Any]:
+    def _placeholder(self, term: Placeholder) -> dict[str, Any]:
         role = {"input": True} if term.kind == "input" else {"random": term.kind}
         return {"name": self.names[term]} | role | self.head(term)
 
@@ -208,7 +209,7 @@ class _Writer:
 
     def value(self, constant: Constant, name: str, shape: tuple[int, ...]) -> Any:
         """A learned constant becomes the parameter of this name."""
-        if not constant.learned and constant.array.size <= LARGEST_FIXED:
+        if not constant.learned and constant.array.size <= MAX_FIXED:
             return numbers(constant.array)
         self.weights[name] = np.ascontiguousarray(np.broadcast_to(constant.array, shape), np.float32)
         if constant.origin:
@@ -230,7 +231,7 @@ class _FeatureWriter:
         writer, feature, count = self.writer, self.feature, self.root.count
         entry = writer.head(self.root)
         if state := writer.states.get(self.root):
-            if isinstance(state.initial, Given):
+            if isinstance(state.initial, Placeholder):
                 entry["initial"] = {"from": writer.names[state.initial]}
             elif not state.initial.is_fixed_at(0):
                 entry["initial"] = writer.value(state.initial, f"{self.path}.initial", (count,))
@@ -291,9 +292,7 @@ class _FeatureWriter:
             return self._projection(term)
         if not (isinstance(term, Pointwise) and self._is_inlined(term)):
             return ast.Name(self._copy(term))
-        word = {"a * b": "scale", "a + b": "shift", "a - b": "shift", "leaky_relu(a, b)": "slope"}.get(
-            term.formula, word
-        )
+        word = _PARAMETER_NAMES.get(term.formula, word)
         arguments = dict(zip("abc", (self._tree(argument, x, word) for argument in term.arguments), strict=False))
 
         class Substitute(ast.NodeTransformer):
@@ -311,22 +310,21 @@ class _FeatureWriter:
 
     def _source_name(self, term: Term) -> str:
         first = parts_of(term)[0].term
-        return (
-            "old"
-            if self.writer.holders.get(first) is self.root
-            else self.writer.names[self.writer.holders.get(first, first)]
-        )
+        holder = self.writer.holders.get(first)
+        return "old" if holder is self.root else self.writer.names[holder or first]
 
     def _copy(self, term: Term) -> str:
         key = parts_of(term)
         if key not in self.names:
             name = self.names[key] = local_name(self._source_name(term), self.taken)
             entry = self.writer.sources(term, self.root)
-            self.projections[name] = entry["from"] if len(entry) == 1 else entry | self._copying(term)
+            if "access" not in entry:
+                self.projections[name] = entry["from"]
+            elif term.count > 1:
+                self.projections[name] = entry | {"channelwise": True, "weights": 1}
+            else:
+                self.projections[name] = entry | {"weights": 1}
         return self.names[key]
-
-    def _copying(self, source: Term) -> dict[str, Any]:
-        return {"channelwise": True, "weights": 1} if source.count > 1 else {"weights": 1}
 
     def _projection(self, p: Projection) -> ast.expr:
         if is_copy(p):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -268,7 +269,7 @@ def test_a_misread_model_is_caught(monkeypatch):
         (nn.Conv2d(4, 4, 3), r'output "y": it has 6x10 cells where napc\'s layer has 8x12; pad each convolution'),
         (nn.Conv2d(4, 4, 3, (1, 2), 1), "its strides are 1x2"),
         (nn.Upsample(scale_factor=1.5), "it resizes 8x12 to 12x18, which is not by one whole factor"),
-        (nn.UpsamplingBilinear2d(scale_factor=2), "as with align_corners"),
+        (nn.UpsamplingBilinear2d(scale_factor=2), "as with align_corners or antialias; set both to False"),
         (nn.Softmax(3), "it is not over the channels of a cell"),
         (Block(lambda x: x - x.mean(0)), "it reduces neither all cells of a channel nor all channels of a cell"),
         (Block(lambda x: x + torch.arange(12.0)), "a constant that differs from cell to cell"),
@@ -293,6 +294,12 @@ def test_every_refused_node_is_named_and_no_other():
     ]
 
 
+def test_a_refusal_names_the_module_behind_a_numbered_node():
+    module = nn.Sequential(OrderedDict(up=nn.Upsample(scale_factor=2, mode="nearest-exact")))
+    with pytest.raises(Refusal, match=r'GatherND "node_\w+" in up: .*"nearest-exact", use "nearest"'):
+        import_module(module, torch.ones(1, 1, 4, 4))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -300,12 +307,13 @@ def test_every_refused_node_is_named_and_no_other():
         ({"example_inputs": np.ones((1, 1, 2, 2))}, "must be a tensor, or a tuple or a dict of them; got ndarray"),
         ({"outputs": ["a", "b"]}, "the module has 1 outputs, and each needs a name"),
         ({"outputs": ["input"]}, '"input" names an input and an output'),
+        ({"module": Block(lambda x: None)}, "the module returns no tensor"),
         ({"state": {"input": 1}}, 'state "input": the module has no output 1, only 1'),
     ],
 )
 def test_arguments_that_do_not_fit_the_module(options, message):
     with pytest.raises(napc.ArgumentError, match=message):
-        import_module(nn.ReLU(), **{"example_inputs": torch.ones(1, 1, 2, 2)} | options)
+        import_module(**{"module": nn.ReLU(), "example_inputs": torch.ones(1, 1, 2, 2)} | options)
 
 
 def test_the_manual_can_be_followed(tmp_path, monkeypatch):
