@@ -12,10 +12,11 @@ from scipy.ndimage import gaussian_filter
 from commands import call
 from napc.bundle.layout_file import load_layout
 from napc.spec import load_network
+from videos import colours, write_video
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORTER = {"--updates 2000": "--updates 100", "--budget 30": "--budget 1"}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORTER = {"--updates 2000": "--updates 100", "--budget 30": "--budget 1", "--prebuild": ""}
 
 
 def snippets(page):
@@ -29,9 +30,10 @@ def snippets(page):
 def test_a_page_can_be_followed(page, spec, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()
-    for number, name in enumerate(["photo.jpg", "photos/a.png", "photos/b.jpg", "photos/c.png"]):
+    for number, name in enumerate(["photo.jpg", "photos/a.png", "photos/b.jpg", "photos/c.png", "scan.pdf"]):
         clouds = gaussian_filter(np.random.default_rng(number).normal(size=(60 + number, 80)), 4)
         Image.fromarray(np.uint8(np.clip(128 + 600 * clouds, 0, 255))).save(name)
+    write_video("clip.mp4", colours())
     for language, text in snippets(page):
         if language == "yaml":
             Path(spec).write_text(text)
@@ -42,6 +44,8 @@ def test_a_page_can_be_followed(page, spec, tmp_path, monkeypatch):
                 text = text.replace(long, short)
             for line in text.splitlines():
                 program, *words = shlex.split(line, comments=True)
+                if program in ("make", "pip"):
+                    continue
                 result = call(*words)
                 assert (program, result.status) == ("napc", 0), result.err
                 assert "-o" not in words or Path(words[words.index("-o") + 1]).exists()
