@@ -5,7 +5,11 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from napc.spec.primitives import PRIMITIVES
+
 _LONGEST = 48
+# Support functions that a feature's name and a suffix can spell, as `r` and `_tanh` do.
+_RESERVED = frozenset({"lane_sum", "start_timer", *(primitive.code for primitive in PRIMITIVES.values())})
 
 
 @lru_cache(1 << 14)
@@ -28,7 +32,7 @@ class Names:
 
     def new(self, hint: str, avoid: set[str] | frozenset[str] = frozenset()) -> str:
         name, number = hint, 1
-        while name in self.taken or name in avoid:
+        while name in self.taken or name in avoid or name in _RESERVED:
             number += 1
             name = f"{hint}{'_' if hint[-1].isdigit() else ''}{number}"
         self.taken.add(name)

@@ -141,3 +141,13 @@ def test_a_sweep_computes_the_local_words():
     net = compile_plan(network, "cpu", "sweep", threads=2)
     expected = reference.run(network, inputs, net.parameters, 4, seed=1)["out"][:, -1]
     np.testing.assert_allclose(net.run(inputs, seed=1)["out"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ENDS)
+def test_a_feature_and_a_suffix_hide_no_support_function(backend):
+    r = {"name": "r", "transfer": "tanh(x) * (1 + tanh(x))", "projections": {"p": {"from": "image"}}}  # r_tanh
+    spec = one_layer(r, {"name": "lane", "projections": {"p": {"from": "r", "window": 3}}})  # lane_sum
+    layout = {"cuda": {"plan": "tiled", "split": 4, "float4": False}}
+    inputs = {"image": np.random.default_rng(0).random((4, 4), np.float32)}
+    found = napc.compile(spec, backend, layout=layout).run(inputs)["out"]
+    np.testing.assert_allclose(found, napc.compile(spec, "reference").run(inputs)["out"], atol=1e-5)
