@@ -25,7 +25,7 @@ _OPTIONAL = {
     "cuda/mma": {"mma_bfloat16"},
     "cpu/lane_sums": {"add_lane_sums", "add_to_partials"},
     "cpu/bfloat16": {"add_pair_products"},
-    "cpu/masks": {"compacting_order"},
+    "cpu/masks": {"compacting_order", "expanding_order"},
     "cpu/winograd": {"every_other"},
 }
 

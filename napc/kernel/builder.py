@@ -119,6 +119,11 @@ class Builder:
         """An integer that is loaded, or that a support function gives."""
         return variable(self._let(hint, value))
 
+    def call_for_index(self, hint: str, function: str, *arguments: Operand) -> Int:
+        """The result of a support function that also writes to memory, so that no earlier call can stand in for it."""
+        self.add(Let(name := self._name(hint), Apply(function, arguments, Type.IDX)))
+        return variable(name)
+
     def let_value(self, hint: str, value: Value) -> Value:
         return value if isinstance(value, Local) and not value.indices else Local(self._let(hint, value), value.type)
 

@@ -126,6 +126,21 @@ def test_lists_of_active_cells(lanes, border, monkeypatch):
     check(automaton(border), "columns", [(1, 1), (5, 17), (90, 83), (2, 1500)], monkeypatch, lanes)
 
 
+def test_regions_in_one_phase_each_list_their_own_cells():
+    features = [
+        {"name": m, "transfer": t, "projections": {"p": "image"}} for m, t in [("m", "x > 0.3"), ("n", "x < 0.6")]
+    ]
+    for name, mask in zip("abc", "mnm", strict=True):
+        features.append({"name": f"{name}_in", "count": 32, "projections": {"p": {"from": "image", "window": 3}}})
+        features.append({"name": name, "count": 2, "where": mask, "projections": {"p": {"from": f"{name}_in"}}})
+    joined = {"name": "joined", "projections": {"p": {"from": ["a", "b", "c"], "window": 3}}}
+    spec = one_layer(*features, joined, height=6, width=20)
+    assert len({update.mask for update in planned(spec, 6, 20, "run").plan.schedule.phases[0][1]} - {None}) == 3
+    image = np.random.default_rng(0).random((6, 20), np.float32)
+    found = compile_plan(spec, "cpu", "columns").run({"image": image})["out"]
+    assert relative_error(found, napc.compile(spec, "reference").run({"image": image})["out"]) < 1e-5
+
+
 @pytest.mark.parametrize("dice", [0, 1])
 def test_a_mask_of_no_cells_and_of_all(dice):
     inputs = {"image": np.ones((40, 40), np.float32), "dice": np.full((40, 40), dice, np.float32)}
@@ -259,6 +274,15 @@ def test_bfloat16_stays_close_to_float32(masked):
     errors.append(relative_error(*(net.pullback(inputs, {"out": expected})[0].vector for net in (rounded, exact))))
     assert max(errors) < 2e-2
     assert (min(errors) > 1e-4) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def test_a_layout_may_ask_for_more_bfloat16_channels_than_a_vector_has():
+    hidden = {"name": "hidden", "count": 16, "projections": {"p": {"from": "image", "window": 3}}}
+    spec = one_layer(hidden, {"name": "wide", "count": 24, "projections": {"p": {"from": "hidden"}}}, width=20)
+    layout = {"cpu": {"plan": "columns", "features": {"base.wide": {"registers": [24, 1, 1], "bfloat16": True}}}}
+    inputs = {"image": np.random.default_rng(0).random((4, 20), np.float32)}
+    found = napc.compile(spec, "cpu", layout=layout, precision="bfloat16").run(inputs)["out"]
+    assert relative_error(found, napc.compile(spec, "reference").run(inputs)["out"]) < 2e-2
 
 
 def random_totals(seed):

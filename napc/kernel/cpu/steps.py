@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import chain
 from math import inf
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 from napc.ir.index import TRUE, Int, ceil_div, select, variable
 from napc.ir.program import ACTIVE_CELLS, IN_PLACE, STEPS, Operation, T, Update
@@ -22,7 +22,7 @@ from napc.kernel.cpu.zero_rows import Flags, Work
 from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
-from napc.kernel.tree import Apply, Let, Literal, Load, Local, Operand, Pointer, Store, Type
+from napc.kernel.tree import Apply, Literal, Load, Local, Operand, Pointer, Store, Type
 from napc.schedule.cpu.phases import units
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.cpu.states import states_in_place
@@ -34,9 +34,18 @@ TEAM, CREW = variable("team"), Pointer("crew", Type.TEAM, const=True)
 SWEEP_PLACE = (*chain(*PIECE_EDGES), "pass", "slid", "front")  # `slid` is where the front was at the last slide
 _OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what a step knows beyond the call's sizes
 # What is known only where an operation is called.
-_MEMBER, _CHUNK, _INDEX = variable("member"), variable("chunk"), variable("index_offset")
+_MEMBER, _CHUNK = variable("member"), variable("chunk")
 _PASS, _SLID, _FRONT = variable("pass"), variable("slid"), variable("front")
-_OPEN = (BEGIN, END, ACTIVE_CELLS)
+_PLACEHOLDERS = BEGIN, END, ACTIVE_CELLS  # among its arguments, until then
+
+
+class _Rows(NamedTuple):
+    """The rows of tiles that an operation is called on; in a region, with their active cells and mask index."""
+
+    begin: Int
+    end: Int
+    active_cells: Int = ACTIVE_CELLS
+    index_offset: Int = Int(0)
 
 
 def partials_of(module: ModuleBuilder, member: Int) -> Pointer:
@@ -198,8 +207,8 @@ class Step:
             Pointer(name, type, self.thread() * self.known("scratch", self.schedule.memory.scratch))
         )
 
-    def invoke(self, operation: Operation) -> Callable[[Mapping[Int, Int]], None]:
-        """Works out the arguments here, and returns what makes the call, given the values that were still open."""
+    def invoke(self, operation: Operation) -> Callable[[_Rows], None]:
+        """Works out the arguments here, and returns what makes the call."""
         module, layer = self.module, identifier(operation.grid.layer)
         is_chunked = isinstance(operation, Update) and operation.stage == "list"
 
@@ -214,25 +223,29 @@ class Step:
                 case Own.PARTIALS, offset:
                     return partials_of(module, _MEMBER).plus(offset)
                 case Own.SCRATCH, _:
-                    return self.scratch(Type.INT).plus(_INDEX) if operation.mask else self.scratch(Type.FLOAT)
+                    return self.scratch(Type.INT if operation.mask else Type.FLOAT)
                 case Own.RANKING, _:
                     assert isinstance(operation, Update)
                     cells = self.known(f"{layer}_cells", operation.grid.rows * operation.grid.columns)
                     return module.field(Pointer(module.symbols[operation], Type.INT, TEAM * cells))
                 case Pointer():
                     return module.field(argument)
-            return argument if argument in _OPEN else self.known(f"{layer}_{name}", argument)
+            return argument if argument in _PLACEHOLDERS else self.known(f"{layer}_{name}", argument)
 
         function, arguments = module.invoke(operation, partial(build_operation, self.schedule, operation), bind)
 
-        def call(values: Mapping[Int, Int]) -> None:
+        def call(rows: _Rows) -> None:
+            values: dict[Operand, Operand] = {BEGIN: rows.begin, END: rows.end, ACTIVE_CELLS: rows.active_cells}
+            if operation.mask:
+                index = self.scratch(Type.INT)
+                values[index] = index.plus(rows.index_offset)
             with self.timed(operation):
-                self.b.call(function, *(values.get(a, a) if isinstance(a, Int) else a for a in arguments))
+                self.b.call(function, *(values.get(argument, argument) for argument in arguments))
 
         if not isinstance(operation, Update) or operation.grid.mask:
             return call
-        on_rows = self.flags.around(operation, lambda begin, end: call({BEGIN: begin, END: end}))
-        return lambda values: on_rows(values[BEGIN], values[END])
+        with_flags = self.flags.around(operation)
+        return lambda rows: with_flags(lambda b, e: call(rows._replace(begin=b, end=e)), rows.begin, rows.end)
 
     @contextmanager
     def timed(self, what: Operation | str) -> Iterator[None]:
@@ -263,7 +276,7 @@ class Step:
         if first.mask:
             return runs, tiles, self.region(unit, first.mask)
         call = self.invoke(first)
-        return runs, tiles, lambda begin, end: call({BEGIN: begin, END: end})
+        return runs, tiles, lambda begin, end: call(_Rows(begin, end))
 
     def region(self, updates: Sequence[Operation], mask: Mask) -> Work:
         """A block of rows at a time: its active cells are compacted, go through the lists' updates a chunk at a time,
@@ -278,28 +291,28 @@ class Step:
         shape = self.known(f"{layer}_row_stride", strides[1]), self.known(f"{layer}_columns", mask.grid.columns)
         across = self.known(f"{layer}_tiles_across", ceil_div(mask.grid.columns, schedule.lanes))
 
-        def run(operations: Callable[[Operation], bool], values: Mapping[Int, Int]) -> None:
+        def run(operations: Callable[[Operation], bool], rows: _Rows) -> None:
             for operation, runs, call in calls:
                 if operations(operation):
                     with b.when(TRUE if runs == calls[0][1] else runs):
-                        call(values)
+                        call(rows)
 
         def work(begin: Int, end: Int) -> None:
             blocks, header = self.scratch(Type.INT), 2 * (end - begin + 1)
             arguments = blocks, blocks.plus(header), cells, *shape, Int(schedule.memory.list_cells), begin, end
             with self.timed("listing the active cells"):
-                count = b.let_index("blocks", Apply("index_mask", arguments, Type.IDX))
-            b.add(Let(str(_INDEX), header - 2 * begin * across))
+                count = b.call_for_index("blocks", "index_mask", *arguments)
+            index_offset = b.let("index_offset", header - 2 * begin * across)
             with b.loop("block", 0, count) as block:
                 entries = (Load(blocks.plus(2 * block + n), Type.IDX) for n in range(3))
                 first, active, last = map(b.let_index, ("first", "active", "last"), entries)
-                values = {BEGIN: first, END: last, ACTIVE_CELLS: active}
+                rows = _Rows(first, last, active, index_offset)
                 with b.when(active >= 1):
-                    run(lambda operation: operation.stage == "compact", values)
+                    run(lambda operation: operation.stage == "compact", rows)
                     with b.loop(str(_CHUNK), 0, active, schedule.chunk):
-                        run(lambda operation: operation.stage == "list" and operation not in gradients, values)
-                    run(gradients.__contains__, values)
-                run(lambda operation: operation.stage == "expand", values)
+                        run(lambda operation: operation.stage == "list" and operation not in gradients, rows)
+                    run(gradients.__contains__, rows)
+                run(lambda operation: operation.stage == "expand", rows)
 
         return work
 

@@ -52,11 +52,12 @@ class Flags:
 
         return work
 
-    def around(self, update: Update, work: Work) -> Work:
+    def around(self, update: Update) -> Callable[[Work, Int, Int], None]:
+        """What does an update's work on some rows of tiles, skipping and flagging rows of zeros."""
         b, height = self.b, self.schedule.updates[update].tile.rows
         written = [self.plane(tensor, 0) for tensor in update.tensors if tensor in self.zero_rows.flagged]
         if not written:
-            return work
+            return lambda work, begin, end: work(begin, end)
         rows = self.known(f"{identifier(update.grid.layer)}_rows", update.grid.rows)
         read = self.zero_rows.sources.get(update, ())
         sources = [(self.known("is_read", s.condition), self.plane(s.tensor, s.lag), s) for s in read if s.tensor]
@@ -66,11 +67,11 @@ class Flags:
             for plane in written:
                 b.call(function, plane, begin * height, minimum(end * height, rows))
 
-        def flagging(begin: Int, end: Int) -> None:
+        def flagging(work: Work, begin: Int, end: Int) -> None:
             work(begin, end)
             on_rows("flag_rows", begin, end)
 
-        def skipping(begin: Int, end: Int) -> None:
+        def skipping(work: Work, begin: Int, end: Int) -> None:
             with b.loop("tile_y", begin, end) as y:
                 found = (
                     Apply(
@@ -80,7 +81,7 @@ class Flags:
                 )
                 has_work = reduce(or_, reads_arrays + [b.let_index("is_live", each) >= 1 for each in found])
                 with b.when(has_work):
-                    flagging(y, y + 1)
+                    flagging(work, y, y + 1)
                 with b.when(~has_work):
                     on_rows("clear_rows", y, y + 1)
 

@@ -117,6 +117,8 @@ def _update(
         channels = machine.product_channels(update.channels, lanes) // max(len(summed.sums), 1) if summed.sums else 1
         if summed.sums and own.registers:
             channels = min(own.registers[0], update.channels)
+        if rounded:  # one vector pairs the weights of a tile's channels
+            channels = min(channels, lanes)
         tile = Tile(max(channels, 1), 1, machine.PRODUCT_VECTORS)
     elif update.stage:  # a vector at a time, since any may be empty
         tile = Tile()
