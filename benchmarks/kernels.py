@@ -95,9 +95,7 @@ class Inspection:
         passes, kernels = Trace(), self.run.plan.module.kernels
         for launch in self.launches if self.run.plan.kind != "resident" else ():
             # A region stages nothing, but writes its tables and lists to shared memory.
-            if all(
-                isinstance(operation, Update) and not operation.mask for operation in kernels.get(launch.kernel, ())
-            ):
+            if all(isinstance(op, Update) and not op.mask for op in kernels.get(launch.kernel, ())):
                 passes.add(launch.trace)
         return passes.staging_instructions / passes.staged_floats if passes.staged_floats else None
 

@@ -227,9 +227,8 @@ class _Threads:
                 value = self.read(register) >> 8 * int(byte or 0)
                 return {f"P{i}": value >> i & 1 for i in range(7) if v[1] >> i & 1}
             case "HFMA2":  # a way to load a constant
-                return {
-                    target: int(np.array([float(each) for each in operands[:-3:-1]], np.float16).view(np.uint32)[0])
-                }
+                halves = np.array([float(operands[-1]), float(operands[-2])], np.float16)
+                return {target: int(halves.view(np.uint32)[0])}
             case "STL":
                 return {target: v[0]}
             case "I2F" | "I2FP":

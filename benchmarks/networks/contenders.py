@@ -115,8 +115,10 @@ def napc_net(task: Task, backend: str, threads: int, precision: str) -> tuple[Ne
         return {f"step {task.steps}": found[output]}
 
     xp = import_module("cupy" if backend == "cuda" else "numpy")
-    held = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in (inputs, targets)]
-    return net, lambda net: Contender(lambda: compute(net, inputs, targets), lambda: compute(net, *held), comparable)
+    on_device = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in (inputs, targets)]
+    return net, lambda net: Contender(
+        lambda: compute(net, inputs, targets), lambda: compute(net, *on_device), comparable
+    )
 
 
 def _shipped_automaton(model: GrowingNCA, options: Mapping[str, Any]) -> Any:
@@ -151,15 +153,15 @@ def _pytorch(
     model.to(device, memory_format=layout)
     # One step is compiled: all of them unrolled take minutes.
     forward = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
-    held, parameters = {name: torch.tensor(x, device=device) for name, x in inputs.items()}, [*model.parameters()]
+    on_device, parameters = {name: torch.tensor(x, device=device) for name, x in inputs.items()}, [*model.parameters()]
 
     def step(given: Arrays) -> tuple[Tensor, ...]:
         return _call(forward, {name: x.to(memory_format=layout) for name, x in given.items()})
 
     def resident() -> dict[str, Tensor]:
-        given = dict(held)
+        given = dict(on_device)
         if compiled and task.gradient:  # or the first step, whose state needs no gradient, would be compiled apart
-            given |= {name: held[name].detach().requires_grad_() for name, _ in model.state}
+            given |= {name: on_device[name].detach().requires_grad_() for name, _ in model.state}
         with torch.set_grad_enabled(task.gradient), torch.autocast(device, torch.bfloat16, precision == "bfloat16"):
             results = _unroll(task, model, step, given)
         if not task.gradient:
@@ -176,7 +178,7 @@ def _pytorch(
     def call() -> Floats:
         if backend != "cpu":
             for name, x in inputs.items():
-                held[name].copy_(torch.from_numpy(x))
+                on_device[name].copy_(torch.from_numpy(x))
         return {name: x.float().cpu().numpy() for name, x in run().items()}
 
     def comparable(found: Arrays) -> Arrays:
@@ -205,10 +207,8 @@ def _through_onnx(task: Task, load: Callable[[bytes], Callable[[Arrays], Any]]) 
         module, example, outputs = _AllSteps(task, model), {name: torch.tensor(x) for name, x in inputs.items()}, steps
     else:
         module, example, outputs = model, first_step(inputs), model.outputs
-    arguments, names = (
-        tuple(example[name] for name in model.inputs),
-        {"input_names": model.inputs, "output_names": outputs},
-    )
+    arguments = tuple(example[name] for name in model.inputs)
+    names = {"input_names": model.inputs, "output_names": outputs}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # the exporter that traces is deprecated
         torch.onnx.export(module, arguments, file, **names, opset_version=_OPSET, dynamo=False)
     run = load(file.getvalue())

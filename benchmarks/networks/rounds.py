@@ -19,7 +19,7 @@ from benchmarks.networks.task import Task
 from napc.bench.timing import SETTLE_SECONDS, TOLERANCES, BenchmarkError, cause, check, sample
 
 # A peer that is so much slower than another of its precision, after so many rounds, sits the other rounds out.
-_HOPELESS, _FULL_ROUNDS = 1.5, 2
+_GIVE_UP_RATIO, _FULL_ROUNDS = 1.5, 2
 _REFERENCE = CPU_PEERS["eager"]
 
 
@@ -79,11 +79,11 @@ def _still_in(entries: list[Entry], number: int) -> list[Entry]:
         return working
     peers = [entry for entry in working if entry.engine.library != "napc"]
 
-    def hopeless(entry: Entry) -> bool:
+    def is_far_slower(entry: Entry) -> bool:
         best = min(min(peer.rounds) for peer in peers if peer.engine.precision == entry.engine.precision)
-        return min(entry.rounds) > _HOPELESS * best
+        return min(entry.rounds) > _GIVE_UP_RATIO * best
 
-    return [entry for entry in working if entry not in peers or not hopeless(entry)]
+    return [entry for entry in working if entry not in peers or not is_far_slower(entry)]
 
 
 def _key(engine: Engine) -> str:

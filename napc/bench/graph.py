@@ -124,11 +124,11 @@ class Graph:
         weights, start = self._array(p.weights), 0
         for source in p.sources:
             stop = start + source.stop - source.start
-            yield Link(p, source, op("cut", weights, 3, start, stop) if p.sources[1:] else weights)
+            yield Link(p, source, op("cut", weights, 3, start, stop) if len(p.sources) > 1 else weights)
             start = stop
 
     def _mixed(self, feature: Feature, links: Sequence[Link]) -> Expr:
-        weights = Op("join", tuple(link.weights for link in links), (3,)) if links[1:] else links[0].weights
+        weights = Op("join", tuple(link.weights for link in links), (3,)) if len(links) > 1 else links[0].weights
         return self._convolved(feature, [(link.projection, link.source) for link in links], weights)
 
     @staticmethod
@@ -280,7 +280,7 @@ def _passes(taps: NDArray[np.float64], stride: Pair) -> tuple[Pass, ...]:
 
 
 def _joined(parts: Sequence[Expr]) -> Expr:
-    return Op("stack_channels", tuple(parts)) if parts[1:] else parts[0]
+    return Op("stack_channels", tuple(parts)) if len(parts) > 1 else parts[0]
 
 
 def _uniform_number(value: Value) -> Const | None:

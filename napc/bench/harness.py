@@ -76,5 +76,5 @@ def napc_contender(net: Net, problem: Problem) -> Contender:
 
     xp = import_module("cupy" if net.backend == "cuda" else "numpy")
     given = (problem.inputs, problem.targets or {})
-    held = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in given]
-    return Contender(call=lambda: compute(*given), resident=lambda: compute(*held))
+    on_device = [{name: xp.asarray(x) for name, x in arrays.items()} for arrays in given]
+    return Contender(call=lambda: compute(*given), resident=lambda: compute(*on_device))

@@ -200,8 +200,8 @@ def contender(problem: Problem, gpu: bool, channels_last: bool = False) -> Conte
     parameters = {name: library.array(x) for name, x in problem.parameters.items()}
     first = jax.jit(model.arrange)(parameters) if problem.targets is None else parameters
     compute = jax.jit(outputs if problem.targets is None else gradients)
-    held = jax.device_put(model.given)
+    on_device = jax.device_put(model.given)
     return Contender(
         call=lambda: jax.device_get(compute(first, *model.given)),
-        resident=lambda: jax.block_until_ready(compute(first, *held)),
+        resident=lambda: jax.block_until_ready(compute(first, *on_device)),
     )

@@ -193,5 +193,6 @@ def _copied_cell(position: int, extent: int, border: str) -> int:
         return position % extent
     if border in ("edge", "fade") or extent == 1:
         return min(max(position, 0), extent - 1)
-    period, mirror = (2 * extent, 2 * extent - 1) if border == "symmetric" else (2 * extent - 2,) * 2
+    period = 2 * extent if border == "symmetric" else 2 * extent - 2
+    mirror = period - 1 if border == "symmetric" else period
     return min(position % period, mirror - position % period)

@@ -33,7 +33,7 @@ class Peer:
         return made
 
     def configure(self, threads: int) -> None:
-        _module(self.library).configure(threads)
+        _configure(self.library, threads)
 
     def allow_tf32(self, allowed: bool) -> None:
         """Switches a process between float32 throughout, as `configure` leaves it, and the library's default."""
@@ -88,10 +88,14 @@ def _module(library: str) -> Any:
     return import_module(f"napc.bench.{library}_peer")
 
 
+def _configure(library: str, threads: int) -> None:
+    _module(library).configure(threads)
+
+
 @cache
 def _process(library: str, threads: int) -> ProcessPoolExecutor:
     """Kept between workloads, because importing and starting these libraries takes seconds."""
-    return ProcessPoolExecutor(1, get_context("spawn"), Peer("", library).configure, (threads,))
+    return ProcessPoolExecutor(1, get_context("spawn"), _configure, (library, threads))
 
 
 def _check_and_time(peer: Peer, problem: Problem, expected: Mapping[str, Any], backend: str, budget: float) -> Row:

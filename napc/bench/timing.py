@@ -53,21 +53,25 @@ class Row:
 
 
 def check(
-    name: str, result: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float = TOLERANCE, judge: str = "napc"
+    name: str,
+    result: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    tolerance: float = TOLERANCE,
+    reference: str = "napc",
 ) -> float:
-    """Returns the largest relative L2 error. `judge` is who gave what is expected."""
+    """Returns the largest relative L2 error. `reference` is who gave what is expected."""
     # A gradient that cancels to zero, such as a bias's before a softmax, is all rounding error.
-    least = 1e-4 * max((_norm(wanted) for wanted in expected.values() if np.ndim(wanted)), default=0.0)
+    floor = 1e-4 * max((_norm(wanted) for wanted in expected.values() if np.ndim(wanted)), default=0.0)
     largest = 0.0
     for key, wanted in expected.items():
         if not np.isfinite(wanted).all():
             raise BenchmarkError(f'"{key}" is not finite on random inputs, so results cannot be compared')
         if np.shape(result[key]) != np.shape(wanted):
             raise BenchmarkError(f'{name} gives "{key}" the shape {np.shape(result[key])}, not {np.shape(wanted)}')
-        error = _norm(result[key] - wanted) / (max(_norm(wanted), least) or 1.0)
+        error = _norm(result[key] - wanted) / (max(_norm(wanted), floor) or 1.0)
         if not error <= tolerance:
             raise BenchmarkError(
-                f'{name} and {judge} differ on "{key}" by {error:.1e} in relative L2 error, over {tolerance:g}; '
+                f'{name} and {reference} differ on "{key}" by {error:.1e} in relative L2 error, over {tolerance:g}; '
                 "if the network amplifies rounding errors, compare fewer steps"
             )
         largest = max(largest, error)

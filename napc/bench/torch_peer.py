@@ -206,16 +206,16 @@ def contender(
     library = Torch("cuda" if gpu else "cpu", channels_last, compiled)
     model = Model(problem, library)
     compute, given = _computation(problem, model, library), model.given
-    held = [{name: library.array(x) for name, x in arrays.items()} for arrays in given]
+    on_device = [{name: library.array(x) for name, x in arrays.items()} for arrays in given]
 
     def resident() -> Arrays:
-        return compute(*held)
+        return compute(*on_device)
 
     run = as_cuda_graph(resident) if replayed and gpu else resident
 
     def call() -> Floats:
         if gpu or replayed:
-            for tensors, arrays in zip(held, given, strict=True):
+            for tensors, arrays in zip(on_device, given, strict=True):
                 for name, x in arrays.items():
                     tensors[name].copy_(torch.from_numpy(x))
         return {name: x.detach().cpu().numpy() for name, x in run().items()}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from napc.show import panels
 from napc.show.panels import Panel, Scale, column, note, row, text
 from napc.show.pyramid import ARROWS, layer_heading
-from napc.show.recording import LARGEST_SIDE, Recording, spread
+from napc.show.recording import MAX_SIDE, Recording, spread
 from napc.spec.network import Feature, Network
 
 _SIDE, _COLUMNS = 112, 12  # of a sheet: pixels for the finest layer, and steps
@@ -50,7 +50,7 @@ class Activities:
     def step_by_step(self) -> Iterator[Panel]:
         """A frame for each step, with a row for each layer."""
         widest = max(len(features) for features in self.layers.values())
-        side = max(min(1200 // widest, 800 // len(self.layers), LARGEST_SIDE), _SIDE)  # to fit a screen
+        side = max(min(1200 // widest, 800 // len(self.layers), MAX_SIDE), _SIDE)  # to fit a screen
         for frame, step in enumerate(self.steps):
             rows = []
             for layer, features in self.layers.items():
@@ -120,14 +120,14 @@ class Activities:
         return self._mosaic(feature, self.traces[feature.name].planes[frame], self.scales[feature.name], side, wide)
 
     def _mosaic(self, feature: Feature, planes: NDArray[np.float32], scale: Scale, side: int, wide: bool) -> Panel:
-        """Channels in a column `side` pixels wide, or in a row as high. Many or coarse ones stand abreast in it."""
+        """Channels in a column `side` pixels wide, or in a row as high. Many or coarse ones share that side."""
         count, root = len(planes), math.sqrt(len(planes))
         if feature.scale is None:
-            abreast, columns = 8, min(8, count)
+            per_side, columns = 8, min(8, count)
         else:
-            abreast = round(root) if feature.scale == self._finest else math.ceil(root)
-            columns = math.ceil(count / abreast) if wide else abreast
-        return panels.mosaic([panels.tile(plane, scale, (side - 1) // abreast - 1) for plane in planes], columns)
+            per_side = round(root) if feature.scale == self._finest else math.ceil(root)
+            columns = math.ceil(count / per_side) if wide else per_side
+        return panels.mosaic([panels.tile(plane, scale, (side - 1) // per_side - 1) for plane in planes], columns)
 
     def _plot(self, names: list[str]) -> Panel:
         return panels.plot([(self.traces[name].strength, _colour(n)) for n, name in enumerate(names)], 220, 110)

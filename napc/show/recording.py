@@ -16,7 +16,7 @@ from napc.spec.algebra import Var, X
 from napc.spec.network import Feature, Network, Pair, Projection, Source, Value
 from napc_runtime import Net
 
-LARGEST_SIDE = 320  # of a plane that is kept
+MAX_SIDE = 320  # of a plane that is kept
 MAX_CHANNELS = 64
 MAX_FRAMES = 40
 
@@ -104,7 +104,7 @@ def record(net: Net, inputs: Mapping[str, Any], steps: int, seed: int = 0) -> Re
         for name, (activity, *_) in outputs.items():
             strengths[name].append(np.sqrt(np.square(activity, dtype=np.float64).mean()))
             if step in kept:
-                planes[name].append([shrunk(plane, LARGEST_SIDE) for plane in activity[:MAX_CHANNELS]])
+                planes[name].append([shrunk(plane, MAX_SIDE) for plane in activity[:MAX_CHANNELS]])
     traces = {
         name: Trace(np.array(planes[name]), np.array(strengths[name]), x.shape[2:]) for name, x in outputs.items()
     }
@@ -120,8 +120,8 @@ def _each_step(net: Net, inputs: Mapping[str, Any], steps: int, seed: int) -> It
     return (stream.step(inputs) for _ in range(steps))
 
 
-def spread(count: int, most: int) -> list[int]:
-    """At most `most` of 1 to `count`, with both ends. They lie closer at the start, where activities change most."""
-    if count <= most:
+def spread(count: int, limit: int) -> list[int]:
+    """At most `limit` of 1 to `count`, with both ends. They lie closer at the start, where activities change most."""
+    if count <= limit:
         return list(range(1, count + 1))
-    return [n + 1 + round((count - most) * (n / (most - 1)) ** 3) for n in range(most)]
+    return [n + 1 + round((count - limit) * (n / (limit - 1)) ** 3) for n in range(limit)]

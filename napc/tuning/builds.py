@@ -56,9 +56,8 @@ class CpuBuilds:
             alone = replace(module, functions=inner, partial_sums=(), timers=())
             table = f"void *const napc_functions[] = {{{', '.join(function.name for function in batch)}}};\n"
             library = toolchain.build("\n".join([*_texts(plan, alone), table]))
-            for function, address in zip(
-                batch, (ctypes.c_void_p * len(batch)).in_dll(library, "napc_functions"), strict=True
-            ):
+            addresses = (ctypes.c_void_p * len(batch)).in_dll(library, "napc_functions")
+            for function, address in zip(batch, addresses, strict=True):
                 self._addresses[keys[function.name]] = address
 
         unused = tuple(

@@ -25,7 +25,7 @@ _BLOCKINGS = ("band", "steps_in_tile", "strips", "slabs", "list_cells")
 _BLOCK_THREADS = (256, 128, 512, 64)
 _BLOCK_WIDTHS = (32, 16, 8)
 _MAX_TILES = 8  # of those near one tile
-_STEP = 1.3  # from one side of a tile to the next that is worth a try
+_TILE_RATIO = 1.3  # from one side of a tile to the next that is worth a try
 _MIN_LANE_USE = 0.6  # of the present plan's, below which another is not built
 
 
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
     change: str
     layout: TargetLayout
-    promise: float  # 1 is that of the first try on an operation that takes all the time
+    priority: float  # 1 is that of the first try on an operation that takes all the time
     rebuilds: bool  # whether most kernels change
     objection: str | None = None  # why it is not worth building
 
@@ -43,9 +43,9 @@ def plan_candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
     """`run` is what `own` does now. Some may be impossible, or come to the same kernels."""
     now, variables = plan_choices(run), run.variables
 
-    def changed(key: str, value: Any, promise: float, rebuilds: bool = False) -> Iterator[Candidate]:
+    def changed(key: str, value: Any, priority: float, rebuilds: bool = False) -> Iterator[Candidate]:
         if value != now.get(key):
-            yield Candidate(f"{key}: {in_one_line(value)}", replace(own, **{key: value}), promise, rebuilds)
+            yield Candidate(f"{key}: {in_one_line(value)}", replace(own, **{key: value}), priority, rebuilds)
 
     for plan in _PLANS[run.plan.target]:
         if plan != run.plan.kind and not (plan in ("sweep", "latency") and run.program.backward):
@@ -58,13 +58,12 @@ def plan_candidates(own: TargetLayout, run: DryRun) -> Iterator[Candidate]:
         for position, count in enumerate(_BLOCK_THREADS):
             yield from changed("threads", count, 2 / (1 + position), rebuilds=True)
     if run.program.backward and run.plan.kind != "resident":
-        for kept in {variables["steps"], ceil(variables["steps"] / 2), isqrt(variables["steps"])} - {
-            variables["segment"]
-        }:
+        steps = variables["steps"]
+        for kept in {steps, ceil(steps / 2), isqrt(steps)} - {variables["segment"]}:
             yield from changed("history", kept, 0.2)
     for key in (key for key in now if key in _BLOCKINGS):
-        most = {"steps_in_tile": variables["steps"] + 1, "slabs": variables.get("threads", 1)}.get(key, 2 * now[key])
-        for value in (min(2 * now[key], most), ceil(now[key] / 2)):
+        limit = {"steps_in_tile": variables["steps"] + 1, "slabs": variables.get("threads", 1)}.get(key, 2 * now[key])
+        for value in (min(2 * now[key], limit), ceil(now[key] / 2)):
             yield from changed(key, value, 0.3, rebuilds=run.plan.target == "cuda")
     for key in ("compact", "unshuffle"):
         if key in now or getattr(own, key) is False:
@@ -185,7 +184,7 @@ def _weight_tiles(gradient: WeightGradient, now: Settings, core: Core) -> list[t
         groups = ceil(window.channels / core.vector_columns)
         vectors = (n for n in (2, 1, 4, 3) if groups % n == 0)
         return [(n, largest_divisor(window.depth, (core.registers - 1) // n - 1), 1, 1) for n in vectors]
-    sides = {_even(most, window.channels) for most in range(1, core.channels + 1)}
+    sides = {_even(limit, window.channels) for limit in range(1, core.channels + 1)}
     wishes = product(sides, range(1, core.channels + 1), *(range(1, min(axis.taps, 8) + 1) for axis in window.axes))
     tiles = {weight_tile(window, wish) for wish in wishes}
     fitting = [(t.channels, t.depth, *t.taps) for t in tiles if t.size + t.channels + 2 <= core.registers]
@@ -197,13 +196,13 @@ def _weight_tiles(gradient: WeightGradient, now: Settings, core: Core) -> list[t
     return sorted(fitting, key=loads)
 
 
-def _even(most: int, extent: int) -> int:
-    """The longest side up to `most` that cuts the extent into near-equal parts."""
-    return ceil(extent / ceil(extent / max(most, 1)))
+def _even(limit: int, extent: int) -> int:
+    """The longest side up to `limit` that cuts the extent into near-equal parts."""
+    return ceil(extent / ceil(extent / max(limit, 1)))
 
 
 def _neighbours(side: int, extent: int) -> tuple[int, int]:
     """The next longer and the next shorter such side, a fair step away."""
     even = {ceil(extent / parts) for parts in range(1, extent + 1)}
-    longer = min((length for length in even if length >= _STEP * side), default=max(side, extent))
-    return longer, max((length for length in even if _STEP * length <= side), default=1)
+    longer = min((length for length in even if length >= _TILE_RATIO * side), default=max(side, extent))
+    return longer, max((length for length in even if _TILE_RATIO * length <= side), default=1)

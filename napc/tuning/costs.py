@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from math import ceil, prod
 
 from napc.bundle.dry_run import DryRun
@@ -27,13 +27,15 @@ class Cost:
     def __add__(self, other: Cost) -> Cost:
         return Cost(self.flops + other.flops, self.bytes + other.bytes, self.products + other.products)
 
+    def __mul__(self, times: int) -> Cost:
+        return Cost(self.flops * times, self.bytes * times, self.products * times)
+
 
 def costs(run: DryRun) -> dict[Operation, Cost]:
     found = {}
     for operation in run.program.operations:
-        steps = [(_step_cost(run, operation, held), count) for held, count in _steps(run, operation).items()]
-        batch = run.variables["batch"]
-        found[operation] = sum((Cost(*(count * n * batch for count in astuple(c))) for c, n in steps), Cost())
+        steps = (_step_cost(run, operation, holding) * count for holding, count in _steps(run, operation).items())
+        found[operation] = sum(steps, Cost()) * run.variables["batch"]
     return found
 
 
@@ -47,32 +49,33 @@ def _steps(run: DryRun, operation: Operation) -> Counter[frozenset[Int]]:
     steps, variables = run.variables["steps"], dict(run.variables)
     segment = variables.get("segment", steps)
     # Going back, all segments but the last are computed again.
-    again = (ceil(steps / segment) - 1) * segment if operation in run.program.forward else 0
+    recomputed = (ceil(steps / segment) - 1) * segment if operation in run.program.forward else 0
     tests = {node.condition: node.condition.bare("python") for node in walk(*operation.roots) if isinstance(node, When)}
     active, counts = operation.active.bare("python"), Counter[frozenset[Int]]()
     for t in range(steps + 1):
         variables["t"] = t
         if evaluate(active, variables):
-            counts[frozenset(c for c, test in tests.items() if evaluate(test, variables))] += 1 + (0 < again >= t)
+            holding = frozenset(condition for condition, test in tests.items() if evaluate(test, variables))
+            counts[holding] += 2 if recomputed and t <= recomputed else 1
     return counts
 
 
-def _live(roots: Iterable[Expr], held: frozenset[Int]) -> Iterator[Expr]:
+def _live(roots: Iterable[Expr], holding: frozenset[Int]) -> Iterator[Expr]:
     seen, stack = set[Expr](), list(roots)
     while stack:
-        if (node := stack.pop()) not in seen and (not isinstance(node, When) or node.condition in held):
+        if (node := stack.pop()) not in seen and (not isinstance(node, When) or node.condition in holding):
             seen.add(node)
             stack.extend(node.operands)
             yield node
 
 
-def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
+def _step_cost(run: DryRun, operation: Operation, holding: frozenset[Int]) -> Cost:
     """For one example."""
     fast = run.plan.schedule.of(operation).winograd
     share = POSITIONS / (fast.outputs * fast.axis.taps) ** 2 if fast else 1
     in_rows = run.plan.schedule.updates[operation].winograd_rows if isinstance(operation, Update) else None
     flops, products, channels = 0.0, 0.0, dict[tuple[Tensor | Array, int], set[int]]()
-    for node in _live(operation.roots, held):
+    for node in _live(operation.roots, holding):
         if isinstance(node, Call):
             flops += operation.channels
         elif isinstance(node, Window):
@@ -90,7 +93,9 @@ def _step_cost(run: DryRun, operation: Operation, held: frozenset[Int]) -> Cost:
             channels[node.source, 0] = set(range(node.source.channels))
         elif isinstance(node, Array):
             channels[node, 0] = set(range(node.channels))
-    moved = [(place, len(read)) for (place, _), read in channels.items() if not _is_at_hand(run, operation, place)]
+    moved = [
+        (place, len(read)) for (place, _), read in channels.items() if not _is_in_shared_memory(run, operation, place)
+    ]
     for place in operation.stores if isinstance(operation, Update) else ():
         if isinstance(place, Array) or run.plan.target == "cpu" or place in run.plan.schedule.buffers:
             moved.append((place, place.channels))
@@ -112,7 +117,7 @@ def _window_flops(run: DryRun, window: Window) -> float:
     return float(2 * links * prod(run.value(cells) for axis, cells in extents if not axis.taps))
 
 
-def _is_at_hand(run: DryRun, reader: Operation, place: Tensor | Array) -> bool:
+def _is_in_shared_memory(run: DryRun, reader: Operation, place: Tensor | Array) -> bool:
     """A resident kernel reads what its own pass has written from shared memory, where that has room."""
     program = run.program
     own = next((updates for updates in (program.forward, program.backward) if reader in updates), ())

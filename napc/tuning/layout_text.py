@@ -70,8 +70,7 @@ def _lines(settings: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tuple
                 for number, (line, note) in enumerate(_lines(case, keys)):
                     yield f"{'    ' if number else '  - '}{line}", note
         elif not isinstance(value, Mapping):
-            note = _PLANS[value] if key == "plan" else _THREADS[keys[0]] if key == "threads" else _NOTES.get(key, "")
-            yield f"{head} {value if isinstance(value, str) else json.dumps(value)}", note
+            yield f"{head} {value if isinstance(value, str) else json.dumps(value)}", _note(key, value, keys)
         elif key in TARGETS and not keys and not value:
             yield f"{head} {{}}", "the compiler's own choices"
         elif (keys and key not in SCOPES) or is_name:
@@ -83,6 +82,12 @@ def _lines(settings: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tuple
         else:
             yield head, ""
             yield from ((f"  {line}", note) for line, note in _lines(value, (*keys, key)))
+
+
+def _note(key: str, value: Any, keys: tuple[str, ...]) -> str:
+    if key == "plan":
+        return _PLANS[value]
+    return _THREADS[keys[0]] if key == "threads" else _NOTES.get(key, "")
 
 
 def _as_key(name: str) -> str:

@@ -25,4 +25,5 @@ def card_here(device: Device) -> tuple[str, Card]:
 
 def processor() -> str:
     info = Path("/proc/cpuinfo")
-    return str([*re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else ""), platform.machine()][0])
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.machine()

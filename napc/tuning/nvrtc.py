@@ -30,7 +30,6 @@ class Compiled:
     cubin: bytes
     kernels: Mapping[str, Resources]
     double_precision: tuple[str, ...]  # ptxas's warnings; the usual cause is 0.1 written for 0.1f
-    log: str
 
 
 def compile_cuda(source: str, arch: str) -> Compiled:
@@ -63,7 +62,7 @@ def compile_cuda(source: str, arch: str) -> Compiled:
     result = json.loads(toolchain.cached([source, str(version), *options], ".json", produce).read_text())
     log = result["log"]
     warnings = dict.fromkeys(line for line in log.splitlines() if "double precision" in line)
-    return Compiled(bytes.fromhex(result["cubin"]), _resources(log), tuple(warnings), log)
+    return Compiled(bytes.fromhex(result["cubin"]), _resources(log), tuple(warnings))
 
 
 def _resources(log: str) -> dict[str, Resources]:

@@ -15,7 +15,7 @@ from napc.spec.network import Network
 _ALIKE = 1.5  # times as large or as small: a batch, a side or a number of steps that is like a call's own
 
 
-def like(run: DryRun, own: TargetLayout) -> Case:
+def case_for(run: DryRun, own: TargetLayout) -> Case:
     """A layout for the calls that are like this one."""
     sizes = {name: run.variables[name] for name in ("batch", "height", "width", "steps")}
     ranges = {name: (int(size / _ALIKE) + 1, int(size * _ALIKE)) for name, size in sizes.items()}
@@ -96,7 +96,7 @@ def own_layout(network: Network, layout: Layout, run: DryRun) -> Layout:
         else:
             operations |= named
     own = replace(own, features=dict(features), operations=operations)
-    return with_case(layout, run.plan.target, like(run, own))
+    return with_case(layout, run.plan.target, case_for(run, own))
 
 
 def not_followed(layout: Layout, run: DryRun) -> Iterator[str]:

@@ -22,8 +22,8 @@ from napc_runtime.devices import open_device
 
 Timer = Callable[[], Timing]  # makes a call
 _MIN_ROUNDS = 3
-_SHORT_CALL = 0.02  # seconds, up to which it matters what the caches held before it
-_HOPELESS = 1.5  # times slower, which the first calls show
+_SHORT_CALL_SECONDS = 0.02  # up to which it matters what the caches held before it
+_GIVE_UP_RATIO = 1.5  # a slowdown that the first calls already show
 
 
 class Subject(NamedTuple):
@@ -52,7 +52,7 @@ class Runner:
         self._expected: Mapping[str, Any] | None = None
 
     def plan(self, layout: Layout, profiled: bool = True) -> DryRun:
-        (network, workload, *_), device = self.subject, self.device
+        network, workload, device = self.subject.network, self.subject.workload, self.device
         return plan_call(network, layout, workload, device.target, device.facts(), device.memory(), profiled)
 
     def profiled(self, run: DryRun, time_limit: float | None = None, in_parts: bool = True) -> Timer:
@@ -66,7 +66,7 @@ class Runner:
 
     def ordinary(self, layout: Layout) -> Timer:
         """With the kernels that users get."""
-        (network, _, parameters, _), device = self.subject, self.device
+        network, parameters, device = self.subject.network, self.subject.parameters, self.device
         contender = self._checked(napc.compile(network, device.name, parameters, layout=layout, threads=device.threads))
         clock = event_clock if device.name == "cuda" else wall_clock
         return lambda: Timing(clock(contender.resident), {}, {})
@@ -84,9 +84,11 @@ class Runner:
         deadline, found = self.now() + seconds, [list[Timing]() for _ in timers]
         while len(found[0]) < _MIN_ROUNDS or self.now() < deadline:
             for timer, own in zip(timers, found, strict=True):
-                # After a short call, a second finds its memory in the caches, and on a GPU its graph recorded.
-                own.append(first if (first := timer()).total > _SHORT_CALL else timer())
+                timing = timer()
+                if timing.total <= _SHORT_CALL_SECONDS:
+                    timing = timer()  # which finds its memory in the caches, and on a GPU its graph recorded
+                own.append(timing)
             first_times, last_times = ([timing.total for timing in own] for own in (found[0], found[-1]))
-            if may_give_up and len(first_times) >= 2 and min(last_times) > _HOPELESS * max(first_times):
+            if may_give_up and len(first_times) >= 2 and min(last_times) > _GIVE_UP_RATIO * max(first_times):
                 break
         return [typical(own) for own in found]

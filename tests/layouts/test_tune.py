@@ -215,7 +215,7 @@ def test_an_interrupt_keeps_the_best_so_far(spec, script):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
 def test_a_whole_search_with_real_kernels(spec, backend, monkeypatch):
-    monkeypatch.setattr(search, "_DUEL_SECONDS", 0)
+    monkeypatch.setattr(search, "_COMPARISON_SECONDS", 0)
     found = search.plan_candidates
     monkeypatch.setattr(
         search, "plan_candidates", lambda *call: [c for c in found(*call) if c.change in ("plan: sweep", "plan: tiled")]
