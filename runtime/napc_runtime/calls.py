@@ -50,6 +50,12 @@ def steps_before(state: Arrays | None) -> int:
     return state.steps if isinstance(state, State) else 0
 
 
+def check_frame(sizes: Sizes, expected: Sizes) -> None:
+    if sizes != expected:
+        before, now = (f"{s.batch} x {s.height} x {s.width}" for s in (expected, sizes))
+        raise ArgumentError(f"the stream's frames are {before}, but this one is {now}; call reset() first") from None
+
+
 def call_variables(
     manifest: Mapping[str, Any],
     sizes: Sizes,
@@ -219,6 +225,8 @@ class Caller:
         sizes = sizes_of(
             manifest, inputs, steps, all_state, targets=targets, state_gradients=state_gradients, target_role=role
         )
+        if carried:  # a coarse state fits frames of several sizes, but its buffers suit one plan alone
+            check_frame(sizes, carried.sizes)
 
         shapes: dict[str, dict[str, Shape]] = {}
         if kind == "run":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from napc_runtime.arguments import Arrays, Shape
+from napc_runtime.arguments import Arrays, Shape, Sizes
 from napc_runtime.bundle import Bundle, Code
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError
@@ -29,13 +29,15 @@ _ALIGNMENT = 128
 class CarriedState:
     """A stream's state, which many calls read or write. Its addresses are looked up once.
 
-    With a `step`, the call is that step of a stream in place, and `written` has buffers that replace the plan's own.
-    From step 2 on, `shapes` are those of the state that they hold.
+    `sizes` are those of the frames that it is for. With a `step`, the call is that step of a stream in place, and
+    `written` has buffers that replace the plan's own. From step 2 on, `shapes` are those of the state that they hold.
     """
 
-    def __init__(self, read: Arrays, written: Arrays, step: int = 0, shapes: Mapping[str, Shape] | None = None) -> None:
-        self.read, self.written, self.step, self.shapes = read, written, step, shapes
-        self.key = repr([step, shapes, *((symbol, array.shape) for symbol, array in read.items())])
+    def __init__(
+        self, sizes: Sizes, read: Arrays, written: Arrays, step: int = 0, shapes: Mapping[str, Shape] | None = None
+    ) -> None:
+        self.sizes, self.read, self.written, self.step, self.shapes = sizes, read, written, step, shapes
+        self.key = repr([sizes, step, *((symbol, array.shape) for symbol, array in read.items())])
         self.plan: BoundPlan | None = None  # whose `pointers` these are
         self.pointers: list[int] = []
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from napc_runtime.arguments import Arrays, Sizes, arrays_of, copies_of, sizes_of
-from napc_runtime.calls import Caller, State, steps_before
+from napc_runtime.calls import Caller, State, check_frame, steps_before
 from napc_runtime.errors import ArgumentError
 from napc_runtime.parameters import Parameters
 from napc_runtime.stream_state import DoubleBuffered, InPlace, storage_for
@@ -81,8 +81,5 @@ class Stream:
         sizes = expected
         with suppress(ArgumentError):
             sizes = self._sizes_of(inputs, {})
-        if self._steps and sizes != expected:
-            before, now = (f"{s.batch} x {s.height} x {s.width}" for s in (expected, sizes))
-            raise ArgumentError(
-                f"the stream's frames are {before}, but this one is {now}; call reset() first"
-            ) from None
+        if self._steps:
+            check_frame(sizes, expected)

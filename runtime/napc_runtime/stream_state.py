@@ -35,6 +35,10 @@ def _bytes(place: Mapping[str, Any], selected: Selected) -> int:
     return selected.buffers[place["buffer"]] * math.ceil(groups / selected.variables["teams"])
 
 
+def _by_symbol(caller: Caller, role: str, state: Arrays) -> dict[str, Any]:
+    return {caller.symbols[role][name]: array for name, array in state.items()}
+
+
 class DoubleBuffered:
     """A step reads one set of arrays and writes another. Two sets take turns."""
 
@@ -49,7 +53,7 @@ class DoubleBuffered:
         self._current: Arrays = {}
 
     def begin(self, state: Arrays) -> None:
-        self._current = self._named("state", state)
+        self._current = _by_symbol(self._caller, "state", state)
 
     def next(self) -> CarriedState:
         if self._is_writing or not self._pairs:  # the kernels of an interrupted step may go on, so it keeps its arrays
@@ -57,7 +61,7 @@ class DoubleBuffered:
             self._pairs = [self._pair(second, first), self._pair(first, second)]
         self._is_writing = True
         pair = self._pairs[self.steps % 2]
-        return pair if pair.read is self._current else CarriedState(self._current, pair.written)
+        return pair if pair.read is self._current else CarriedState(self.sizes, self._current, pair.written)
 
     def advance(self) -> None:
         self._current, self.steps = self._pairs[(self.steps + 1) % 2].read, self.steps + 1
@@ -71,10 +75,9 @@ class DoubleBuffered:
         return {name: empty(self.sizes.shape(entry), np.float32) for name, entry in states.items()}
 
     def _pair(self, read: Arrays, written: Arrays) -> CarriedState:
-        return CarriedState(self._named("state", read), self._named("next_state", written))
-
-    def _named(self, role: str, state: Arrays) -> dict[str, Any]:
-        return {self._caller.symbols[role][name]: array for name, array in state.items()}
+        return CarriedState(
+            self.sizes, _by_symbol(self._caller, "state", read), _by_symbol(self._caller, "next_state", written)
+        )
 
 
 class InPlace:
@@ -91,14 +94,13 @@ class InPlace:
             buffer.fill(0)  # kernels keep flags there, which they trust from one step to the next
         self._done = self._buffers[STEPS_DONE] = np.zeros(1, np.int64)
         self._shapes = {name: sizes.shape(entry) for name, entry in caller.described["state"].items()}
-        self._later = [CarriedState({}, self._buffers, step, self._shapes) for step in (3, 2)]
+        self._later = [CarriedState(sizes, {}, self._buffers, step, self._shapes) for step in (3, 2)]
 
     def forget(self) -> None:
         self._done[0] = 0
 
     def begin(self, state: Arrays) -> None:
-        symbols = self._caller.symbols["state"]
-        self._first = CarriedState({symbols[name]: array for name, array in state.items()}, self._buffers, step=1)
+        self._first = CarriedState(self.sizes, _by_symbol(self._caller, "state", state), self._buffers, step=1)
 
     @property
     def steps(self) -> int:

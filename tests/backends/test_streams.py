@@ -46,6 +46,20 @@ def test_a_stream_equals_a_run_at_every_step(plan, batch, room, monkeypatch):
         stream.reset()
 
 
+def test_a_frame_of_another_size_is_refused_even_if_the_state_fits_it():
+    total = {"name": "total", "projections": {"p": {"from": "fine.image", "weights": "mean"}, "own": "total"}}
+    fine, top = {"name": "fine", "features": [{"name": "image", "input": True}]}, {"name": "top", "scale": "global"}
+    spec = pyramid() | {"layers": [fine, top | {"features": [total]}], "outputs": {"total": "top.total"}}
+    net, small, large = compile_plan(spec, "cpu", "columns"), {"image": np.ones((4, 4))}, {"image": np.ones((9, 30))}
+    streams = net.stream(), net.stream()
+    for _ in range(3):
+        streams[0].step(large)
+    streams[1].step(small)
+    with pytest.raises(napc.ArgumentError, match="frames are 1 x 4 x 4, but this one is 1 x 9 x 30; call reset"):
+        streams[1].step(large)
+    assert streams[1].step(small)["total"].item() == pytest.approx(2)
+
+
 def test_a_stream_without_a_seed_draws_what_the_first_run_would():
     video = np.random.default_rng(0).random((1, 5, 1, 10, 37), np.float32)
     net, other = (compile_plan(pyramid(noise=True), "cpu", "columns") for _ in range(2))
