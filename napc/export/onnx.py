@@ -13,7 +13,7 @@ from napc_runtime import ArgumentError, BackendError
 try:
     from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, load
 except ImportError as error:
-    raise BackendError(f'an ONNX model needs the package onnx ({error}); install napc with the extra "onnx"') from None
+    raise BackendError(f"an ONNX model needs the package onnx ({error}); pip install 'napc[onnx]'") from None
 
 from napc.export.onnx_nodes import OPSET, OnnxNodes, Tensor
 from napc.export.onnx_step import Step

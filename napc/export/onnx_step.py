@@ -45,8 +45,10 @@ class Step:
         return self.onnx.node("Slice", x, [source.start], [source.stop], [1])
 
     def per_channel(self, value: Value) -> Tensor:
-        if (number := _number(value)) is not None:
-            return number
+        number = _number(value)
+        return self._each_channel(value) if number is None else number
+
+    def _each_channel(self, value: Value) -> Tensor:
         return self._tensor(value, array_of(value, self.weights).reshape(1, -1, 1, 1))
 
     def update(self, feature: Feature) -> None:
@@ -57,7 +59,8 @@ class Step:
             )
         onnx = self.onnx
         onnx.scope = f"/{feature.name.partition('.')[2]}"
-        own = {name: self.per_channel(value) for name, value in feature.parameters.items()}
+        # Never a single number, since a transfer may reduce one over the channels.
+        own = {name: self._each_channel(value) for name, value in feature.parameters.items()}
         used = [p for p in feature.projections if Var(p.name) in walk(feature.combine)]
         total = onnx.evaluate(feature.combine, own | {p.name: self._potential(feature, p) for p in used})
         if _number(feature.bias) != 0:

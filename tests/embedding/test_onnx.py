@@ -111,6 +111,15 @@ def test_a_global_layer_reads_any_size(weights):
     )
 
 
+def test_a_fixed_parameter_has_all_its_channels():
+    feature = reading() | {"count": 2, "parameters": {"a": 3}, "transfer": "x / channel_sum(a)"}
+    network = load_network(one_layer(feature))
+    inputs, _, parameters = random_case(network, 0, 1)
+    assert_close(
+        runner(onnx_model(network, parameters))(inputs), last_step(reference.run(network, inputs, parameters, 1))
+    )
+
+
 def test_a_sequence_sets_the_steps():
     case = load_case("order")
     run = runner(onnx_model(load_network(case.spec), case.parameters, sequences=["video"]))
@@ -238,7 +247,7 @@ def test_without_the_package():
     script = "import sys; sys.modules['onnx'] = None; from napc.cli import main; sys.exit(main())"
     words = ["export", "contrast_norm", "--format", "onnx"]
     done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
-    assert done.returncode == 2 and 'install napc with the extra "onnx"' in done.stderr
+    assert done.returncode == 2 and "pip install 'napc[onnx]'" in done.stderr
 
 
 def test_the_command_embeds_weights_and_steps(tmp_path):
