@@ -22,7 +22,7 @@ try:
     import onnxruntime  # noqa: F401
     from onnx import ModelProto
 except ImportError as error:
-    raise BackendError(f'importing needs onnx and onnxruntime ({error}); install napc with the extra "onnx"') from None
+    raise BackendError(f"importing needs onnx and onnxruntime ({error}); pip install 'napc[onnx]'") from None
 
 from napc.importer.check import CannotRun, Mismatch, Original, largest_difference
 from napc.importer.masks import narrow_masks

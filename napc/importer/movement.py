@@ -72,7 +72,11 @@ def _subsampled(x: Tensor) -> Tensor:
 
 
 def _gather(node: Node) -> Tensor:
-    indices, axis = np.asarray(node.get("indices")), node.get("axis")
+    indices, axis = np.asarray(node.get("indices")), node.get("axis", 0)
+    # PyTorch's newer exporter writes x[:, [2, 1, 0]] as a GatherND along one axis, between two transposes.
+    if node.kind == "GatherND" and (indices.shape[-1] != 1 or node.get("batch_dims")):
+        fix = 'for the resizing mode "nearest-exact", use "nearest", which enlarges by a whole factor alike'
+        raise Unsupported(f"it picks along several axes at once; {fix}")
     return reshape(_take(node.x, axis, (indices.ravel() % node.x.shape[axis]).tolist()), node.shape)
 
 
@@ -182,6 +186,7 @@ OPERATORS: dict[str, Operator] = {
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "Gather": _gather,
+    "GatherND": _gather,
     "Pad": _pad,
     "SequenceAt": _sequence_at,
     "Slice": _slice,

@@ -29,7 +29,6 @@ _UNKNOWN = object()  # a value behind a refused node
 _ALTERNATIVES = {
     **dict.fromkeys(["ArgMax", "ArgMin", "TopK"], "return the scores, and pick among them outside the model"),
     "Einsum": "write a sum over channels as a 1x1 convolution",
-    "GatherND": 'for interpolate\'s mode "nearest-exact", use "nearest", which enlarges by a whole factor alike',
     "ScatterND": "in place of assigning to a slice, join the parts with torch.cat",
 }
 

@@ -22,7 +22,7 @@ from napc.importer import import_onnx  # noqa: E402
 from napc.importer.reader import OPERATORS  # noqa: E402
 
 # None of the package's cases for these lies within napc's scope. The tests of PyTorch's models cover them.
-ONLY_REFUSED = {"Cast", "Equal", "Flatten", "LayerNormalization", "Pad", "SequenceAt", "SplitToSequence", "Tile"}
+ONLY_REFUSED = "Cast Equal Flatten GatherND LayerNormalization Pad SequenceAt SplitToSequence Tile"
 
 
 @cache
@@ -84,4 +84,4 @@ def test_an_operator_is_read_rightly_or_refused(kind):
         for name, expected in outputs.items():
             assert found[name].size == math.prod(expected.shape), case.name
             np.testing.assert_allclose(found[name].reshape(expected.shape), expected, 1e-3, 1e-5, err_msg=case.name)
-    assert (accepted == 0) == (kind in ONLY_REFUSED)
+    assert (accepted == 0) == (kind in ONLY_REFUSED.split())

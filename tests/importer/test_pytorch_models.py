@@ -257,6 +257,12 @@ def test_a_module_with_a_size_of_its_own_takes_no_other():
         net.run({"input": np.ones((1, 2, 16, 16))})
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_list_of_channels_is_picked(batch):
+    module = Block(lambda x: x[:, [2, 1, -4]])
+    assert_agrees(import_of(module, (batch, 4, 8, 12), dynamo=True), module, (3, 4, 5, 7))
+
+
 def test_a_misread_model_is_caught(monkeypatch):
     monkeypatch.setitem(elementwise.FORMULAS, "Tanh", "a")
     with pytest.raises(napc.ArgumentError, match=r'output "y" differs from ONNX Runtime.s by up to'):
