@@ -78,6 +78,7 @@ class VideoWriter:
         codec, options = self._codec()
         stream: av.VideoStream = self._container.add_stream(codec, rate, options)  # type: ignore[assignment]
         stream.width, stream.height = width, height
+        stream.thread_type = "AUTO"  # so that a frame is encoded while the next is computed
         tick = (original.time_base if original else None) or _MILLISECOND
         stream.time_base = stream.codec_context.time_base = 1 / rate if self._format == "avi" else tick
         if self._crf:
@@ -99,6 +100,7 @@ class VideoWriter:
         options = {"crf": str(self._crf)}
         if self._format == "webm":
             return "libvpx-vp9", options | {"b": "0", "cpu-used": "4", "lossless": "0" if self._crf else "1"}
+        options["preset"] = "veryfast"  # the default one takes longer than most networks
         if self._format == "avi":
             options["bf"] = "0"  # it has no time stamps by which to reorder frames
         return "libx264" if self._crf else "libx264rgb", options
