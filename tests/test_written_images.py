@@ -118,3 +118,10 @@ def test_a_large_picture_is_converted_without_a_second_copy(tmp_path):
         tracemalloc.stop()
     assert peak < 1.8 * planes.nbytes
     assert_allclose(read_picture(tmp_path / "b.bmp", 3), planes, atol=0.501 / 255)
+
+
+@pytest.mark.parametrize(("shape", "bits"), [((1, 20_000, 1), 8), ((1, 20_000, 1), 16), ((1, 1, 1_000_001), 8)])
+def test_a_png_may_be_a_thin_strip_of_noise(tmp_path, shape, bits):
+    planes = np.random.default_rng(0).random(shape, np.float32)
+    write_picture(tmp_path / "a.png", planes, encoding=Encoding(bits))
+    assert np.abs(read_picture(tmp_path / "a.png", 1) - planes).max() < 2.0**-bits

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -33,10 +32,10 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95},
     "JPEG2000": {"comment": marks.NAME},
     "PDF": {"producer": marks.NAME, "title": None, "creationDate": None, "modDate": None},
-    "PNG": {"compress_level": 1, "compress_type": zlib.Z_RLE},  # quick, and small on photographs
     "TGA": {"id_section": marks.NAME.encode()},
 }
 _METRES_PER_INCH = 0.0254
+_LIBPNG_MAX_SIDE = 1_000_000
 _PNG_HEADER_END = 33  # the signature and the chunk IHDR
 
 
@@ -178,10 +177,10 @@ def draw(array: ArrayLike, range: tuple[float, float], encoding: Encoding) -> Pi
             if is_colour and count == 4 and encoding.premultiplied:
                 levels[:3] *= white / levels[3].clip(0.5, white)
         np.fmax(levels, 0, out=levels)  # unlike clip, this makes a NaN black
-        if encoding.bits == 1:
-            as_planes[:, rows] = (levels >= 127.5) * white
-        else:
-            as_planes[:, rows] = np.minimum(levels, white, out=levels).round(out=levels)
+        np.minimum(levels, white, out=levels)
+        levels = np.where(levels >= white / 2, white, 0) if encoding.bits == 1 else levels.round(out=levels)
+        for plane, own in zip(as_planes, levels, strict=True):  # all at once, NumPy would loop over them innermost
+            plane[rows] = own
     return pixels if is_colour else pixels.reshape(height, count * width)
 
 
@@ -202,8 +201,8 @@ def _save(file: BinaryIO, kind: str, pixels: Pixels, dpi: Resolution | None) -> 
         if pixels.dtype != bool:
             options |= _SAVE_OPTIONS["JPEG"]  # which is how Pillow stores such a page
         Image.fromarray(pixels).save(file, kind, **options)
-    elif pixels.dtype == np.uint16:
-        _save_deep_png(file, pixels, exif, dpi)
+    elif kind == "PNG" and pixels.dtype != bool and max(pixels.shape) <= _LIBPNG_MAX_SIDE:
+        _save_png(file, pixels, exif, dpi)
     elif kind == "PPM":
         Image.fromarray(pixels).save(plain := io.BytesIO(), kind)
         file.writelines((plain.getbuffer()[:2], marks.PNM_COMMENT, plain.getbuffer()[2:]))
@@ -233,12 +232,14 @@ def _append_tiff(file: BinaryIO, pixels: Pixels, dpi: Resolution | None) -> None
         document.newFrame()
 
 
-def _save_deep_png(file: BinaryIO, pixels: Pixels, exif: Image.Exif, dpi: Resolution | None) -> None:
-    """Pillow writes no 16-bit colour, and imagecodecs no metadata."""
+def _save_png(file: BinaryIO, pixels: Pixels, exif: Image.Exif, dpi: Resolution | None) -> None:
+    """Pillow writes no 16-bit colour, and tries every filter on each row. imagecodecs writes no metadata."""
     import imagecodecs
     from PIL.PngImagePlugin import putchunk
 
-    encoded = memoryview(imagecodecs.png_encode(pixels, level=1))
+    strategy, row_filter = imagecodecs.PNG.STRATEGY.RLE, imagecodecs.PNG.FILTER.PAETH  # quick, and small on photographs
+    room = 2 * (pixels.nbytes + len(pixels)) + 1024  # its own estimate leaves out the byte that starts each row
+    encoded = memoryview(imagecodecs.png_encode(pixels, level=1, strategy=strategy, filter=row_filter, out=room))
     file.write(encoded[:_PNG_HEADER_END])
     putchunk(file, b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0"))
     if dpi:
