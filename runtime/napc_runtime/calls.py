@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -120,7 +121,8 @@ class Caller:
     """The calls of one network on one device, from any number of threads."""
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
-        self.bundle, self.device = bundle, device
+        # Each new size chooses a plan, and reading one again can take longer than a small call.
+        self.bundle, self.device = bundle._replace(code=cache(bundle.code)), device
         self.plan: str | None = None  # the name of the one that was last made ready
         self.described = {role: {e["name"]: e for e in bundle.manifest[entries]} for role, entries in _LISTS.items()}
         self.symbols = {
@@ -128,7 +130,7 @@ class Caller:
         }
         self.draws = any(entry["random"] for entry in bundle.manifest["inputs"])
         self._next_seed, self._seed_lock = bundle.manifest["seed"], threading.Lock()
-        self._executors = Executors(bundle, device)
+        self._executors = Executors(self.bundle, device)
 
     def call(
         self,

@@ -26,6 +26,7 @@ class Device(ABC):
     xp: Any = np
     pooled = True  # buffers are cut from one allocation
     prebuilt: Prebuilt = MappingProxyType({})  # of the network's bundle
+    _memory = 0  # bytes, once they have been read
 
     def __init__(self, threads: int | None) -> None:
         self.threads = limits.usable_cores() if threads is None else whole_number("threads", threads, MAX_THREADS)
@@ -38,7 +39,8 @@ class Device(ABC):
     def load(self, source: str, shared: int) -> Launcher: ...
 
     def memory(self) -> int:
-        return limits.usable_memory()
+        self._memory = self._memory or limits.usable_memory()
+        return self._memory
 
     def queue(self) -> Hashable:
         """Calls on one queue run in order, so they can share their buffers."""
