@@ -1,4 +1,7 @@
-"""Runs compiled Neural Abstraction Pyramids. It needs NumPy, and CuPy on a GPU, but never the compiler."""
+"""Runs compiled Neural Abstraction Pyramids, without the compiler.
+
+It needs NumPy, safetensors and platformdirs, and CuPy on a GPU.
+"""
 
 from __future__ import annotations
 

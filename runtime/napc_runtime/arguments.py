@@ -143,6 +143,13 @@ def sizes_of(
     if len(sizing) < len(manifest["inputs"]):
         sizing += states
 
+    for what, entry, shape in given:
+        if shape[-3] != entry["channels"] and shape[-1] == entry["channels"] and entry["scale"]:
+            raise ArgumentError(
+                f"{what} has shape {list(shape)}, with {shape[-3]} channels; expected {entry['channels']}. "
+                "If they are its last axis, pass np.moveaxis(x, -1, -3)"
+            )
+
     height, width = manifest["size"]
     note = f"; the network's global layer ties it to {height} by {width} pixels" if manifest["tied"] else ""
     spatial = [item for item in sizing if item[1]["scale"]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 
-from napc_runtime.arguments import unknown
 from napc_runtime.cpu import Cpu
 from napc_runtime.device import Device
 from napc_runtime.errors import ArgumentError, BackendError
@@ -14,7 +13,7 @@ from napc_runtime.simulator import Simulated
 
 def open_device(backend: str, threads: int | None) -> Device:
     if backend not in (known := ("auto", "cpu", "cuda", "cuda-sim")):
-        raise ArgumentError(unknown("backend", backend, known))
+        raise ArgumentError(f'no backend "{backend}"; choose from {", ".join(known)}')
     if backend == "cuda" or (backend == "auto" and _has_driver()):
         try:
             return Gpu(threads)

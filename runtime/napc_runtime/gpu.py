@@ -15,7 +15,7 @@ from napc_runtime.device import Device, Launcher
 from napc_runtime.errors import BackendError
 from napc_runtime.prebuilt import as_file, cubin_for
 
-_INSTALL = 'install napc with the extra "cuda13" or "cuda12", or use the backend cpu'
+_INSTALL = "pip install 'napc[cuda13]' or 'napc[cuda12]', or use the backend cpu"
 _SPIN_SECONDS = 0.005  # for which a wait spins, as CUDA's own does
 _POLL_SECONDS = 0.0002  # the steps in which it sleeps after that
 

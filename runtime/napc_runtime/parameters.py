@@ -208,7 +208,11 @@ def _opened(path: Path) -> Iterator[Any]:
     except BundleError:
         raise
     except SafetensorError as error:
-        raise BundleError(f"cannot read the weights in {path}: not a whole safetensors file ({error})") from None
+        cause = f"not a whole safetensors file ({error})"
+        with path.open("rb") as other:
+            if other.read(4) == b"PK\3\4":
+                cause = "it is a zip archive, as torch.save writes; napc.torch.convert takes a model with its weights"
+        raise BundleError(f"cannot read the weights in {path}: {cause}") from None
     except MemoryError:
         raise BundleError(f"cannot read the weights in {path}: they do not fit in memory") from None
     except (OSError, ValueError) as error:

@@ -144,6 +144,7 @@ def test_any_arrangement_of_an_array_acts_as_its_contiguous_copy(net):
     ("inputs", "options", "message"),
     [
         ({"image": random(2, 3, 5, 6)}, {}, r'input "image" has shape \[2, 3, 5, 6\]; expected \[2, 1, 5, 6\]'),
+        ({"image": random(2, 5, 6, 1)}, {}, r"with 5 channels; expected 1\. If they are its last axis"),
         ({"image": random(2, 5, 6)}, {}, r"three axes are ambiguous; pass x\[:, None\]"),
         ({"image": random(5)}, {}, r"expected \[N, C, H, W\] or \[N, T, C, H, W\]"),
         ({"image": np.zeros((5, 6), np.uint8)}, {}, r"convert it with x.astype\(np.float32\) / 255"),

@@ -22,7 +22,7 @@ def test_each_missing_tool_comes_with_its_fix(monkeypatch, tmp_path):
     assert status == 1
     assert re.search(r"(?m)^cpu +does not work: .*apt install gcc", out)
     assert re.search(r"(?m)^cuda-sim +does not work: .*apt install g\+\+", out)
-    assert re.search(r'(?m)^cuda +does not work: .*needs CuPy.*the extra "cuda13"', out)
+    assert re.search(r"(?m)^cuda +does not work: .*needs CuPy.*napc\[cuda13\]", out)
     assert re.search(r"(?m)^reference +works", out)
 
 

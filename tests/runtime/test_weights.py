@@ -46,7 +46,7 @@ def test_floats_of_every_width_load(tmp_path, dtype, data):
     ("content", "message"),
     [
         (b"", "not a whole safetensors file"),
-        (b"PK\3\4 as PyTorch saves", "not a whole safetensors file"),
+        (b"PK\3\4 as PyTorch saves", "a zip archive, as torch.save writes"),
         (stored()[:-1], "not a whole safetensors file"),
         (stored(shape=[2**62, 2**62]), "not a whole safetensors file"),
         (stored(data=b"", shape=[0, 2**63]), "cannot read the weights"),
