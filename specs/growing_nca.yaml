@@ -23,7 +23,7 @@ layers:
           after: {from: "grown[3]", pool: max, window: 3}
       - {name: state, count: 16, initial: {from: seed}, combine: grown * alive, projections: {grown: grown, alive: alive}}
 outputs: {picture: "grid.state[0:4]"}
-train: # the paper's recipe, but for the optimizer and its schedule, the batch (8, with 3 damaged) and the canvas
+train: # the paper's recipe, but for the optimizer, the batch (8, with 3 damaged), the canvas and step 4
   centre: {seed: [0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]}
   premultiply: true
   patch: 56 # the rest of the grid stays dead, so training leaves it out
@@ -31,10 +31,10 @@ train: # the paper's recipe, but for the optimizer and its schedule, the batch (
   pool: {size: 1024, restart: 1, damage: 2}
   batch: 6
   steps: [64, 95]
-  step_weights: last
+  step_weights: {4: 0.1, last: 1} # a seed that dies gives no gradient, so step 4 keeps it well alive
   optimizer: muon
   unit_gradients: true
   clip: 0
-  rate: 0.004
+  rate: 0.002
   warmup: 1
   updates: 8000

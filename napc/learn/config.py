@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -65,7 +66,7 @@ class Recipe:
     steps: int | None = None  # of a range, the most
     fewest_steps: int | None = None
     pool: Pool | None = None
-    step_weights: str | Sequence[float] = "linear"
+    step_weights: str | Sequence[float] | Mapping[str, float] = "linear"  # a mapping is by step, or "last"
     weight_decay: float = 0
     activity: Mapping[str, Any] | None = None
     momentum: float = 0
@@ -90,6 +91,14 @@ class Recipe:
     checkpoint_every: float = 10
     seed: int = 0
 
+    def weights_of(self, steps: int) -> str | Sequence[float]:
+        """The step weights of a run of that length, as the runtime takes them."""
+        if not isinstance(self.step_weights, Mapping):
+            return self.step_weights
+        weights = [self.step_weights.get(str(step), 0) for step in range(1, steps + 1)]
+        weights[-1] += self.step_weights.get("last", 0)
+        return weights
+
     def shrinking(self, name: str) -> int:
         """By how much the degradations shorten the sides of this input."""
         return int(prod(step.get("shrink", 1) for step in self.degrade.get(name, ())))
@@ -105,6 +114,8 @@ def read_recipe(network: Network, settings: Mapping[str, Any]) -> Recipe:
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("validation"), tuple):
         given["validation"] = dict(zip(ROLES, given["validation"], strict=False))
+    if isinstance(by_step := given.get("step_weights"), Mapping):
+        given["step_weights"] = {str(step): weight for step, weight in by_step.items()}
     bulky = [*ROLES, "weights"]
     if isinstance(given.get("validation"), Mapping):
         bulky.append("validation")
@@ -175,11 +186,8 @@ def _recipe(network: Network, written: Mapping[str, Any]) -> Recipe:
     if rule := written.get("rule"):
         values |= {"rule": {rule: {}} if isinstance(rule, str) else rule, "validation": 0}
     for key, value in written.items():
-        if _KEYS[key].get("$ref", "").endswith("natural") or key in (
-            "seed",
-            "margin",
-        ):  # the schema lets 64.0 pass for 64
-            values[key] = int(value)
+        if _KEYS[key].get("$ref", "").endswith("natural") or key in ("seed", "margin"):
+            values[key] = int(value)  # the schema lets 64.0 pass for 64
     if not written.keys() & set(LIMITS):
         values["updates"] = _DEFAULT_UPDATES
     if isinstance(validation := written.get("validation"), Mapping):
@@ -258,10 +266,14 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
 
     if isinstance(recipe.step_weights, str):
         yield from unknown("step_weights", "step weighting", [recipe.step_weights], _KEYS["step_weights"]["examples"])
-    elif not any(recipe.step_weights):
+    elif not any(recipe.weights_of(recipe.fewest_steps or recipe.steps or network.steps)):
         yield "step_weights", "no step counts; give at least one a weight above 0"
+    elif isinstance(recipe.step_weights, Mapping):
+        for step in recipe.step_weights:
+            if not re.fullmatch("[1-9][0-9]*|last", step):
+                yield "step_weights", f"{quoted(step)} is not a step; use a number from 1, or last"
     elif recipe.fewest_steps:
-        yield "step_weights", "a list fits one number of steps, and `steps` is a range; use a name, such as last"
+        yield "step_weights", "a list fits one number of steps, and `steps` is a range; write as in {4: 0.1, last: 1}"
     elif recipe.steps not in (None, count := len(recipe.step_weights)):
         yield "step_weights", f"there are {count} weights for {recipe.steps} steps; give one for each"
 

@@ -41,6 +41,14 @@ def test_both_ways_to_a_gradient_draw_the_same_numbers():
     np.testing.assert_allclose(pulled_back.net.parameters.vector, fused.net.parameters.vector, atol=1e-4)
 
 
+def test_step_weights_by_step_fit_any_number_of_steps():
+    by_step = {2: 0.5, 9: 7, "last": 1}
+    for listed in ([0, 1.5], [0, 0.5, 0, 1]):
+        settings = GROWING | {"steps": len(listed), "updates": 3}
+        found, expected = (train(**settings | {"step_weights": weights}) for weights in (by_step, listed))
+        assert (found.net.parameters.vector == expected.net.parameters.vector).all()
+
+
 def test_every_validation_draws_the_same_numbers():
     result = train(**GROWING | {"rate": 1e-30}, validation={"targets": GROWING["targets"]})
     assert len(result.history) > 2 and len({record.validation_loss for record in result.history}) == 1
@@ -169,6 +177,8 @@ def test_a_picture_is_premultiplied_shrunk_and_centred_around_the_seed(tmp_path)
         (GROWING | {"pool": {"size": 10**13}}, "a pool of 10,000,000,000,000 states needs"),
         (GROWING | {"renew": 0.5}, 'it has no use for "renew"'),
         (GROWING | {"step_weights": [1, 1, 1, 1]}, "a list fits one number of steps"),
+        (GROWING | {"step_weights": {3: 1}}, "no step counts"),
+        (GROWING | {"step_weights": {0: 1, "last": 1}}, '"0" is not a step; use a number from 1, or last'),
         (GROWING | {"centre": {"seed": [1]}}, 'input "seed" has 2 channels, and here are 1 values'),
         (GROWING | {"margin": 3}, "this leaves no room"),
         ({"pool": {"size": 8}}, 'a pool gives no gradient to the `initial` of "pixels.state"'),

@@ -64,7 +64,7 @@ class Objective:
             for name, loss in recipe.loss.items()
             if loss == "squared" and recipe.loss_weights.get(name, 1) == 1 and not self._prior
         }
-        self._gamma = lru_cache(lambda steps: step_weights_of(recipe.step_weights, steps)[1:])
+        self._gamma = lru_cache(lambda steps: step_weights_of(recipe.weights_of(steps), steps)[1:])
 
     def steps(self, batch: Batch) -> int:
         """Of a range, the most."""
@@ -79,7 +79,7 @@ class Objective:
             return self._pulled_back(batch, call, parameters)
         steps, options = call.steps, _options(call, parameters)
         half_sum, gradients, *last = self._net.loss_and_grad(
-            batch.inputs, batch.targets, steps, self._recipe.step_weights, **options
+            batch.inputs, batch.targets, steps, self._recipe.weights_of(steps), **options
         )
         cells = sum(target.size // (steps if target.ndim == 5 else 1) for target in batch.targets.values())
         half_sum, weight = self._ranks.sum(
