@@ -16,7 +16,7 @@ from napc.ir.program import HEIGHT, WIDTH, Update
 from napc.ir.totals import totals_in_a_row
 from napc.schedule.analysis import Analysis
 from napc.schedule.cpu import machine as cpu
-from napc.schedule.cpu import winograd
+from napc.schedule.cpu import winograd_choice
 from napc.schedule.cpu.schedule import CpuSchedule, schedule_cpu
 from napc.schedule.cpu.sweep import obstacle_to_sweep
 from napc.schedule.cpu.teams import THREADS
@@ -99,16 +99,18 @@ class _Chooser:
         def wanted(update: Update) -> bool | None:
             return asked[update].winograd if is_fused else bool(asked[update].winograd)
 
-        program = winograd.separate(plain.program, lambda grid: plain.likely_shape(grid, is_swept), wanted)
+        program = winograd_choice.separate(plain.program, lambda grid: plain.likely_shape(grid, is_swept), wanted)
         return plain if program is plain.program else Analysis(program, self.network.size, self.network.steps)
 
     def optional(self, entry: Entry, kind: Kind) -> Passes:
         """Only those that may change something, so that plans share their program where they can."""
         features, in_columns = self.network.features.values(), kind in ("columns", "sweep")
         has_phases = any(p.direction == "backward" and min(p.window) > 1 for f in features for p in f.projections)
-        own = self.case.layout
-        is_fused = not own.unfused(self.network)
-        may_unshuffle, may_compact = (is_fused if asked is None else asked for asked in (own.unshuffle, own.compact))
+        section = self.case.layout
+        is_fused = not section.unfused(self.network)
+        may_unshuffle, may_compact = (
+            is_fused if asked is None else asked for asked in (section.unshuffle, section.compact)
+        )
         wanted: dict[Pass, bool] = {
             "unshuffle": may_unshuffle and in_columns and has_phases,
             "compact": may_compact and kind not in ("examples", "resident") and any(f.where for f in features),
@@ -159,11 +161,8 @@ class _Chooser:
         self, target: str, entry: Entry, kind: Kind, sizes: _Sizes, guard: Int, lanes: int = 0, mma: bool = False
     ) -> Plan:
         unfused, optional = self.layout.of(target).unfused(self.network), self.optional(entry, kind)
-        if (
-            target == "cuda"
-            and optional
-            and not regions_fit(self.analysis(entry, sizes.size, unfused, optional).program)
-        ):
+        has_regions = target == "cuda" and "compact" in optional
+        if has_regions and not regions_fit(self.analysis(entry, sizes.size, unfused, optional).program):
             optional = ()
 
         def decide() -> CpuSchedule | CudaSchedule:
@@ -175,7 +174,8 @@ class _Chooser:
                 return schedule_cuda(analysis, layout, kind, mma)
             return schedule_cpu(analysis, layout, kind, lanes, self.network.precision == "bfloat16")
 
-        name = f"{entry}_{kind}_{sizes.name}{f'_x{lanes}' if lanes else ''}{'_mma' if mma else ''}{self.suffix}"
+        variant = f"_x{lanes}" if lanes else "_mma" if mma else ""
+        name = f"{entry}_{kind}_{sizes.name}{variant}{self.suffix}"
         guard &= sizes.guard & self.guard
         return Plan(self.network.name, name, target, entry, kind, lanes, sizes.size, optional, guard, decide)
 
@@ -216,7 +216,9 @@ class _Chooser:
         # Fixed stencils on large images wait for memory, and gain nothing by knowing their size.
         is_stencils = not self.network.parameters and values.constant >= gpu.LARGE_IMAGE_VALUES
         tiled = [] if self.network.tied or is_stencils else [(usual, TRUE)]
-        tiled += [(each, _over_cells(self.channels, each.size, gpu.CHUNK) < 2**31) for each in self.general(entry)]
+        tiled += [
+            (each, _over_cells(self.channels, each.size, gpu.CHUNK) < gpu.INDEX_LIMIT) for each in self.general(entry)
+        ]
         if wanted == "latency" and entry == "run":
             yield self.plan("cuda", entry, "latency", usual, TRUE)
         if self.has_bfloat16_matrices:

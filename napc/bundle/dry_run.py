@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
@@ -14,25 +13,13 @@ from napc.bundle.plan import Plan
 from napc.ir.index import Int
 from napc.ir.pipeline import Entry
 from napc.ir.program import Program
-from napc.kernel.cpu.module import build_cpu
-from napc.kernel.cuda.module import build_cuda
-from napc.kernel.module import Module
 from napc.schedule.cpu.machine import ALL_LANES
-from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.layout import Layout
 from napc.spec.network import Network
 from napc_runtime.arguments import Sizes
 from napc_runtime.bundle import Code
 from napc_runtime.calls import call_variables
 from napc_runtime.launch import Launch, choose, evaluate, expand, layout_warnings
-
-
-class _ProfiledPlan(Plan):
-    @cached_property
-    def module(self) -> Module:
-        if isinstance(self.schedule, CpuSchedule):
-            return build_cpu(self.schedule, profiled=True)
-        return build_cuda(self.schedule, profiled=True)
 
 
 @dataclass(frozen=True)
@@ -79,7 +66,7 @@ def dry_run(
     """For `run` or `loss_and_grad`, without sequences. `facts` are a device's, with the `memory` that it can spare."""
     offered = {plan.name: plan for plan in choices(network, layout, ALL_LANES) if plan.target == target}
     if profiled:
-        offered = {name: _ProfiledPlan(**vars(plan)) for name, plan in offered.items()}
+        offered = {name: replace(plan, profiled=True) for name, plan in offered.items()}
     bundle = make_bundle(network, layout, {}, lanes=ALL_LANES)
     bundle = bundle._replace(code=lambda _, name: Code(offered[name].manifest, {}, {}))
     frames = {f"input{n}": 1 for n in range(len(network.inputs))}

@@ -142,10 +142,8 @@ def _is_edited(folder: Path, name: str, generated: Mapping[str, str], files: Map
     path = folder / name
     if not path.is_file():
         return os.path.lexists(path)
-    return file_checksum(name, path.read_bytes()) not in (
-        generated.get(name),
-        file_checksum(name, files.get(name, b"")),
-    )
+    unedited = generated.get(name), file_checksum(name, files.get(name, b""))
+    return file_checksum(name, path.read_bytes()) not in unedited
 
 
 def _free_name(folder: Path, name: str) -> str:

@@ -57,11 +57,11 @@ def settings_as_written(settings: Settings) -> dict[str, Any]:
     return _given({k: settings_as_written(v) if isinstance(v, Settings) else v for k, v in settings.given.items()})
 
 
-def _section(own: TargetLayout) -> dict[str, Any]:
-    written = {key: getattr(own, key) for key in _PLAN_KEYS} | settings_as_written(own.default)
+def _section(section: TargetLayout) -> dict[str, Any]:
+    written = {key: getattr(section, key) for key in _PLAN_KEYS} | settings_as_written(section.default)
     for scope in SCOPES:
-        written[scope] = _given({name: settings_as_written(each) for name, each in getattr(own, scope).items()})
-    written["calls"] = [{"when": _when(case), **_section(case.layout)} for case in own.calls]
+        written[scope] = _given({name: settings_as_written(each) for name, each in getattr(section, scope).items()})
+    written["calls"] = [{"when": _when(case), **_section(case.layout)} for case in section.calls]
     return _given(written)
 
 
@@ -133,23 +133,25 @@ class _Reader:
         default = self.settings(keys, written, "layer")
         layers, features = self.named(keys, written, "layer"), self.named(keys, written, "feature")
         operations = {
-            name: self.settings((*keys, "operations", name), own, _kind_of_operation(name))
-            for name, own in written.get("operations", {}).items()
+            name: self.settings((*keys, "operations", name), each, _kind_of_operation(name))
+            for name, each in written.get("operations", {}).items()
         }
         for name in operations:
             self.check_operation((*keys, "operations", name))
-        own = {key: _value(written.get(key)) for key in _PLAN_KEYS}
+        values = {key: _value(written.get(key)) for key in _PLAN_KEYS}
         # A setting that belongs to one plan selects it, or some calls would go without it.
         scopes = default, *layers.values(), *features.values(), *operations.values()
         everywhere = [scope.in_pass(name) for scope in scopes for name in PASSES]
         if tiles := [prod(each.tile) * (each.channel_tiles or 1) for each in everywhere if each.tile]:
-            own["plan"] = own["plan"] or "tiled"
-            own["threads"] = own["threads"] or min(max(ceil(max(tiles) / WARP) * WARP, TILED_THREADS), MOST_THREADS)
+            values["plan"] = values["plan"] or "tiled"
+            values["threads"] = values["threads"] or min(
+                max(ceil(max(tiles) / WARP) * WARP, TILED_THREADS), MOST_THREADS
+            )
         if keys[0] == "cpu" and any(scope.channel_order == "hwc" for scope in scopes):
-            own["plan"] = own["plan"] or "examples"
+            values["plan"] = values["plan"] or "examples"
         calls = tuple(self.case((*keys, "calls", str(n)), case) for n, case in enumerate(written.get("calls", ())))
         return TargetLayout(
-            **own, default=default, layers=layers, features=features, operations=operations, calls=calls
+            **values, default=default, layers=layers, features=features, operations=operations, calls=calls
         )
 
     def check_operation(self, keys: Keys) -> None:
@@ -183,12 +185,12 @@ class _Reader:
         known = dict.fromkeys(name for pair in names.values() for name in pair)
         for name in (name for name in written if name not in known):
             self.fault((*keys, name), f"there is no {kind} {quoted(name)}; {suggest(name, known)}")
-        read = {name: self.settings((*keys, name), own, kind) for name, own in written.items()}
+        read = {name: self.settings((*keys, name), specific, kind) for name, specific in written.items()}
         found = {}
         for name, (for_all_levels, _) in names.items():
-            general, own = read.get(for_all_levels, Settings()), read.get(name, Settings())
-            passes = {p: getattr(general, p) | getattr(own, p) for p in PASSES if getattr(general, p)}
-            if (merged := general | own | Settings(**passes)).given:
+            general, specific = read.get(for_all_levels, Settings()), read.get(name, Settings())
+            passes = {p: getattr(general, p) | getattr(specific, p) for p in PASSES if getattr(general, p)}
+            if (merged := general | specific | Settings(**passes)).given:
                 found[name] = merged
             prefix = *keys, for_all_levels
             inherited = (

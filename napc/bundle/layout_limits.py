@@ -20,6 +20,7 @@ from napc.schedule.cuda.machine import (
     BLOCK_REGISTERS,
     MOST_SHARED,
     MOST_THREADS,
+    THREAD_REGISTER_UNIT,
     THREAD_REGISTERS,
     WARP,
 )
@@ -39,9 +40,9 @@ _SMALLEST_DEVICE = {"threads": 1, "lanes": 8, "processors": 1, "shared_limit": M
 def faults(network: Network, layout: Layout) -> list[Fault]:
     """Each with the limit that it breaks and a setting nearby that fits. Layers go by their expanded names."""
     sections = list(_sections(layout))
-    found = [fault for keys, own in sections for fault in _Section(network, keys, own).faults()]
+    found = [fault for keys, section in sections for fault in _Section(network, keys, section).faults()]
     # These generate kernels, which takes a layout that is otherwise sound.
-    resident = (fault for keys, own in sections for fault in _resident(network, layout, keys, own))
+    resident = (fault for keys, section in sections for fault in _resident(network, layout, keys, section))
     return found or list(resident) or list(_memory(network, layout))
 
 
@@ -55,7 +56,8 @@ def _register_limit(target: str, threads: int | None) -> int:
     """The registers that a thread has for sums and their operands."""
     if target == "cpu":
         return max(REGISTERS.values())
-    share = BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS) // 8 * 8
+    share = BLOCK_REGISTERS // min(threads or WARP, MOST_THREADS)
+    share -= share % THREAD_REGISTER_UNIT
     return min(share, THREAD_REGISTERS) - ADDRESS_REGISTERS
 
 
@@ -80,16 +82,18 @@ def _nearest(wanted: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]) -
 class _Section:
     """Checks a target's settings, or those for some of its calls."""
 
-    def __init__(self, network: Network, keys: Keys, own: TargetLayout) -> None:
-        self.network, self.keys, self.target, self.own = network, keys, keys[0], own
+    def __init__(self, network: Network, keys: Keys, section: TargetLayout) -> None:
+        self.network, self.keys, self.target, self.section = network, keys, keys[0], section
         self.summing = cache(self._summing)
 
     def faults(self) -> Iterator[Fault]:
         yield from self.threads()
         yield from self.plan()
         for keys, settings in self.scopes():
-            if settings.channel_order == "hwc" and self.target == "cpu" and self.own.plan != "examples":
-                limit = f"the plan {self.own.plan} loads neighbouring columns as one vector, and hwc stores them apart"
+            if settings.channel_order == "hwc" and self.target == "cpu" and self.section.plan != "examples":
+                limit = (
+                    f"the plan {self.section.plan} loads neighbouring columns as one vector, and hwc stores them apart"
+                )
                 yield (*self.keys, *keys, "channel_order"), f"{limit}; hcw fits, and so does the plan examples"
             if settings.registers and (problem := self.registers(keys, settings.registers)):
                 yield (*self.keys, *keys, "registers"), problem
@@ -97,13 +101,13 @@ class _Section:
                 yield (*self.keys, *keys, "tile"), problem
 
     def scopes(self) -> Iterator[tuple[Keys, Settings]]:
-        named = (((scope, name), each) for scope in SCOPES for name, each in getattr(self.own, scope).items())
-        for keys, settings in (((), self.own.default), *named):
+        named = (((scope, name), each) for scope in SCOPES for name, each in getattr(self.section, scope).items())
+        for keys, settings in (((), self.section.default), *named):
             yield keys, settings
             yield from (((*keys, name), getattr(settings, name)) for name in PASSES if getattr(settings, name))
 
     def threads(self) -> Iterator[Fault]:
-        keys, threads = (*self.keys, "threads"), self.own.threads
+        keys, threads = (*self.keys, "threads"), self.section.threads
         if threads and self.target == "cpu" and threads > MOST_THREADS:
             yield keys, f"{threads} threads are over the limit of {MOST_THREADS}; {MOST_THREADS} fits"
         if threads and self.target == "cuda" and (threads % WARP or threads > MOST_THREADS):
@@ -111,7 +115,7 @@ class _Section:
             yield keys, f"a block's threads are a multiple of {WARP} up to {MOST_THREADS}, not {threads}; {nearby} fits"
 
     def plan(self) -> Iterator[Fault]:
-        keys, plan = (*self.keys, "plan"), self.own.plan
+        keys, plan = (*self.keys, "plan"), self.section.plan
         for feature in self.network.features.values():
             if feature.update != "parallel" and plan in ("examples", "sweep"):
                 cause = f"{feature.name} is updated a cell at a time, which the plan {plan} cannot do"
@@ -121,8 +125,8 @@ class _Section:
             yield keys, f"a sweep holds only a few rows at a time, and {obstacle}; columns fits"
 
     def tile(self, keys: Keys, tile: Pair, deep: int) -> str | None:
-        most = min(self.own.threads or MOST_THREADS, MOST_THREADS)
-        if self.own.plan == "resident":
+        most = min(self.section.threads or MOST_THREADS, MOST_THREADS)
+        if self.section.plan == "resident":
             return "a resident block covers a whole example and has no tile; remove it, or use tiled"
         if deep * prod(tile) > most:
             room = max(most // deep, 1)
@@ -139,7 +143,7 @@ class _Section:
             if not self.any_update(keys, lambda _: True):
                 return f"{_in_words(keys)} has no window sum to keep in registers; remove this"
             # Such a tile serves many updates, and is cut to the channels of each.
-            threads, channels = self.own.threads, self.most_channels(keys)
+            threads, channels = self.section.threads, self.most_channels(keys)
         limit = _register_limit(self.target, threads)
 
         def needed(tile: tuple[int, ...]) -> int:
@@ -157,7 +161,7 @@ class _Section:
         if entry == "gradient" and self.network.is_serial:
             return []
         size = Int(self.network.size[0]), Int(self.network.size[1])
-        unfused = self.own.unfused(self.network)
+        unfused = self.section.unfused(self.network)
         program = build_program(self.network, entry, size, lambda grid: grid.layer not in unfused)
         return [update for update in program.updates if gather_sums(update).sums and not update.order]
 
@@ -171,7 +175,7 @@ class _Section:
         """Of the forward sums that follow this tile; if there are none, of the backward ones."""
 
         def is_governed(layer: str) -> bool:
-            return layer == keys[-1] if keys else not self.own.layers.get(layer, Settings()).registers
+            return layer == keys[-1] if keys else not self.section.layers.get(layer, Settings()).registers
 
         each = ([u.channels for u in self.summing(entry) if is_governed(u.grid.layer)] for entry in ENTRIES)
         return max(next(filter(None, each), [0]))
@@ -186,15 +190,15 @@ def _in_words(keys: Keys) -> str:
     return f'layer "{keys[-1]}"' if keys else "the network"
 
 
-def _resident(network: Network, layout: Layout, keys: Keys, own: TargetLayout) -> Iterator[Fault]:
-    if own.plan != "resident":
+def _resident(network: Network, layout: Layout, keys: Keys, section: TargetLayout) -> Iterator[Fault]:
+    if section.plan != "resident":
         return
-    if own.history or layout.history:
+    if section.history or layout.history:
         fix = "remove it, move it under cpu, or use the plan tiled"
-        keys = (*keys, "history") if own.history else ("history",)
+        keys = (*keys, "history") if section.history else ("history",)
         yield keys, f"the resident plan runs all steps in one launch, and so keeps them all; {fix}"
         return
-    alone = replace(layout, cuda=replace(own, calls=()))
+    alone = replace(layout, cuda=replace(section, calls=()))
     offered = (plan for plan in choices(network, alone) if (plan.kind, plan.entry) == ("resident", "run"))
     if (shared := min(plan.shared for plan in offered)) > MOST_SHARED:
         limit = f"the largest cards give a block {MOST_SHARED >> 10} KiB"

@@ -37,6 +37,7 @@ class Plan:
     optional: tuple[Pass, ...]  # the passes that its program has had beyond every program's
     guard: Int  # the runtime takes the first plan whose guard holds
     decide: Callable[[], CpuSchedule | CudaSchedule]
+    profiled: bool = False  # whether each operation can be timed
 
     @cached_property
     def schedule(self) -> CpuSchedule | CudaSchedule:
@@ -44,7 +45,9 @@ class Plan:
 
     @cached_property
     def module(self) -> Module:
-        return build_cpu(self.schedule) if isinstance(self.schedule, CpuSchedule) else build_cuda(self.schedule)
+        if isinstance(self.schedule, CpuSchedule):
+            return build_cpu(self.schedule, self.profiled)
+        return build_cuda(self.schedule, self.profiled)
 
     @cached_property
     def files(self) -> dict[str, str]:

@@ -8,9 +8,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from napc.ir.index import FALSE, TRUE, Int
+from napc.ir.index import TRUE, Int
 from napc.kernel.tree import (
     OPERATORS,
+    UNIT_STEP,
+    ZERO_INDEX,
     AddressOf,
     Advance,
     Apply,
@@ -74,23 +76,23 @@ class Printer:
             case Literal(value):
                 return f"({literal(value)})" if value < 0 and precedence > 1 else literal(value)
             case Pointer(name, _, offset):
-                return name if offset == FALSE else f"&{self.element(operand)}"
+                return name if offset == ZERO_INDEX else f"&{self.element(operand)}"
             case AddressOf(local):
                 return f"&{self.operand(local)}"
             case Load(pointer, _, how, details):
                 return self.call(how, pointer, *details) if how else self.element(pointer)
             case Apply("-", (a,)):
-                text, own = f"-{self.operand(a, _UNARY + 1)}", _UNARY
+                text, chosen = f"-{self.operand(a, _UNARY + 1)}", _UNARY
             case Apply(function, (a, b)) if function in OPERATORS:
-                own = _PRECEDENCE[function]
-                text = f"{self.operand(a, own)} {function} {self.operand(b, own + 1)}"
+                chosen = _PRECEDENCE[function]
+                text = f"{self.operand(a, chosen)} {function} {self.operand(b, chosen + 1)}"
             case Apply(function, (a,)) if function in self.identities:
                 return self.operand(a, precedence)
             case Apply(function, arguments):
                 return self.call(function, *arguments)
             case _:
                 raise AssertionError(f"cannot print {operand}")
-        return f"({text})" if own < precedence else text
+        return f"({text})" if chosen < precedence else text
 
     def element(self, pointer: Pointer) -> str:
         return f"{pointer.name}[{pointer.offset.bare()}]"
@@ -127,7 +129,7 @@ class Printer:
                 return f"/* {text} */"
             case For(name, begin, end, step, unroll, unroll_by):
                 pragma = "UNROLL " if unroll else f"UNROLL_BY({unroll_by}) " if unroll_by else ""
-                advance = f"++{name}" if step == TRUE else f"{name} += {step}"
+                advance = f"++{name}" if step == UNIT_STEP else f"{name} += {step}"
                 return f"{pragma}for (idx {name} = {begin.bare()}; {name} < {end}; {advance})"
             case If(condition):
                 return "" if condition == TRUE else f"if ({condition.bare()})"

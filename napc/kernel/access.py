@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
+from math import inf
 from typing import NamedTuple
 
-from napc.ir.index import FALSE, Index, Int, index, maximum, wide
+from napc.ir.index import Index, Int, index, maximum, wide
 from napc.ir.program import STEPS, Array, Operation, T, Update
 from napc.ir.window import Axis, Grid, Tensor, Window
 from napc.kernel.builder import Builder
 from napc.kernel.names import without_layer
 from napc.kernel.packing import PackedWeights, Packing
-from napc.kernel.tree import Load, Local, Pointer, Type, Value, apply
+from napc.kernel.tree import ZERO_INDEX, Load, Local, Pointer, Type, Value, apply
 from napc.schedule.schedule import Schedule
 from napc.schedule.storage import Strides
 from napc.schedule.tiles import WindowLoops
@@ -33,8 +34,8 @@ class StepOf(NamedTuple):
     shared: bool = False  # its copy in shared memory
 
 
-class Own(Enum):
-    """Arguments of which each operation has its own."""
+class Argument(Enum):
+    """The pointers of which each operation has its own."""
 
     WEIGHTS = "weights"
     PARTIALS = "partials"
@@ -64,7 +65,7 @@ class View:
 
     def at(self, *place: Index) -> Pointer:
         parts = zip(place, self.origin, self.strides, strict=True)
-        return self.pointer.plus(sum(((index(at) - origin) * stride for at, origin, stride in parts), FALSE))
+        return self.pointer.plus(sum(((index(at) - origin) * stride for at, origin, stride in parts), Int(0)))
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,10 @@ class Access(ABC):
     operation: Operation
     packed: PackedWeights
     first_example: Int  # as the caller knows it
-    example: Int = FALSE  # counted from there, where the function picks its own
+    example: Int = ZERO_INDEX  # counted from there, where the function picks its own
     t: Int | None = None  # where the function goes over the steps itself
     channels_per_vector: int = 1
-    rolls_finish = False  # whether a tile's cells are finished in a loop, for the sake of small code
+    has_rolled_epilogue = False  # whether a tile's cells are finished in a loop, for the sake of small code
 
     @property
     def vector_columns(self) -> int:
@@ -154,7 +155,7 @@ class Access(ABC):
         """What tells a source's names from those of the operation's own layer."""
         if grid.scale == self.grid.scale:
             return ""
-        return "below_" if (grid.scale or 1 << 62) < (self.grid.scale or 1 << 62) else "above_"
+        return "below_" if (grid.scale or inf) < (self.grid.scale or inf) else "above_"
 
     def extents(self, grid: Grid) -> tuple[Int, Int]:
         prefix = self.prefix(grid)
@@ -205,7 +206,7 @@ class Access(ABC):
         packing = Packing(cell.tile_channels, self.channels_per_vector, phases)
         place = cell.tile, *tap, rows.phase(cell.row), columns.phase(cell.column), cell.channel_in_tile
         offset = self.packed.offset(window.weights, packing, *place)
-        return self.b.pointer("weights", Own.WEIGHTS, Type.FLOAT, const=True).plus(offset)
+        return self.b.pointer("weights", Argument.WEIGHTS, Type.FLOAT, const=True).plus(offset)
 
     def in_image(self, size: Int) -> Int:
         """A size as the caller's arrays have it, of which a function may see only a piece."""
@@ -213,7 +214,7 @@ class Access(ABC):
 
     def corner(self, grid: Grid) -> tuple[Int, Int]:
         """The first row and column of that piece."""
-        return FALSE, FALSE
+        return Int(0), Int(0)
 
     def array_view(self, array: Array) -> View:
         b, name = self.b, name_of(array)

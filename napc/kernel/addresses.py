@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from napc.ir.index import FALSE, Int, variable
+from napc.ir.index import Int, variable
 from napc.kernel.names import Names
 from napc.kernel.tree import (
     Advance,
@@ -33,6 +33,10 @@ def hoist_addresses(function: Function) -> Function:
     Left to themselves, compilers keep a pointer for each row of each tensor, and run out of registers.
     """
     return replace(function, body=_Hoisting(function).rewrite(function.body, _Scope(is_unrolled=False)))
+
+
+def _row_hint(tile: Pointer) -> str:
+    return f"{tile.name.rpartition('_')[0]}_row"
 
 
 @dataclass
@@ -85,15 +89,13 @@ class _Hoisting:
         shared = tuple(term for term in terms if not term[0].variables <= self.constant_after_unroll)
         if not shared:
             return leaf
-        offset, base = (
-            leaf.offset - Int(0, shared),
-            Pointer(leaf.name, leaf.type, Int(0, shared), leaf.row_stride, leaf.const),
-        )
+        base = replace(leaf, offset=Int(0, shared))
+        offset = leaf.offset - base.offset
         stride = leaf.row_stride.atom
         name = self.find(base) or self.define(base, f"{leaf.name}_tile", base, {leaf.name, *base.offset.variables})
         if not stride:
-            return Pointer(name, leaf.type, offset, leaf.row_stride, leaf.const)
-        tile, rows = replace(leaf, name=name, offset=FALSE), dict(offset.terms).get(stride, 0)
+            return replace(leaf, name=name, offset=offset)
+        tile, rows = replace(leaf, name=name, offset=Int(0)), dict(offset.terms).get(stride, 0)
         if len(self.scopes) > 1 and (cursor := self.cursor(tile, offset)):
             return cursor
         return replace(leaf, name=self.row(tile, rows), offset=offset - leaf.row_stride * rows)
@@ -104,15 +106,12 @@ class _Hoisting:
         if loop.counter is None or tile.name in loop.defines:
             return None
         down = tile.row_stride * loop.counter
-        if (down.terms[0][0], 1) not in offset.terms or not loop.counter.variables.isdisjoint(
-            (offset - down).variables
-        ):
+        rest = offset - down
+        if (down.terms[0][0], 1) not in offset.terms or loop.counter.variables & rest.variables:
             return None
-        first = tile.plus(Int(0, (offset - down).terms))
+        first = tile.plus(Int(0, rest.terms))
         if (first, loop.counter) not in loop.pointers:
-            loop.pointers[first, loop.counter] = name = self.names.new(
-                f"{tile.name.rpartition('_')[0]}_row", self.cursors
-            )
+            loop.pointers[first, loop.counter] = name = self.names.new(_row_hint(tile), self.cursors)
             self.cursors.add(name)
             outer.statements.append(Let(name, first))
             loop.advances.append(Advance(replace(tile, name=name), tile.row_stride))
@@ -125,7 +124,7 @@ class _Hoisting:
         if start == rows:
             return name
         stepped = Apply("step_pointer", (replace(tile, name=name), tile.row_stride * (rows - start)), tile.type)
-        return self.define((tile.name, rows), f"{tile.name.rpartition('_')[0]}_row", stepped, None)
+        return self.define((tile.name, rows), _row_hint(tile), stepped, None)
 
     def find(self, key: Hashable) -> str | None:
         return next((scope.pointers[key] for scope in self.scopes if key in scope.pointers), None)

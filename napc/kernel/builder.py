@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 from typing import cast
 
 from napc.ir.index import TRUE, Index, Int, index, variable
 from napc.kernel.names import Names
 from napc.kernel.pipeline import optimise
 from napc.kernel.tree import (
+    ZERO,
     AddressOf,
     Apply,
     Assign,
@@ -30,6 +33,10 @@ from napc.kernel.tree import (
     Type,
     Value,
 )
+
+
+def any_of(conditions: Iterable[Int]) -> Int:
+    return reduce(or_, dict.fromkeys(conditions))
 
 
 @dataclass
@@ -75,13 +82,14 @@ class Builder:
             self._parameters[hint, value] = Local(name := self._names.new(hint, self._ever_used), Type.IDX)
             self.arguments[name] = value
             self._assumes += [variable(name) >= least, TRUE if below is None else variable(name) < below]
-            self._strides.update([name] if stride else [])
+            if stride:
+                self._strides.add(name)
         return variable(self._parameters[hint, value].name)
 
-    def given_parts(self, value: Int, **own: Int) -> Int:
-        """An expression of the caller's, with `own` in place of some variables, and the others passed in."""
-        passed = {name: self.given(name, variable(name)) for name in sorted(value.variables - own.keys())}
-        return value.substitute(passed | own)
+    def given_parts(self, value: Int, **local: Int) -> Int:
+        """An expression of the caller's, with `local` in place of some variables, and the others passed in."""
+        passed = {name: self.given(name, variable(name)) for name in sorted(value.variables - local.keys())}
+        return value.substitute(passed | local)
 
     def add(self, statement: Statement) -> None:
         self._scopes[-1].statements.append(statement)
@@ -137,6 +145,13 @@ class Builder:
     def declare(self, hint: str, *shape: int) -> Registers:
         self.add(Declare(name := self._name(hint), tuple(side for side in shape if side > 1)))
         return Registers(name, shape)
+
+    def declare_sums(self, hint: str, *shape: int) -> Registers:
+        """Set to zero. They are one row, or a tile of channels, rows and columns."""
+        sums = self.declare(hint, *shape)
+        with self.unrolled(**dict(zip("i" if len(shape) == 1 else "kyx", shape, strict=True))) as at:
+            self.assign(sums(*at), ZERO)
+        return sums
 
     def assign(self, local: Local, value: Value) -> None:
         self.add(Assign(local, value))

@@ -10,18 +10,16 @@ from operator import add
 
 import numpy as np
 
-from napc.ir.index import FALSE, TRUE, Index, Int, index, minimum
+from napc.ir.index import TRUE, Index, Int, index, minimum
 from napc.ir.window import Axis, Window
 from napc.kernel.access import Access, Cell, Tap, View
 from napc.kernel.builder import Registers
 from napc.kernel.cuda.mma import multiply_matrices
-from napc.kernel.tree import ZERO, Literal, Value, apply
+from napc.kernel.tree import ZERO, ZERO_INDEX, Literal, Value, apply
 from napc.schedule.tiles import Tile, WindowLoops, largest_divisor
 from napc.spec.network import Pair
 
 _SPLIT_CHANNELS = 8  # in one pass of a split sum's inner loop
-
-
 _SHIFTED_FROM = 4  # columns of a stencil, from which shuffles are quicker than loads that straddle cache lines
 
 
@@ -32,11 +30,11 @@ class Place:
     tile: Int  # which tile of channels
     row: Int
     column: Int
-    part: Int = FALSE  # which of the threads that share its sums
+    part: Int = ZERO_INDEX  # which of the threads that share its sums
     active: Int = TRUE  # an inactive thread only takes part in barriers and shuffles
     may_be_out_of_bounds: bool = False  # wholly
     is_chunk: bool = False  # its four columns share 16-byte loads
-    lane: Int = FALSE  # in its warp, where that multiplies matrices
+    lane: Int = ZERO_INDEX  # in its warp, where that multiplies matrices
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Contraction:
         whole = self.whole
         row = Tap(down or window.axes[0], cell.row, v, rows, whole[0])
         column = Tap(window.axes[1], cell.column, u, columns, whole[1], unrolled=index(u).value is not None)
-        return self.access.read(view, (cell.channel if window.span else FALSE) + window.first + c, row, column)
+        return self.access.read(view, (cell.channel if window.span else Int(0)) + window.first + c, row, column)
 
     def channels(self) -> Iterator[Int]:
         """A loop over the tile's channels. In a dense window those that take no part have zeros for weights."""
@@ -118,11 +116,11 @@ class Contraction:
                 b.loop("next_c", 0, written_out, unroll=True) as next_c,
             ):
                 taps = [(v + rows * i, u + columns * j) for i, j in product(*map(range, loops.unrolled))]
-                for chain, own in enumerate(sums):
-                    self.multiply(own, view, c + next_c + chain, taps)
+                for chain, registers in enumerate(sums):
+                    self.multiply(registers, view, c + next_c + chain, taps)
 
         if loops.block == (0, 0):
-            sum_up(self.sums[: loops.chains], (FALSE, rows), (FALSE, columns))
+            sum_up(self.sums[: loops.chains], (Int(0), rows), (Int(0), columns))
             return
         for down in self.blocks("first_v", rows, loops.block[0]):
             for across in self.blocks("first_u", columns, loops.block[1]):
@@ -135,7 +133,7 @@ class Contraction:
 
     def blocks(self, hint: str, taps: Int, length: int) -> Iterator[tuple[Int, Int]]:
         if not length:
-            yield FALSE, taps
+            yield Int(0), taps
             return
         with self.access.b.loop(hint, 0, taps, length) as start:
             yield start, minimum(start + length, taps) if length > 1 else start + 1

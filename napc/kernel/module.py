@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from napc.ir.index import FALSE, Int, ceil_div, minimum, variable
+from napc.ir.index import Int, ceil_div, minimum, variable
 from napc.ir.program import STEPS, Operation, Program, Update, WeightGradient
 from napc.ir.window import Tensor, Weights
-from napc.kernel.access import Own, StepOf, name_of
+from napc.kernel.access import Argument, StepOf, name_of
 from napc.kernel.builder import Builder
 from napc.kernel.names import Names, identifier, without_layer
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
@@ -99,12 +99,12 @@ class ModuleBuilder:
         self._weights: list[tuple[Weights, Packing]] = []
         self._packed_size = self._transformed_size
         self._partial_sums: dict[WeightGradient, PartialSums] = {}
-        self.partials = 0
-        for gradient, own in schedule.gradients.items():
-            places = owners(gradient.window, own.tile)
+        offset = 0
+        for gradient, chosen in schedule.gradients.items():
+            places = owners(gradient.window, chosen.tile)
             weights = gradient.window.weights, *gradient.aliases
-            self._partial_sums[gradient] = PartialSums(weights, places, self.partials, own.slices)
-            self.partials += places.size * own.slices
+            self._partial_sums[gradient] = PartialSums(weights, places, offset, chosen.slices)
+            offset += places.size * chosen.slices
         self.partials = _room_for(self._partial_sums.values())
 
     def size(self, hint: str, value: Int) -> Int:
@@ -119,7 +119,7 @@ class ModuleBuilder:
     def field(self, pointer: Pointer) -> Pointer:
         """As a kernel finds it in its `struct Call`."""
         if pointer.name not in self.pointers or not pointer.const:
-            self.pointers[pointer.name] = replace(pointer, offset=FALSE)
+            self.pointers[pointer.name] = replace(pointer, offset=Int(0))
         return Pointer(f"call->{pointer.name}", pointer.type, pointer.offset, const=pointer.const)
 
     def from_call(self, value: Int, *local: str) -> Int:
@@ -143,15 +143,15 @@ class ModuleBuilder:
         name: str | None = None,
     ) -> tuple[str, list[Operand]]:
         """An operation's function and arguments. `bind` gets each parameter's name, and what it stands for: an
-        `Int`, a `Pointer` of the call, a `StepOf`, or an `Own` with its offset.
+        `Int`, a `Pointer` of the call, a `StepOf`, or an `Argument` with its offset.
 
         `build` is called only for a new structure, or a new `variant` of one. A function with a `name` is a helper.
         """
         forms, storage = self.schedule.analysis.forms, self.schedule.storage
         form = forms[operation]
-        own = self.schedule.of(operation)
+        chosen = self.schedule.of(operation)
         # A function that goes over the steps itself also knows their slots.
-        loops_over_steps = isinstance(own, GradientSchedule) and own.deferred
+        loops_over_steps = isinstance(chosen, GradientSchedule) and chosen.deferred
         places = (storage[t] if loops_over_steps else storage[t].geometry for t in self._tensors(operation))
         key = self._structure(operation), variant, *places
         if key not in self._built:
@@ -161,23 +161,23 @@ class ModuleBuilder:
             self._served[built.name].append(operation)
         tensors = dict(zip(self._tensors(built.operation), self._tensors(operation), strict=True))
         weights = dict(zip(forms[built.operation].weights, form.weights, strict=True))
-        offsets = {Own.WEIGHTS: self._packed_size, Own.TRANSFORMED: self._transformed.get(operation, 0)}
+        offsets = {Argument.WEIGHTS: self._packed_size, Argument.TRANSFORMED: self._transformed.get(operation, 0)}
         if isinstance(operation, WeightGradient):
-            offsets[Own.PARTIALS] = self._partial_sums[operation].offset
+            offsets[Argument.PARTIALS] = self._partial_sums[operation].offset
         self._weights += [(weights.get(first, first), packing) for first, packing in built.packed.offsets]
         self._packed_size += built.packed.size
 
         def instead(argument: Hashable) -> object:
             if isinstance(argument, StepOf):
                 return StepOf(tensors.get(argument.tensor, argument.tensor), argument.lag, argument.shared)
-            return (argument, offsets.get(argument, 0)) if isinstance(argument, Own) else argument
+            return (argument, offsets.get(argument, 0)) if isinstance(argument, Argument) else argument
 
-        return built.name, [bind(own.rstrip(digits), instead(argument)) for own, argument in built.arguments]
+        return built.name, [bind(hint.rstrip(digits), instead(argument)) for hint, argument in built.arguments]
 
     def _together(self, operation: Operation) -> tuple[Operation, ...]:
         """The operations that its function does."""
-        own = self.schedule.of(operation)
-        return (operation, *own.others) if isinstance(own, StagedGradient) else (operation,)
+        chosen = self.schedule.of(operation)
+        return (operation, *chosen.others) if isinstance(chosen, StagedGradient) else (operation,)
 
     def _tensors(self, operation: Operation) -> list[Tensor]:
         return [tensor for each in self._together(operation) for tensor in self.schedule.analysis.forms[each].tensors]
@@ -187,24 +187,22 @@ class ModuleBuilder:
         tensors, forms = self._tensors(operation), self.schedule.analysis.forms
         parts: list[Hashable] = [*map(tensors.index, tensors)]
         for each in self._together(operation):
-            own = self.schedule.of(each)
-            parts += forms[each].model, own.structure(tensors.index) if isinstance(own, StagedGradient) else own
+            chosen = self.schedule.of(each)
+            parts += (
+                forms[each].model,
+                chosen.structure(tensors.index) if isinstance(chosen, StagedGradient) else chosen,
+            )
         return tuple(parts)
 
     def _build(self, operation: Operation, build: Callable[[Builder, PackedWeights], None], name: str | None) -> _Built:
         b, packed = Builder(add_helper=self.add), PackedWeights()
         build(b, packed)
-        if name is None and isinstance(operation, Update):
-            place = next(iter(operation.stores))
-            name = f"{'start' if operation.is_start else 'update'}_{name_of(place)}"
-        elif isinstance(operation, WeightGradient):
-            name = f"gradient_of_{without_layer(operation.window.weights.name)}"
         layout = str(self.schedule.of(operation))
-        function = optimise(b.function(str(name), f"{layout[0].upper()}{layout[1:]}."))
+        function = optimise(b.function(name or _function_name(operation), f"{layout[0].upper()}{layout[1:]}."))
         arguments = [(parameter.name, b.arguments[parameter.name]) for parameter in function.parameters]
         return _Built(operation, self.add(function), arguments, packed)
 
-    def _headed(self, function: Function, name: str) -> Function:
+    def _with_heading(self, function: Function, name: str) -> Function:
         if not (operations := self._served.get(name)):
             return replace(function, name=name)
         titles = [operation.title for operation in operations[:_MOST_NAMED]]
@@ -222,7 +220,7 @@ class ModuleBuilder:
             self.field(Pointer("sum_runs", Type.INT, const=True))
         return Module(
             self.schedule,
-            tuple(self._headed(function, name) for function, name in self._functions.items()),
+            tuple(self._with_heading(function, name) for function, name in self._functions.items()),
             launches,
             {name: list(operations) for name, operations in self.kernels.items()},
             tuple(self.pointers.values()),
@@ -242,6 +240,12 @@ class ModuleBuilder:
 def _room_for(partial_sums: Iterable[PartialSums]) -> int:
     """How many partial sums there are; on the CPU, for each thread. A vector more, as zeros are added past the last."""
     return sum(each.owners.size * each.slices for each in partial_sums) + ALIGNMENT
+
+
+def _function_name(operation: Operation) -> str:
+    if isinstance(operation, WeightGradient):
+        return f"gradient_of_{without_layer(operation.window.weights.name)}"
+    return f"{'start' if operation.is_start else 'update'}_{name_of(next(iter(operation.stores)))}"
 
 
 def _buffer_name(place: Tensor | Update) -> str:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from napc.ir.index import FALSE, TRUE, Index, Int
+from napc.ir.index import Index, Int
+
+ZERO_INDEX, UNIT_STEP = Int(0), Int(1)
 
 
 class Type(StrEnum):
@@ -60,8 +62,8 @@ class Local(Value):
 class Pointer:
     name: str
     type: Type  # of what it points at
-    offset: Int = FALSE
-    row_stride: Int = FALSE  # where rows are worth a pointer each
+    offset: Int = ZERO_INDEX
+    row_stride: Int = ZERO_INDEX  # where rows are worth a pointer each
     const: bool = False
 
     def plus(self, offset: Index) -> Pointer:
@@ -108,6 +110,10 @@ def real(value: Value) -> Value:
 
 def apply(function: str, *arguments: Operand) -> Value:
     return Apply(function, arguments, Type.REAL)
+
+
+def apply_index(function: str, *arguments: Operand) -> Value:
+    return Apply(function, arguments, Type.IDX)
 
 
 ZERO = real(Literal(0.0))
@@ -188,7 +194,7 @@ class For:
     name: str
     begin: Int
     end: Int
-    step: Int = TRUE
+    step: Int = UNIT_STEP
     unroll: bool = False  # wholly, so that the arrays that it indexes live in registers
     unroll_by: int = 0  # 0 leaves it to the C compiler
     body: Body = ()
@@ -310,7 +316,7 @@ def _text(operand: Operand) -> str:
         case Local(name, _, indices):
             return name + "".join(f"[{i.bare()}]" for i in indices)
         case Pointer(name, _, offset):
-            return name if offset == FALSE else f"{name} + {offset}"
+            return name if offset == ZERO_INDEX else f"{name} + {offset}"
         case AddressOf(local):
             return f"&{_text(local)}"
         case Load(pointer, _, how, details):
@@ -343,7 +349,7 @@ def _line(statement: Statement) -> str:
         case Comment(text):
             return f"# {text}"
         case For(name, begin, end, step, unroll):
-            stepping = "" if step == TRUE else f" by {step}"
+            stepping = "" if step == UNIT_STEP else f" by {step}"
             return f"{'unrolled' if unroll else 'for'} {name} in {begin}..{end}{stepping}:"
         case If(condition):
             return f"if {condition.bare()}:"

@@ -12,7 +12,7 @@ from operator import add
 from napc.ir.index import TRUE, Int
 from napc.ir.program import Array, Update
 from napc.ir.window import Window
-from napc.kernel.access import Access, Cell, Own, name_of
+from napc.kernel.access import Access, Argument, Cell, name_of
 from napc.kernel.builder import Registers
 from napc.kernel.contraction import Contraction, Place, whole_sides
 from napc.kernel.pointwise import Pointwise
@@ -23,9 +23,9 @@ from napc.spec.algebra import Expr
 
 
 def build_tile(access: Access, update: Update, place: Place) -> None:
-    b, own = access.b, access.schedule.updates[update]
-    tile, loops, summed = own.tile, iter(own.windows), access.schedule.analysis.summed(update)
-    rolled = access.rolls_finish and tile.cells > 1
+    b, chosen = access.b, access.schedule.updates[update]
+    tile, loops, summed = chosen.tile, iter(chosen.windows), access.schedule.analysis.summed(update)
+    rolled = access.has_rolled_epilogue and tile.cells > 1
     accumulators: dict[Expr, Registers] = {}
     for node in summed.sums:
         if tile.interleaved:
@@ -35,12 +35,12 @@ def build_tile(access: Access, update: Update, place: Place) -> None:
         if rolled:  # only an array whose every index is known lives in registers, so a loop needs a copy
             accumulators[node] = done = _declare(access, "done", tile)
             b.set_each(done, sums)
-    finish_tile(access, update, place, accumulators)
+    build_epilogue(access, update, place, accumulators)
 
 
-def finish_tile(access: Access, update: Update, place: Place, accumulators: Mapping[Expr, Registers]) -> None:
+def build_epilogue(access: Access, update: Update, place: Place, accumulators: Mapping[Expr, Registers]) -> None:
     b, tile, summed = access.b, access.schedule.updates[update].tile, access.schedule.analysis.summed(update)
-    rolled = access.rolls_finish and tile.cells > 1
+    rolled = access.has_rolled_epilogue and tile.cells > 1
     (rows, columns), whole = access.extents(access.grid), whole_sides(access, tile, place)
     with (
         b.when(place.part.equals(0) & place.active),
@@ -63,7 +63,7 @@ def build_ordered(access: Access, update: Update) -> None:
     with b.loop("y", 0, rows) as y, b.loop("x", 0, columns) as x:
         access.write(tensor, Cell(Int(0), Int(0), 1, y, x), real(Load(before.at(0, y, x), Type.FLOAT)))
     access.fill_halo(tensor, Int(0), rows)
-    ranking = b.pointer("ranking", Own.RANKING, Type.INT).plus(access.example * rows * columns)
+    ranking = b.pointer("ranking", Argument.RANKING, Type.INT).plus(access.example * rows * columns)
     if update.order == "activity":
         b.call("rank_cells", ranking, rows * columns, before.pointer, columns, *before.strides[1:])
     with b.loop("place", 0, rows * columns) as place:
@@ -118,10 +118,8 @@ def _sum_interleaved(
 ) -> Registers:
     """Returns the sums with one channel in each register again."""
     per_vector = tile.channels_per_vector
-    sums, done = (
-        build_sum(access.interleaved(per_vector), node, loops, registers, place),
-        _declare(access, "done", tile),
-    )
+    sums = build_sum(access.interleaved(per_vector), node, loops, registers, place)
+    done = _declare(access, "done", tile)
 
     def one_channel(k: Int, y: Int, x: Int) -> Value:
         first, left = AddressOf(sums(k // per_vector, y, x * per_vector)), registers.columns - x * per_vector

@@ -62,16 +62,14 @@ def build_weight_tile(access: Access, gradient: WeightGradient, item: Int, posit
     phase_x, phase_y, tile_u, tile_v, tile_c, tile_k = b.unflatten(item, **tile.counts(window))
     tile_k += window.span[0] if window.span else 0
     (down, across), (rows, columns) = window.axes, phase_shape(gradient)
-    sums = b.declare("weight_sum", tile.size)
-    with b.loop("i", 0, tile.size, unroll=True) as i:
-        b.assign(sums(i), ZERO)
+    sums = b.declare_sums("weight_sum", tile.size)
 
     whole = (grid.rows % (tile.rows * down.ratio)).value == 0
     if (grid.columns % across.ratio).value == 0:
-        own_columns = b.given("columns", columns, 1)
+        phase_columns = b.given("columns", columns, 1)
     else:
-        own_columns = b.let("phase_columns", ceil_div(access.extents(grid)[1] - phase_x, across.ratio))
-    for at in positions(own_columns):
+        phase_columns = b.let("phase_columns", ceil_div(access.extents(grid)[1] - phase_x, across.ratio))
+    for at in positions(phase_columns):
         errors = b.declare("error", tile.rows, tile.channels)
         with b.unrolled(y=tile.rows, k=tile.channels) as (y, k):
             cell = Cell(tile_k, k, tile.channels, (at.row + y) * down.ratio + phase_y, at.column)

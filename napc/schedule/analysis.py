@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import prod
@@ -12,7 +12,7 @@ from napc.ir.index import Int
 from napc.ir.program import Fold, Operation, Program, Update, When
 from napc.ir.window import Axis, Grid, Tensor, Weights, Window
 from napc.schedule.order import Order, in_order
-from napc.schedule.sums import Summed, gather_sums
+from napc.schedule.sums import gather_sums
 from napc.spec.algebra import Call, Expr, walk
 from napc.spec.network import Pair
 
@@ -37,7 +37,7 @@ class Analysis:
         """Choices that a call's own sizes cannot make are made for the spec's usual ones."""
         self.program, self.usual_size, self.usual_steps = program, usual_size, usual_steps
         self._usual_size = {"height": usual_size[0], "width": usual_size[1], "active_cells": prod(usual_size)}
-        self.summed = cache(self._summed)
+        self.summed = cache(gather_sums)
 
     def usual(self, size: Int) -> int:
         """A size at the usual image size; 1 if rounding down leaves none."""
@@ -51,9 +51,6 @@ class Analysis:
         least = max(_LIKELY_CELLS, _SWEPT_PIXELS // grid.scale) if is_swept and grid.scale else _LIKELY_CELLS
         rows, columns = (max(self.usual(side), 0 if side.value else least) for side in grid.extents)
         return rows, columns
-
-    def _summed(self, update: Update) -> Summed:
-        return gather_sums(update)
 
     @cached_property
     def forms(self) -> dict[Operation, Form]:
@@ -85,16 +82,21 @@ class Analysis:
 
         halos = {}
         for tensor, readers in self.program.readers.items():
-            windows = [] if tensor.grid.mask else [pair for pair in readers if isinstance(pair[1], Window)]
-            reaches = [reach(read.axes, op.grid, tensor.grid) for op, read in windows]  # type: ignore[union-attr]
-            above, below, left, right = map(max, zip(*((*v, *u) for v, u in (NO_HALO, *reaches)), strict=True))
-            halos[tensor] = (above, below), (left, right)
+            windows = [] if tensor.grid.mask else [(op, read) for op, read in readers if isinstance(read, Window)]
+            halos[tensor] = widest_halo(reach(read.axes, op.grid, tensor.grid) for op, read in windows)
         return halos
 
     @cached_property
     def in_order(self) -> tuple[Order, Order]:
         """Going forward and going back."""
         return in_order(self.program.forward), in_order(self.program.backward)
+
+
+def widest_halo(halos: Iterable[Halo]) -> Halo:
+    """The smallest that covers them all."""
+    sides = [(*rows, *columns) for rows, columns in (NO_HALO, *halos)]
+    above, below, left, right = map(max, zip(*sides, strict=True))
+    return (above, below), (left, right)
 
 
 def _structure(operation: Operation) -> tuple[Hashable, tuple[Tensor, ...], tuple[Weights, ...]]:

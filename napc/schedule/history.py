@@ -18,6 +18,8 @@ from napc.schedule.layout import Layout
 
 SEGMENT = variable("segment")  # steps in a segment
 MEMORY = variable("memory")  # bytes that the device can spare
+# For the backward pass: the last step of each segment; those and all of the present one; or the latter alone.
+Kept = Literal["checkpoints", "activities", "errors"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,7 @@ class Slots:
     """The steps of a tensor that exist at once."""
 
     depth: int  # the latest ones, for the reads within its own pass
-    # For the backward pass: the last step of each segment; those and all of the present one; or the latter alone.
-    kept: Literal["checkpoints", "activities", "errors"] | None = None
+    kept: Kept | None = None
     varies: Int = TRUE  # where this is false, it is computed once
     has_start: bool = False  # step 0 has an update of its own
 
@@ -46,7 +47,9 @@ class Slots:
         return _slot(self, t)
 
     def __str__(self) -> str:
-        text = f"{self.depth} slot{'s' if self.depth > 1 else ''}" + (f" and {self.kept}" if self.kept else "")
+        text = "1 slot" if self.depth == 1 else f"{self.depth} slots"
+        if self.kept:
+            text += f" and {self.kept}"
         return text if self.varies == TRUE else f"{text} if {self.varies.bare()}"
 
 
@@ -77,7 +80,7 @@ def keep_history(
     """`deferred` weight gradients run once for each segment, after its steps, and so need all of its errors."""
     forward = {tensor for update in program.forward for tensor in update.tensors}
     started = {tensor for update in program.forward if update.is_start for tensor in update.tensors}
-    kept: dict[Tensor, Literal["checkpoints", "activities", "errors"]] = {}
+    kept: dict[Tensor, Kept] = {}
     if program.backward:
         kept |= dict.fromkeys(started, "checkpoints")
         kept |= {tensor: "errors" for gradient in deferred for tensor, _ in gradient.reads}

@@ -64,10 +64,10 @@ class Settings:
         return replace(self, **other.given) if other else self
 
     def in_pass(self, name: str) -> Settings:
-        own: Settings | None = getattr(self, name)
+        for_pass: Settings | None = getattr(self, name)
         if name == "weight_gradient":  # its tiles have other axes, so it shares only the choice of a method
-            return Settings(**{key: getattr(self, key) for key in METHODS}, fuse=self.fuse) | own
-        return replace(self, forward=None, backward=None, weight_gradient=None) | own
+            return Settings(**{key: getattr(self, key) for key in METHODS}, fuse=self.fuse) | for_pass
+        return replace(self, forward=None, backward=None, weight_gradient=None) | for_pass
 
     def unmet(self, other: Settings) -> int:
         """How many of its keys the other has another value for."""
@@ -149,9 +149,9 @@ class Layout:
     def of(self, target: str) -> TargetLayout:
         return self.cpu if target == "cpu" else self.cuda
 
-    def on(self, target: str, own: TargetLayout) -> Layout:
+    def on(self, target: str, section: TargetLayout) -> Layout:
         """With this section for the target."""
-        return replace(self, cpu=own) if target == "cpu" else replace(self, cuda=own)
+        return replace(self, cpu=section) if target == "cpu" else replace(self, cuda=section)
 
     def history_on(self, target: str) -> int | None:
         return self.of(target).history or self.history

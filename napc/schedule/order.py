@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from math import gcd
+from math import ceil, gcd
 
 from napc.ir.program import Read, Update
 from napc.ir.window import Tensor, Window
@@ -76,18 +76,19 @@ def in_sweep(updates: Sequence[Update], tile_rows: Mapping[Update, int]) -> Orde
         assert isinstance(read, Window) and writer.grid.scale and reader.grid.scale
         if writer.grid.mask:
             return 0, 0
-        axis, scale, own = read.axes[0], writer.grid.scale, reader.grid.scale
+        axis, scale, reader_scale = read.axes[0], writer.grid.scale, reader.grid.scale
         before, after = read.reach(reader.grid)[0]
-        coarser = max(scale - own, 0)
+        coarser = max(scale - reader_scale, 0)
         # The halo above the first row copies the rows below it, and the one below copies those above.
-        ahead = max((axis.offset + axis.span - axis.stride) * scale + coarser, (before + 1) * scale - own, 0)
+        ahead = max((axis.offset + axis.span - axis.stride) * scale + coarser, (before + 1) * scale - reader_scale, 0)
         behind = max(before, after + 1 if after else 0) * scale + coarser
         # Both finish whole tiles, whose edges meet at the multiples of `common`.
-        written, height = scale * tile_rows[writer], own * tile_rows[reader]
+        written, height = scale * tile_rows[writer], reader_scale * tile_rows[reader]
         common = gcd(written, height)
-        return -(-ahead // common) * common + written - common, behind + height - 1
+        return ceil(ahead / common) * common + written - common, behind + height - 1
 
-    edges = [*_edges(updates, distance), *_within_regions(updates)]
+    in_one_region = ((a, b) for a, b in pairwise(updates) if a.mask and a.mask == b.mask)
+    edges = [*_edges(updates, distance), *_together(in_one_region)]
     swept, ordered = _finish(updates, edges, *_earliest(updates, edges)), in_order(updates)
     depth = {tensor: max(steps, ordered.depth[tensor]) for tensor, steps in swept.depth.items()}
     # A writer has yet to finish the tile that it is in, and may read its own last step there.
@@ -111,12 +112,8 @@ def spread(updates: Sequence[Update], along: int) -> Pair:
     return max(delay.values(), default=0), period
 
 
-def _within_regions(updates: Sequence[Update]) -> Iterator[Edge]:
-    """They keep the updates of a masked region together."""
-    return _together((a, b) for a, b in pairwise(updates) if a.mask and a.mask == b.mask)
-
-
 def _together(pairs: Iterable[tuple[Update, Update]]) -> Iterator[Edge]:
+    """Edges both ways, which give each pair the same delay."""
     for pair in pairs:
         yield from ((a, b, None, 0, (0, 0)) for a, b in (pair, pair[::-1]))
 
@@ -147,11 +144,11 @@ def _earliest(updates: Sequence[Update], edges: list[Edge]) -> tuple[dict[Update
     def solve(period: int) -> dict[Update, int] | None:
         delay = dict.fromkeys(updates, 0)
         for _ in range(len(updates) + 1):
-            settled = True
+            has_converged = True
             for writer, reader, _, lag, (ahead, _) in edges:
                 if (needed := delay[writer] + ahead - period * lag) > delay[reader]:
-                    delay[reader], settled = needed, False
-            if settled:
+                    delay[reader], has_converged = needed, False
+            if has_converged:
                 return delay
             if max(delay.values()) > longest:  # only a cycle that grows for ever gets that far
                 break
@@ -177,11 +174,10 @@ def _finish(updates: Sequence[Update], edges: list[Edge], delay: dict[Update, in
             first[stored] = min(first.get(stored, delay[update]), delay[update])
             last[stored] = max(last.get(stored, 0), delay[update])
     for writer, reader, tensor, lag, (_, behind) in edges:
-        if tensor is not None:
-            last[tensor] = max(last[tensor], delay[reader] + behind)
-        if tensor is not None and not (
-            writer.is_start or (reader.is_start and lag)
-        ):  # nothing follows step 0 going back
+        if tensor is None:
+            continue
+        last[tensor] = max(last[tensor], delay[reader] + behind)
+        if not (writer.is_start or (reader.is_start and lag)):  # nothing follows step 0 going back
             lifetime = delay[reader] + period * lag + behind - delay[writer]
             depth[tensor] = max(depth[tensor], lifetime // period + 1)
     return Order(delay, period, depth, {tensor: (first[tensor], last[tensor]) for tensor in depth})

@@ -112,14 +112,13 @@ class Schedule:
 
     def settings(self, operation: Operation) -> Settings:
         """What a layout has to say of the operation to give it this schedule; nothing if there is no choice."""
-        has_choice = isinstance(operation, WeightGradient) or (
-            self.analysis.summed(operation).sums and not operation.order
-        )
-        return self.of(operation).settings if has_choice else Settings()
+        if isinstance(operation, Update) and (operation.order or not self.analysis.summed(operation).sums):
+            return Settings()
+        return self.of(operation).settings
 
     def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
         """The same for the keys of a `TargetLayout`, in a call for which `value` works out a size."""
-        return {}
+        raise NotImplementedError
 
     def place(self, tensor: Tensor) -> str:
         return str(self.storage[tensor])
@@ -136,7 +135,7 @@ class Schedule:
                 yield from (f"    {window}: {loops}" for window, loops in windows)
         if self.gradients:
             yield "weight gradients:"
-            yield from (f"  {gradient.title}: {own}" for gradient, own in self.gradients.items())
+            yield from (f"  {gradient.title}: {chosen}" for gradient, chosen in self.gradients.items())
         yield "tensors:"
         yield from (f"  {tensor.name}: {self.place(tensor)}" for tensor in self.storage)
 
@@ -150,19 +149,19 @@ def phase_shape(gradient: WeightGradient) -> tuple[Int, Int]:
     return rows, columns
 
 
-def register_tile(analysis: Analysis, update: Update, own: Settings, core: Core) -> Tile:
+def register_tile(analysis: Analysis, update: Update, asked: Settings, core: Core) -> Tile:
     """The layout's, or else the cheapest."""
     if update.order:
         return Tile(unroll=False)
     summed = analysis.summed(update)
     windows, size = tuple(map(shape_of, summed.windows)), analysis.usual_shape(update.grid)
-    may_interleave = update.grid.columns.value is not None and own.channels_per_vector != 1
-    if may_interleave and own.channels_per_vector:
-        asked = interleaved_tile(own.channels_per_vector, windows, update.channels, size, core, own.registers)
-        if asked:
-            return asked[0]
-    if summed.sums and own.registers:
-        channels, rows, columns = own.registers
+    may_interleave = update.grid.columns.value is not None and asked.channels_per_vector != 1
+    if may_interleave and asked.channels_per_vector:
+        found = interleaved_tile(asked.channels_per_vector, windows, update.channels, size, core, asked.registers)
+        if found:
+            return found[0]
+    if summed.sums and asked.registers:
+        channels, rows, columns = asked.registers
         if (rows, columns) not in core.shapes:  # the compiler's own may be larger than a small layer
             sides = zip((rows, columns), update.grid.extents, strict=True)
             rows, columns = (min(side, cells.value or side) for side, cells in sides)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from napc.ir.index import FALSE, Index, Int, round_up
+from napc.ir.index import Index, Int, round_up
 from napc.ir.window import Grid
 from napc.schedule.analysis import NO_HALO, Halo
 from napc.schedule.history import Slots
@@ -55,13 +55,16 @@ class Storage:
     @cached_property
     def origin(self) -> Int:
         """Of channel 0 at row 0, column 0."""
-        if self.halo == NO_HALO and self.room == (0, 0):
-            return FALSE
         return self.halo[0][0] * self.strides[1] + round_up(self.room[0], self.alignment) * self.strides[2]
 
     @cached_property
     def size(self) -> Int:
         return self.channels * self._extents[0] * self._extents[1]
+
+    @property
+    def total_size(self) -> Int:
+        """Of all slots."""
+        return self.slots.count * self.size
 
     @cached_property
     def geometry(self) -> Hashable:

@@ -38,11 +38,11 @@ def gather_sums(update: Update) -> Summed:
     @cache
     def visit(node: Expr) -> Expr:
         terms = summands(node, shared)
-        own = [term for term in terms if as_part(term) and (term is node or term not in shared)]
-        if len(terms) == 1 and not own:
+        windows = [term for term in terms if as_part(term) and (term is node or term not in shared)]
+        if len(terms) == 1 and not windows:
             return node.with_operands(*map(visit, node.operands))
-        summed = [Sum(tuple(filter(None, map(as_part, own))))] if own else []
-        return total([*summed, *(visit(term) for term in terms if term not in own)])
+        summed = [Sum(tuple(filter(None, map(as_part, windows))))] if windows else []
+        return total([*summed, *(visit(term) for term in terms if term not in windows)])
 
     grouped = update.map(visit)
     return Summed(grouped, [node for node in walk(*grouped.roots) if isinstance(node, Sum)])

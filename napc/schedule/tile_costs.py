@@ -10,7 +10,7 @@ from math import ceil, gcd, inf, prod
 from typing import NamedTuple
 
 from napc.ir.window import LONG_AXIS, Axis, Window
-from napc.schedule.tiles import MOST_LITERALS, MOST_UNROLLED_TAPS, Tile, WeightTile, fit
+from napc.schedule.tiles import MOST_LITERALS, MOST_UNROLLED_TAPS, Tile, WeightTile, divisors, fit
 from napc.spec.network import Pair
 
 # Instructions, counted in the generated loops of both targets.
@@ -20,6 +20,8 @@ _TILE_SETUP = 24  # pointers and loop counters
 _SPLIT_TAP = 8  # finding a tap of a split sum from its number
 _SORT = 4  # shuffles that bring one channel of interleaved sums into a register
 _CELL_STEP = 2  # a weight gradient's step to its next cell
+
+_OPERAND_REGISTERS = 2  # that sources and weights pass through, beside a tile's sums
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def interleaved_tile(
     if not windows or any(window.channelwise for window in windows):  # a register's channels share their sources
         return None
     columns, groups = core.vector_columns // per_vector, ceil(channels / per_vector)
-    if not columns or (across := ceil(size[1] / columns)) > core.registers - 2:
+    if not columns or (across := ceil(size[1] / columns)) > core.registers - _OPERAND_REGISTERS:
         return None
     load = core.load + 1 if columns > 1 else 1  # a source that spans several columns takes a shuffle
     shapes, most = tuple((rows, across) for rows, _ in core.shapes), core.channels // per_vector
@@ -175,11 +177,8 @@ def _window_cost(window: WindowShape, tile: Tile, size: Pair, core: Core) -> flo
 def choose_weight_tile(window: WindowShape, core: Core, rows: int = 1, taps: bool = True) -> WeightTile:
     """The tile with the fewest loads for each product. Without `taps`, neighbouring workers take them."""
 
-    def divisors(number: int) -> list[int]:
-        return [d for d in range(1, min(number, core.registers) + 1) if number % d == 0]
-
     def tap_options(axis: Axis) -> list[int]:
-        return divisors(axis.taps) if taps else [1]
+        return divisors(axis.taps, core.registers) if taps else [1]
 
     def cost(tile: WeightTile) -> float:
         reused = min((rows - 1) * window.axes[0].stride + tile.taps[0], rows * tile.taps[0]) / rows
@@ -190,9 +189,10 @@ def choose_weight_tile(window: WindowShape, core: Core, rows: int = 1, taps: boo
 
     def fits(tile: WeightTile) -> bool:
         loads = tile.depth * (rows - 1 + tile.taps[0]) * tile.taps[1]
-        return tile.size == 1 or (tile.size + tile.channels * rows + 2 <= core.registers and loads <= core.in_flight)
+        registers = tile.size + tile.channels * rows + _OPERAND_REGISTERS
+        return tile.size == 1 or (registers <= core.registers and loads <= core.in_flight)
 
     widths = [1] if window.channelwise else range(1, min(window.channels, core.channels) + 1)
-    options = product(widths, divisors(window.depth), *map(tap_options, window.axes))
+    options = product(widths, divisors(window.depth, core.registers), *map(tap_options, window.axes))
     tiles = (WeightTile(k, c, (v, u), rows) for k, c, v, u in options)
     return min(filter(fits, tiles), key=cost)

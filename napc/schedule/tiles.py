@@ -114,7 +114,7 @@ class WindowLoops:
 def window_loops(window: Window, tile: Tile, columns: int | None, stage: Stage | None) -> WindowLoops:
     """For an update with so many columns, if that is known. Only the taps that share loads with their
     neighbours are unrolled: along a stride, every stride-th."""
-    depth = stage.channels if stage and not window.span else window.depth
+    depth = staged_depth(window, stage)
     if tile.split > 1 and columns == 1:
         return WindowLoops("split")
     if tile.split == 1 and not tile.interleaved and depth == window.depth and _is_literal(window, tile):
@@ -127,8 +127,9 @@ def window_loops(window: Window, tile: Tile, columns: int | None, stage: Stage |
     chains = largest_divisor(depth, tile.chains)
     body = tile.channels * tile.cells * down * across * chains
     unroll_by = largest_divisor(depth // chains, ceil(_LOOP_PRODUCTS / body))
-    rows, columns = (0 if axis.taps else _BLOCK_TAPS for axis in window.axes)
-    block = (1, 0) if window.products > _LONGEST_SUM and not rows + columns else (rows, columns)
+    block = (0 if window.axes[0].taps else _BLOCK_TAPS), (0 if window.axes[1].taps else _BLOCK_TAPS)
+    if block == (0, 0) and window.products > _LONGEST_SUM:
+        block = 1, 0  # a sum for each row of taps
     return WindowLoops("loops", (down, across), chains, unroll_by, block, stage)
 
 
@@ -143,8 +144,21 @@ def _is_literal(window: Window, tile: Tile) -> bool:
     return tile.channels >= window.channels and array.size <= MOST_LITERALS
 
 
+def divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(most, number) + 1) if number % n == 0]
+
+
 def largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, min(most, number) + 1) if number % n == 0)
+    return divisors(number, most)[-1]
+
+
+def floor_power_of_two(number: int) -> int:
+    return 1 << (number.bit_length() - 1) if number else 0
+
+
+def staged_depth(window: Window, stage: Stage | None) -> int:
+    """How many of the source channels that one channel reads are at hand at once."""
+    return stage.channels if stage and not window.span else window.depth
 
 
 def weight_tile(window: Window, registers: Sequence[int], rows: int = 1) -> WeightTile:

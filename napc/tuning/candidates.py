@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from napc.bundle.dry_run import DryRun
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.schedule.cpu import machine as cpu_machine
-from napc.schedule.cpu import winograd
+from napc.schedule.cpu import winograd_choice
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.cuda import machine as gpu_machine
 from napc.schedule.layout import Settings, TargetLayout
@@ -122,14 +122,14 @@ def operation_candidates(run: DryRun, operation: Operation) -> Iterator[Settings
 def _cpu_methods(schedule: CpuSchedule, operation: Operation, now: Settings) -> Iterator[Settings]:
     size, lanes = schedule.analysis.likely_shape(operation.grid), schedule.lanes
     if isinstance(operation, Update):
-        fast = winograd.choose(operation, schedule.analysis.summed(operation).sums, size, lanes, always=True)
+        fast = winograd_choice.choose(operation, schedule.analysis.summed(operation).sums, size, lanes, always=True)
     else:
-        fast = winograd.choose_for_gradient(operation, size, lanes, always=True)
+        fast = winograd_choice.choose_for_gradient(operation, size, lanes, always=True)
     if fast and schedule.kind != "examples":
         yield Settings(winograd=not now.winograd)
     if isinstance(operation, Update) and schedule.kind != "examples" and not now.winograd:
         sums = schedule.analysis.summed(operation).sums
-        if winograd.choose_rows(operation, sums, size, lanes, always=True):
+        if winograd_choice.choose_rows(operation, sums, size, lanes, always=True):
             yield Settings(winograd=False, winograd_rows=not now.winograd_rows)
     if now.bfloat16:
         yield Settings(bfloat16=False)

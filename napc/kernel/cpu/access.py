@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, variable
+from napc.ir.index import TRUE, Index, Int, ceil_div, minimum, variable
 from napc.ir.program import Array, T, Update
 from napc.ir.window import Grid, Tensor, Window
-from napc.kernel.access import Access, Cell, Own, Tap, View, border_name
-from napc.kernel.tree import ZERO, Apply, Literal, Load, Pointer, Store, Type, Value, apply, real
+from napc.kernel.access import Access, Argument, Cell, Tap, View, border_name
+from napc.kernel.builder import Builder
+from napc.kernel.tree import ZERO, ZERO_INDEX, Apply, Literal, Load, Pointer, Store, Type, Value, apply, real
 from napc.schedule.analysis import NO_HALO
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.schedule import BATCH
@@ -21,14 +22,33 @@ IN_IMAGE = {"height": variable("image_height"), "width": variable("image_width")
 PIECE_EDGES = ("slab_start", "own_top", "own_bottom"), ("strip_start", "own_left", "own_right")
 
 
-def _splat(pointer: Pointer) -> Value:
+def load(pointer: Pointer) -> Value:
+    return Load(pointer, Type.REAL, "load")
+
+
+def store(b: Builder, pointer: Pointer, value: Value) -> None:
+    b.add(Store(pointer, value, "store"))
+
+
+def broadcast(pointer: Pointer) -> Value:
     return real(Load(pointer, Type.FLOAT))
+
+
+def in_register(b: Builder, hint: str, value: Value) -> Value:
+    return b.let_value(hint, apply("keep_in_register", value))
+
+
+def transform_pointers(b: Builder) -> tuple[Pointer, Pointer]:
+    """The parameters of a function that transforms an update's weights: from where, and to where."""
+    return b.pointer("weights", Argument.WEIGHTS, Type.FLOAT, const=True), b.pointer(
+        "to", Argument.TRANSFORMED, Type.FLOAT
+    )
 
 
 @dataclass
 class CpuAccess(Access):
     schedule: CpuSchedule
-    rolls_finish = True
+    has_rolled_epilogue = True
 
     def view(self, tensor: Tensor, lag: int) -> View:
         storage = self.schedule.storage[tensor]
@@ -40,7 +60,14 @@ class CpuAccess(Access):
         return View(replace(pointer, row_stride=strides[1]), strides)
 
     def weight(self, window: Window, cell: Cell, *tap: Index) -> Value:
-        return _splat(self.weight_at(window, cell, *tap))
+        return broadcast(self.weight_at(window, cell, *tap))
+
+    def fill_halos(self, begin: Int, end: Int, tile_rows: int = 1) -> None:
+        """Of all that the update stores, for these rows of tiles."""
+        assert isinstance(self.operation, Update)
+        last = minimum(end * tile_rows, self.extents(self.operation.grid)[0]) if tile_rows > 1 else end
+        for tensor in self.operation.tensors:
+            self.fill_halo(tensor, begin * tile_rows, last)
 
     def fill_halo(self, tensor: Tensor, begin: Int, end: Int) -> None:
         if (halo := self.schedule.storage[tensor].halo) == NO_HALO:
@@ -87,32 +114,26 @@ class ColumnLanes(CpuAccess):
         return self.schedule.lanes // self.channels_per_vector
 
     def interleaved(self, channels_per_vector: int) -> Access:
-        return InterleavedLanes(
-            self.b,
-            self.schedule,
-            self.operation,
-            self.packed,
-            self.first_example,
-            channels_per_vector=channels_per_vector,
-        )
+        same = self.b, self.schedule, self.operation, self.packed, self.first_example
+        return InterleavedLanes(*same, channels_per_vector=channels_per_vector)
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
         axis, first = column.axis, view.at(channel, row.source, column.source)
         if axis.stride == 0 or column.cells.value == 1:
-            return _splat(first)
+            return broadcast(first)
         if axis.ratio > 1:
             return Load(first, Type.REAL, "load_repeated", (Int(axis.ratio), axis.phase(column.position)))
         if axis.stride == 1:
-            return Load(first, Type.REAL, "load")
+            return load(first)
         # Two taps of a stride-2 window share their loads if both start from the even column.
         skip = column.source % 2 if column.unrolled and axis.stride == 2 else Int(0)
         return Load(first.plus(skip * -1), Type.REAL, "load_strided", (Int(axis.stride), skip))
 
     def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
         if tensor.grid.scale or not self.grid.scale:
-            self.b.add(Store(self.view(tensor, 0).at(cell.channel, cell.row, cell.column), value, "store"))
+            store(self.b, self.view(tensor, 0).at(cell.channel, cell.row, cell.column), value)
             return
-        partials = self.b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(cell.channel * self.vector_columns)
+        partials = self.b.pointer("partials", Argument.PARTIALS, Type.PARTIAL).plus(cell.channel * self.vector_columns)
         with self.own_columns(cell) as columns:
             if isinstance(self.operation, Update) and self.operation.maximum:
                 self.b.call("raise_partials", partials, value, columns)
@@ -127,7 +148,7 @@ class ColumnLanes(CpuAccess):
             phases = range(axis.ratio)  # no cell comes round to the first phase again
         else:
             phases = range(lanes + (axis.shift if lanes % axis.ratio == 0 else axis.ratio - 1))
-        return Load(self.weight_at(window, cell, *tap, phases=phases), Type.REAL, "load")
+        return load(self.weight_at(window, cell, *tap, phases=phases))
 
     def in_image(self, size: Int) -> Int:
         return size.substitute(IN_IMAGE) if self.schedule.kind == "sweep" else size
@@ -153,7 +174,7 @@ class ColumnLanes(CpuAccess):
         """Opens a block for a vector that is not in a piece's overlap, and yields how many columns count from there."""
         is_own, right, scale = TRUE, self.extents(self.grid)[1], self.grid.scale
         if self.schedule.kind == "sweep" and scale:
-            names = (name for _, *own in PIECE_EDGES for name in own)
+            names = (name for _, begin, end in PIECE_EDGES for name in (begin, end))
             top, bottom, left, right = (self.b.given(name, ceil_div(variable(name), scale)) for name in names)
             is_own = (cell.row >= top) & (cell.row < bottom) & (cell.column >= left)
         with self.b.when(is_own):
@@ -166,7 +187,7 @@ class InterleavedLanes(ColumnLanes):
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
         axis, first = column.axis, view.at(channel, row.source, column.source)
         if axis.stride == 0 or self.vector_columns == 1:
-            return _splat(first)
+            return broadcast(first)
         details = Int(axis.stride), Int(axis.ratio), axis.phase(column.position), Int(self.channels_per_vector)
         return Load(first, Type.REAL, "load_spread", details)
 
@@ -179,7 +200,7 @@ class InterleavedLanes(ColumnLanes):
 class ProductLanes(ColumnLanes):
     """For a matrix product, whose sums are finished straight from their registers."""
 
-    rolls_finish = False
+    has_rolled_epilogue = False
 
 
 class ListLanes(ProductLanes):
@@ -195,17 +216,17 @@ class ListLanes(ProductLanes):
 class MaskedLanes(ColumnLanes):
     """Between a vector of a row and the lists, where its active cells lie side by side from `place` on."""
 
-    place: Int = FALSE
+    place: Int = ZERO_INDEX
     order: Value = ZERO  # for each lane, the one that it takes its value from
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
-        if view.strides[1] != FALSE:
+        if view.strides[1] != ZERO_INDEX:
             return super().read(view, channel, row, column)
-        return apply("expand", Load(view.at(channel, 0, self.place), Type.REAL, "load"), self.order)
+        return apply("expand", load(view.at(channel, 0, self.place)), self.order)
 
     def view(self, tensor: Tensor, lag: int) -> View:
         view = super().view(tensor, lag)
-        return replace(view, strides=(view.strides[0], FALSE, TRUE)) if tensor.grid.mask else view
+        return replace(view, strides=(view.strides[0], Int(0), Int(1))) if tensor.grid.mask else view
 
     def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
         if tensor.grid.mask:
@@ -221,7 +242,7 @@ class OneLane(ColumnLanes):
         return 1
 
     def read(self, view: View, channel: Int, row: Tap, column: Tap) -> Value:
-        return _splat(view.at(channel, row.source, column.source))
+        return broadcast(view.at(channel, row.source, column.source))
 
     def write(self, tensor: Tensor, cell: Cell, value: Value) -> None:
         first = Apply("first_lane", (value,), Type.FLOAT)

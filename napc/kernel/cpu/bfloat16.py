@@ -9,14 +9,13 @@ from math import ceil
 from napc.ir.index import Int, minimum, round_up, variable
 from napc.ir.program import Update, WeightGradient
 from napc.ir.window import Window
-from napc.kernel.access import Own
+from napc.kernel.access import Argument
 from napc.kernel.builder import Builder, Registers
 from napc.kernel.contraction import Place
-from napc.kernel.cpu.access import CpuAccess
-from napc.kernel.cpu.squares import in_register, load
+from napc.kernel.cpu.access import CpuAccess, in_register, load, store, transform_pointers
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
-from napc.kernel.tree import ZERO, AddressOf, Load, Store, Type, Value, apply
-from napc.kernel.update import finish_tile
+from napc.kernel.tree import ZERO, AddressOf, Load, Type, Value, apply
+from napc.kernel.update import build_epilogue
 from napc.schedule.cpu.schedule import CpuSchedule
 
 HAS_BFLOAT16 = variable("HAS_BFLOAT16")  # a constant of the C compiler's target
@@ -46,15 +45,14 @@ def _pairs(b: Builder, window: Window) -> Iterator[tuple[Int, bool]]:
 def build_weight_pairs(schedule: CpuSchedule, update: Update, b: Builder, packed: PackedWeights) -> None:
     """Each store covers a whole vector, and the next one writes over what is too much."""
     channels, (*firsts, count) = schedule.updates[update].tile.channels, _first_pairs(schedule, update)
-    weights, paired = b.pointer("weights", Own.WEIGHTS, Type.FLOAT, True), b.pointer("to", Own.TRANSFORMED, Type.FLOAT)
+    weights, paired = transform_pointers(b)
+    packing = Packing(channels, taps_first=True)
     with b.when(HAS_BFLOAT16), b.loop("tile_k", 0, ceil(update.channels / channels)) as tile:
         for window, first in zip(schedule.analysis.summed(update).windows, firsts, strict=True):
             for pair, is_whole in _pairs(b, window):
-                at = weights.plus(
-                    packed.offset(window.weights, Packing(channels, taps_first=True), tile, 2 * pair, 0, 0, 0, 0, 0)
-                )
+                at = weights.plus(packed.offset(window.weights, packing, tile, 2 * pair, 0, 0, 0, 0, 0))
                 both = apply("pair_vectors", load(at), load(at.plus(channels)) if is_whole else ZERO)
-                b.add(Store(paired.plus((tile * count + first + pair) * channels), both, "store"))
+                store(b, paired.plus((tile * count + first + pair) * channels), both)
 
 
 def build_rounded_tiles(access: CpuAccess, update: Update, row: Int, column: Int) -> None:
@@ -72,10 +70,9 @@ def build_rounded_tiles(access: CpuAccess, update: Update, row: Int, column: Int
                     one, other = (load(view.at(window.first + 2 * pair + n, row, column + x * lanes)) for n in (0, 1))
                     b.assign(sources(first + pair, x), apply("pair_vectors", one, other if is_whole else ZERO))
 
-    weights = b.pointer("paired_weights", Own.TRANSFORMED, Type.FLOAT, const=True)
+    weights = b.pointer("paired_weights", Argument.TRANSFORMED, Type.FLOAT, const=True)
     with b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as tile_k:
-        sums = b.declare("sum", tile.channels, 1, tile.columns)
-        b.set_each(sums, lambda *_: ZERO)
+        sums = b.declare_sums("sum", tile.channels, 1, tile.columns)
         for first, end, is_read in zip(firsts, [*firsts[1:], count], conditions, strict=True):
             with b.when(is_read), b.loop("pair", first, end, unroll_by=2) as pair:
                 values = [in_register(b, "source", sources(pair, n)) for n in range(tile.columns)]
@@ -84,7 +81,7 @@ def build_rounded_tiles(access: CpuAccess, update: Update, row: Int, column: Int
                     weight = b.let_value("weight", Load(weights.plus(place), Type.REAL, "load_pair"))
                     for n, value in enumerate(values):
                         b.assign(sums(k, 0, n), apply("add_pair_products", sums(k, 0, n), weight, value))
-        finish_tile(access, update, Place(tile_k, row, column), {node: sums})
+        build_epilogue(access, update, Place(tile_k, row, column), {node: sums})
 
 
 def build_rounded_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
@@ -106,17 +103,15 @@ def build_rounded_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
         for c in range(tile.depth):
             source = paired(window, tile_c * tile.depth + c)
             for k, value in enumerate(errors):
-                own = sums(0, 0, c * tile.channels + k)
-                b.assign(own, apply("add_pair_products", own, source, value))
+                total = sums(0, 0, c * tile.channels + k)
+                b.assign(total, apply("add_pair_products", total, source, value))
 
     with b.loop("tile_k", 0, counts["tile_k"]) as tile_k, b.loop("tile_c", 0, counts["tile_c"]) as tile_c:
-        sums = b.declare("weight_sum", 1, 1, tile.size)
-        b.set_each(sums, lambda *_: ZERO)
+        sums = b.declare_sums("weight_sum", 1, 1, tile.size)
         with b.loop("column", 0, whole * 2 * lanes, 2 * lanes) as column:
             add(sums, tile_k, tile_c, column, is_last=False)
         with b.when(whole * 2 * lanes < cells):
             add(sums, tile_k, tile_c, whole * 2 * lanes, is_last=True)
-        partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(
-            (tile_k * counts["tile_c"] + tile_c) * tile.size
-        )
+        item = tile_k * counts["tile_c"] + tile_c
+        partials = b.pointer("partials", Argument.PARTIALS, Type.PARTIAL).plus(item * tile.size)
         b.call("add_lane_sums", partials, AddressOf(sums(0, 0, 0)), Int(tile.size))

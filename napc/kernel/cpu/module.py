@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from napc.ir.index import FALSE, TRUE, Int, maximum, minimum, select, variable
+from napc.ir.index import Int, maximum, minimum, select, variable
 from napc.ir.program import IN_PLACE, STEPS, Operation, Update
 from napc.kernel.builder import Builder
 from napc.kernel.cpu import winograd, winograd_rows
@@ -28,6 +28,7 @@ from napc.kernel.tree import (
     Return,
     Store,
     Type,
+    apply_index,
 )
 from napc.schedule.cpu.machine import CACHE_LINE_PAIR
 from napc.schedule.cpu.schedule import CpuSchedule
@@ -54,25 +55,28 @@ def build_cpu(schedule: CpuSchedule, profiled: bool = False) -> Module:
     module.kernels["napc_main"] = dict.fromkeys(program.operations)
     module.from_call(TEAMS * MEMBERS)
     module.buffers[BARRIERS] = CACHE_LINE_PAIR * TEAMS * (MEMBERS + 2)
-    launches = [Launch(module.add(_prepare(module, schedule, transforms)), TRUE, TRUE)] if transformed else []
-    launches.append(Launch(module.add(_Main(module, schedule).build()), TRUE, TEAMS * MEMBERS))
+    launches = [Launch(module.add(_prepare(module, schedule, transforms)), Int(1), Int(1))] if transformed else []
+    launches.append(Launch(module.add(_Main(module, schedule).build()), Int(1), TEAMS * MEMBERS))
     for name in (name for name in ("indices", "squares") if name in module.pointers):
         module.buffers[name] = FLOAT_BYTES * TEAMS * MEMBERS * schedule.memory.scratch
     if program.backward:
         module.buffers["partials"] = DOUBLE_BYTES * TEAMS * MEMBERS * module.partials
-        launches.append(Launch("napc_reduce", TRUE, TRUE))
+        launches.append(Launch("napc_reduce", Int(1), Int(1)))
     return module.finish(tuple(launches))
 
 
 def _weight_transforms(schedule: CpuSchedule) -> _Transforms:
     found: _Transforms = {}
-    for update, own in schedule.updates.items():
-        if own.winograd:
-            found[update] = winograd.transformed_size(schedule, update, own.winograd), winograd.build_weight_transform
-        elif own.winograd_rows:
-            floats = winograd_rows.transformed_size(schedule, update, own.winograd_rows)
+    for update, chosen in schedule.updates.items():
+        if chosen.winograd:
+            found[update] = (
+                winograd.transformed_size(schedule, update, chosen.winograd),
+                winograd.build_weight_transform,
+            )
+        elif chosen.winograd_rows:
+            floats = winograd_rows.transformed_size(schedule, update, chosen.winograd_rows)
             found[update] = floats, winograd_rows.build_weight_transform
-        elif own.rounded:
+        elif chosen.rounded:
             found[update] = paired_size(schedule, update), build_weight_pairs
     return found
 
@@ -87,13 +91,8 @@ def _prepare(module: ModuleBuilder, schedule: CpuSchedule, transforms: _Transfor
             update, partial(build, schedule, update), bind, PREPARE, "transform_weights"
         )
         b.call(function, *arguments)
-    return Function(
-        PREPARE,
-        ("Gives weights the form that fast convolution or bfloat16 needs.",),
-        _PARAMETERS,
-        b.body,
-        role="kernel",
-    )
+    comment = ("Gives weights the form that fast convolution or bfloat16 needs.",)
+    return Function(PREPARE, comment, _PARAMETERS, b.body, role="kernel")
 
 
 class _Main:
@@ -132,7 +131,7 @@ class _Main:
 
     def run(self, function: str, *arguments: Int) -> None:
         b = self.b
-        with b.when(b.let_index("stopped", Apply("is_stopped", (self.module.field(_STOP),), Type.IDX))):
+        with b.when(b.let_index("stopped", apply_index("is_stopped", self.module.field(_STOP)))):
             b.add(Return())
         b.call(function, CALL, self.crew, self.team, variable("example"), *arguments)
 
@@ -147,7 +146,7 @@ class _Main:
                 continue
             with b.loop("back", 0, last - first + 1) as back:
                 self.run(self.step().backward(), last - back)
-            if any(own.deferred for own in self.schedule.gradients.values()):
+            if any(chosen.deferred for chosen in self.schedule.gradients.values()):
                 self.run(self.step().deferred(), first, last)
 
     def in_passes(self, slab: Int) -> None:
@@ -167,7 +166,7 @@ class _Main:
     def sweep(self, slab: Int, number: Int) -> None:
         b, known, order = self.b, self.known, self.schedule.orders[0]
         # The front goes on until the last update has left the image.
-        tallest = max((update.grid.scale or 1) * own.tile.rows for update, own in self.schedule.updates.items())
+        tallest = max((update.grid.scale or 1) * chosen.tile.rows for update, chosen in self.schedule.updates.items())
         coarsest = max(update.grid.scale or 1 for update in order.delay)
         travel = SLABS.size + coarsest + tallest + max(order.delay.values()) + order.period * SWEEP_STEPS
         steps, together = known(STEPS) + 1, known(SWEEP_STEPS)
@@ -182,7 +181,7 @@ class _Main:
                 b.loop("lead", 0, steps, together) as lead,
                 b.loop("front", 0, known(self.module.size("sweep_rows", travel)), known(BAND)) as front,
             ):
-                slid = b.let("slid", select(known(SLIDES), front - front % known(SLIDE_ROWS), FALSE))
+                slid = b.let("slid", select(known(SLIDES), front - front % known(SLIDE_ROWS), 0))
                 with b.when(slid.equals(maximum(front, 1))):
                     b.call(self.step().slide(), CALL, self.crew, self.team, variable("example"))
                 with b.loop("t", lead, minimum(lead + together, steps)) as t:

@@ -9,15 +9,15 @@ from typing import TypeVar
 
 from napc.ir.index import Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
-from napc.kernel.access import Own
+from napc.kernel.access import Argument
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
 from napc.kernel.cpu.access import ColumnLanes, CpuAccess, ExampleLanes, ListLanes, MaskedLanes, OneLane, ProductLanes
 from napc.kernel.cpu.bfloat16 import HAS_BFLOAT16, build_rounded_gradient, build_rounded_tiles
 from napc.kernel.cpu.prefetch import prefetch_tile
-from napc.kernel.cpu.winograd import FastUpdate
-from napc.kernel.cpu.winograd_gradient import FastGradient
-from napc.kernel.cpu.winograd_rows import FastRows
+from napc.kernel.cpu.winograd import WinogradUpdate
+from napc.kernel.cpu.winograd_gradient import WinogradGradient
+from napc.kernel.cpu.winograd_rows import RowWinogradUpdate
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import AddressOf, Load, Return, Type, apply
@@ -53,7 +53,7 @@ def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, pac
     fast = schedule.of(operation).winograd
     if isinstance(operation, WeightGradient):
         if fast:
-            FastGradient(access(ColumnLanes), operation, fast).build(*_share(b))
+            WinogradGradient(access(ColumnLanes), operation, fast).build(*_share(b))
         else:
             _weight_gradient(access(plain), operation)
     elif operation.order:
@@ -63,9 +63,9 @@ def build_operation(schedule: CpuSchedule, operation: Operation, b: Builder, pac
     elif operation.stage:
         _through_mask(access(MaskedLanes), operation)
     elif fast:
-        FastUpdate(access(ColumnLanes), operation, fast).build(*_share(b))
+        WinogradUpdate(access(ColumnLanes), operation, fast).build(*_share(b))
     elif in_rows := schedule.updates[operation].winograd_rows:
-        FastRows(access(ColumnLanes), operation, in_rows).build(*_share(b))
+        RowWinogradUpdate(access(ColumnLanes), operation, in_rows).build(*_share(b))
     else:
         _update(access(plain), operation)
 
@@ -85,8 +85,7 @@ def _rounded(access: CpuAccess, operation: Operation) -> None:
         (begin, end), columns = _share(b), access.extents(operation.grid)[1]
         with b.loop("row", begin, end) as row, b.loop("column", 0, columns, access.schedule.chunk) as column:
             build_rounded_tiles(access, operation, row, column)
-        for tensor in operation.tensors:
-            access.fill_halo(tensor, begin, end)
+        access.fill_halos(begin, end)
 
 
 def _on_list(access: ListLanes, update: Update) -> None:
@@ -99,7 +98,7 @@ def _through_mask(access: MaskedLanes, update: Update) -> None:
     """The index has two integers for each vector: where its active cells start in the lists, and a bit for each."""
     b, lanes, (begin, end) = access.b, access.vector_columns, _share(access.b)
     access.open_views()
-    index = b.pointer("index", Own.SCRATCH, Type.INT, const=True)
+    index = b.pointer("index", Argument.SCRATCH, Type.INT, const=True)
     across = b.given("tiles_across", ceil_div(update.grid.columns, lanes), 1)
 
     def open_vector(row: Int, x: Int) -> Int:
@@ -125,8 +124,7 @@ def _through_mask(access: MaskedLanes, update: Update) -> None:
             with b.loop("tile_k", 0, update.channels) as k, b.loop("tile_x", 0, across) as x:
                 open_vector(row, x)
                 build_vector(Place(k, row, x * lanes))
-    for tensor in update.tensors:
-        access.fill_halo(tensor, begin, end)
+    access.fill_halos(begin, end)
 
 
 def _update(access: CpuAccess, update: Update) -> None:
@@ -134,7 +132,8 @@ def _update(access: CpuAccess, update: Update) -> None:
     access.open_views()
     width = tile.columns * access.vector_columns
     across = b.given("tiles_across", ceil_div(update.grid.columns, width), 1)
-    (rows, _), (begin, end) = access.extents(update.grid), _share(access.b)
+    access.extents(update.grid)  # so that they come first among the parameters
+    begin, end = _share(b)
     if is_shared_across(update):
         with b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k, b.loop("tile_x", begin, end) as x:
             build_tile(access, update, Place(k, Int(0), x * width))
@@ -146,8 +145,7 @@ def _update(access: CpuAccess, update: Update) -> None:
     ):
         prefetch_tile(access, update, place := Place(k, y * tile.rows, x * width))
         build_tile(access, update, place)
-    for tensor in update.tensors:
-        access.fill_halo(tensor, begin * tile.rows, minimum(end * tile.rows, rows) if tile.rows > 1 else end)
+    access.fill_halos(begin, end, tile.rows)
 
 
 def _ordered(access: CpuAccess, update: Update) -> None:
@@ -159,11 +157,11 @@ def _ordered(access: CpuAccess, update: Update) -> None:
 
 
 def _weight_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
-    b, own, lanes = access.b, access.schedule.gradients[gradient], access.vector_columns
+    b, chosen, lanes = access.b, access.schedule.gradients[gradient], access.vector_columns
     begin, end = (Int(0), Int(1)) if gradient.mask else _share(b)
 
     def cells(now: CpuAccess, first_row: Int, columns: Int) -> Iterator[Position]:
-        with b.loop("row", first_row, minimum(first_row + own.rows_at_once, end)) as row:
+        with b.loop("row", first_row, minimum(first_row + chosen.rows_at_once, end)) as row:
             if (whole := columns // lanes).value != 0:
                 with b.loop("column", 0, whole) as column:
                     examples = now.examples_left if isinstance(now, ExampleLanes) else None
@@ -173,12 +171,12 @@ def _weight_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
                     yield Position(now, row, whole * lanes, rest, rest)
 
     with (
-        b.loop("first_row", begin, end, own.rows_at_once) as first_row,
-        b.loop("item", 0, own.tile.count(gradient.window)) as item,
+        b.loop("first_row", begin, end, chosen.rows_at_once) as first_row,
+        b.loop("item", 0, chosen.tile.count(gradient.window)) as item,
     ):
 
         def positions(columns: Int) -> Iterator[Position]:
-            if not own.deferred:
+            if not chosen.deferred:
                 yield from cells(access, first_row, columns)
                 return
             with b.loop("t", b.given("first_step", FIRST_STEP), b.given("last_step", LAST_STEP) + 1) as t:
@@ -188,5 +186,5 @@ def _weight_gradient(access: CpuAccess, gradient: WeightGradient) -> None:
                     yield from cells(now, first_row, columns)
 
         sums = build_weight_tile(access, gradient, item, positions)
-        partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(item * own.tile.size)
-        b.call("add_lane_sums", partials, AddressOf(sums(0)), Int(own.tile.size))
+        partials = b.pointer("partials", Argument.PARTIALS, Type.PARTIAL).plus(item * chosen.tile.size)
+        b.call("add_lane_sums", partials, AddressOf(sums(0)), Int(chosen.tile.size))

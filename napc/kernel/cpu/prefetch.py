@@ -19,12 +19,12 @@ def is_far(access: CpuAccess, grid: Grid, channels: int) -> Int:
     if access.schedule.kind == "examples" or not grid.scale:
         return FALSE
     size = FLOAT_BYTES * channels * grid.rows * grid.columns
-    if size.value is not None and size.value < machine.FAR_FROM:
+    if size.value is not None and size.value < machine.PREFETCH_FROM:
         return FALSE
-    found = size >= machine.FAR_FROM * MEMBERS
+    found = size >= machine.PREFETCH_FROM * MEMBERS
     if access.schedule.kind == "sweep":  # a thread alone has a narrow band
         band = FLOAT_BYTES * channels * (BAND // grid.scale) * grid.columns
-        found = select(MEMBERS >= 2, found, band >= machine.FAR_BAND_FROM)
+        found = select(MEMBERS >= 2, found, band >= machine.PREFETCH_BAND_FROM)
     return access.b.given("is_far", found)
 
 

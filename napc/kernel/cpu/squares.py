@@ -13,22 +13,24 @@ from numpy.typing import NDArray
 
 from napc.ir.index import TRUE, Int, ceil_div, minimum
 from napc.ir.window import Tensor, Window
-from napc.kernel.access import Own, View
-from napc.kernel.builder import Builder
-from napc.kernel.cpu.access import ColumnLanes
+from napc.kernel.access import Argument, View
+from napc.kernel.builder import Builder, Registers
+from napc.kernel.cpu.access import ColumnLanes, broadcast, in_register, load, store
 from napc.kernel.cpu.prefetch import is_far
-from napc.kernel.tree import Comment, Literal, Load, Pointer, Store, Type, Value, apply
+from napc.kernel.tree import Comment, Literal, Pointer, Type, Value, apply
 from napc.schedule.cpu.winograd import POINTS, POSITIONS, SIDE, Winograd, matrices
 
 Line = Sequence[Value]
 
 
-def load(pointer: Pointer) -> Value:
-    return Load(pointer, Type.REAL, "load")
-
-
-def in_register(b: Builder, hint: str, value: Value) -> Value:
-    return b.let_value(hint, apply("keep_in_register", value))
+def add_outer_product(b: Builder, sums: Registers, row: int, weights: Pointer, values: Line) -> None:
+    """To a row of a tile: each channel's weight times each vector."""
+    with b.loop("k", 0, sums.shape[0], unroll=True) as k:
+        weight = broadcast(weights.plus(k))
+        if len(values) > 1:
+            weight = in_register(b, "weight", weight)
+        for x, value in enumerate(values):
+            b.accumulate(sums(k, row, x), weight * value)
 
 
 def combine(factors: Sequence[float], values: Line) -> Value:
@@ -52,13 +54,13 @@ def to_cells(b: Builder, matrix: NDArray[np.float64], positions: Line) -> Line:
     pairs = list(zip(positions[1:-1:2], positions[2:-1:2], strict=True))
     parts = [b.let_value("even", p + q) for p, q in pairs], [b.let_value("odd", p - q) for p, q in pairs]
     return [
-        b.let_value("line", combine([own[0], *own[1:-1:2], own[-1]], [positions[0], *parts[cell % 2], positions[-1]]))
-        for cell, own in enumerate(matrix.T)
+        b.let_value("line", combine([row[0], *row[1:-1:2], row[-1]], [positions[0], *parts[cell % 2], positions[-1]]))
+        for cell, row in enumerate(matrix.T)
     ]
 
 
 @dataclass(frozen=True)
-class Segment:
+class SquareVector:
     """The squares in one vector."""
 
     row: Int  # of their first cells
@@ -74,7 +76,7 @@ class Squares:
         self.access, self.b, self.fast = access, access.b, fast
         self.lanes, self.dilation = access.vector_columns, fast.axis.dilation
         self.length, self.stride = fast.vectors * self.lanes, fast.position_stride(depth, self.lanes)
-        self.sources = self.b.pointer("scratch", Own.SCRATCH, Type.FLOAT)
+        self.sources = self.b.pointer("scratch", Argument.SCRATCH, Type.FLOAT)
         self.rest = self.sources.plus(POSITIONS * self.stride)
 
     def batches(self, begin: Int, end: Int) -> Iterator[Int]:
@@ -90,7 +92,7 @@ class Squares:
             self._count = b.let("count", minimum(together, last - self._first))
             yield b.let("vectors", ceil_div(self._count * self._pitch, lanes))
 
-    def segments(self) -> Iterator[Segment]:
+    def segments(self) -> Iterator[SquareVector]:
         """Opens the loop over a batch."""
         b, fast, lanes = self.b, self.fast, self.lanes
         with b.loop("segment", 0, self._count) as segment:
@@ -98,7 +100,7 @@ class Squares:
                 self._first + segment, segment_x=self._across, phase=self.dilation, segment_y=self._last
             )
             squares = b.let("squares", minimum(self._squares - x * lanes, lanes))
-            yield Segment(y * fast.cells + phase, x * fast.outputs * lanes, segment * self._pitch, squares)
+            yield SquareVector(y * fast.cells + phase, x * fast.outputs * lanes, segment * self._pitch, squares)
 
     def transform(self, window: Window, first_channel: int) -> None:
         """B^T d B, of a batch."""
@@ -116,7 +118,7 @@ class Squares:
                 to = self.sources.plus((first_channel + c) * self.length + segment.lane)
                 for x, column in enumerate(zip(*lines, strict=True)):
                     for y, value in enumerate(to_positions(b, matrix, column)):
-                        b.add(Store(to.plus((y * SIDE + x) * self.stride), value, "store"))
+                        store(b, to.plus((y * SIDE + x) * self.stride), value)
 
     def is_far(self, tensor: Tensor) -> Int:
         """A gradient's history always is."""
@@ -139,13 +141,13 @@ class Squares:
             even, odd = (sort([self.shuffled("every_other", pair, odd) for pair in pairs]) for odd in (0, 1))
             return [cell for pair in zip(even, odd, strict=True) for cell in pair]
 
-        own = sort([b.let_value("cells", load(start.plus(x * lanes))) for x in range(side)])
+        cells = sort([b.let_value("cells", load(start.plus(x * lanes))) for x in range(side)])
         before, after, reach = load(start.plus(-lanes)), load(start.plus(side * lanes)), self.fast.axis.taps // 2
         left = [
-            self.shuffled("from_left", (own[x], before), lanes - (side - x) * dilation)
+            self.shuffled("from_left", (cells[x], before), lanes - (side - x) * dilation)
             for x in range(side - reach, side)
         ]
-        return [*left, *own, *(self.shuffled("from_right", (own[x], after), x * dilation) for x in range(reach))]
+        return [*left, *cells, *(self.shuffled("from_right", (cells[x], after), x * dilation) for x in range(reach))]
 
     def shuffled(self, function: str, pair: Line, which: int) -> Value:
         return self.b.let_value("cells", apply(function, *pair, Int(self.dilation), Int(which)))

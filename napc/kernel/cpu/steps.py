@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import chain
 from math import inf
-from operator import or_
 from typing import Any, NamedTuple
 
-from napc.ir.index import TRUE, Int, ceil_div, select, variable
+from napc.ir.index import FALSE, TRUE, Int, ceil_div, select, variable
 from napc.ir.program import ACTIVE_CELLS, IN_PLACE, STEPS, Operation, T, Update
 from napc.ir.window import Mask, Tensor
-from napc.kernel.access import Own, StepOf
-from napc.kernel.builder import Builder
+from napc.kernel.access import Argument, StepOf
+from napc.kernel.builder import Builder, any_of
 from napc.kernel.cpu.access import IN_IMAGE, PIECE_EDGES
 from napc.kernel.cpu.operations import BEGIN, END, EXAMPLE, build_operation, tile_rows
 from napc.kernel.cpu.zero_rows import Flags, Work
 from napc.kernel.module import CALL, ModuleBuilder
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
-from napc.kernel.tree import Apply, Literal, Load, Local, Operand, Pointer, Store, Type
+from napc.kernel.tree import Literal, Load, Local, Operand, Pointer, Store, Type, apply_index
 from napc.schedule.cpu.phases import units
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.cpu.states import states_in_place
@@ -32,7 +31,7 @@ from napc.schedule.storage import Storage
 
 TEAM, CREW = variable("team"), Pointer("crew", Type.TEAM, const=True)
 SWEEP_PLACE = (*chain(*PIECE_EDGES), "pass", "slid", "front")  # `slid` is where the front was at the last slide
-_OWN = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # what a step knows beyond the call's sizes
+_STEP_VARIABLES = ("team", "example", "t", "first_step", "last_step", *SWEEP_PLACE)  # beside the call's
 # What is known only where an operation is called.
 _MEMBER, _CHUNK = variable("member"), variable("chunk")
 _PASS, _SLID, _FRONT = variable("pass"), variable("slid"), variable("front")
@@ -59,7 +58,7 @@ class Step:
 
     def __init__(self, module: ModuleBuilder, schedule: CpuSchedule) -> None:
         self.module, self.schedule = module, schedule
-        self.b = Builder("call", "crew", *_OWN)
+        self.b = Builder("call", "crew", *_STEP_VARIABLES)
         self.facts = Facts({}, ()).assuming(T >= 0, T <= STEPS)
         self.known, self.offset = cache(self._known), cache(self._offset)
         self.flags = Flags(self.b, schedule, self.known, self.tensor)
@@ -73,11 +72,11 @@ class Step:
     def backward(self) -> str:
         for phase in self.schedule.phases[1]:
             self.in_one_phase(units(phase))
-        self.in_one_phase([g] for g, own in self.schedule.gradients.items() if not (own.deferred or g.mask))
+        self.in_one_phase([g] for g, chosen in self.schedule.gradients.items() if not (chosen.deferred or g.mask))
         return self.finish("step_back", "One step of the backward pass.", "t")
 
     def deferred(self) -> str:
-        self.in_one_phase(([g] for g, own in self.schedule.gradients.items() if own.deferred))
+        self.in_one_phase(([g] for g, chosen in self.schedule.gradients.items() if chosen.deferred))
         comment = "The weight gradients that go over all steps of a segment."
         return self.finish("sum_segment", comment, "first_step", "last_step")
 
@@ -97,7 +96,7 @@ class Step:
                 b.loop("half", 0, 2) as half,
             ):
                 edges = (
-                    Apply("band_share", (CREW, top, band, half, m, Int(height), tiles), Type.IDX)
+                    apply_index("band_share", CREW, top, band, half, m, Int(height), tiles)
                     for m in (member, member + 1)
                 )
                 begin, end = map(b.let_index, ("begin", "end"), edges)
@@ -113,16 +112,9 @@ class Step:
                 if update.is_total:
                     (total,), (partials, stride) = update.tensors, self.totals(update, T)
                     place = self.tensor(total, 0), self.known("stride", schedule.storage[total].strides[0])
+                    is_maximum = TRUE if update.maximum else FALSE
                     with b.when(self.known("runs", update.active)):
-                        b.call(
-                            "finish_total",
-                            CREW,
-                            *place,
-                            Int(total.channels),
-                            partials,
-                            stride,
-                            Int(int(update.maximum)),
-                        )
+                        b.call("finish_total", CREW, *place, Int(total.channels), partials, stride, is_maximum)
                 elif not update.grid.scale:
                     runs, tiles, work = self.prepare([update])
                     with b.when(runs):
@@ -164,17 +156,17 @@ class Step:
                 self.b.call("slide", CREW, member, *arguments)
         return self.finish("slide_all", "Makes room for the next rows, and keeps those that are still to be read.")
 
-    def finish(self, name: str, comment: str, *own: str) -> str:
-        numbers = (Local(each, Type.IDX) for each in ("team", "example", *own))
-        parameters: tuple[Local | Pointer, ...] = CALL, CREW, *numbers
+    def finish(self, name: str, comment: str, *numbers: str) -> str:
+        integers = (Local(each, Type.IDX) for each in ("team", "example", *numbers))
+        parameters: tuple[Local | Pointer, ...] = CALL, CREW, *integers
         return self.module.add(replace(self.b.function(name, comment), parameters=parameters, role="driver"))
 
     def _known(self, hint: str, value: Int) -> Int:
         if self.schedule.kind == "sweep":
             value = value.substitute(IN_PIECE | {str(whole): variable(name) for name, whole in IN_IMAGE.items()})
-        if value.variables.isdisjoint(_OWN):
+        if value.variables.isdisjoint(_STEP_VARIABLES):
             return self.module.from_call(self.module.size(hint, value))
-        return self.b.let(hint, self.module.from_call(self.facts.simplify(value), *_OWN))
+        return self.b.let(hint, self.module.from_call(self.facts.simplify(value), *_STEP_VARIABLES))
 
     def _offset(self, storage: Storage, lag: int | None, part: Int, team_cells: Int, stacked: Stacked | None) -> Int:
         layer, known = identifier(storage.grid.layer), self.known
@@ -216,15 +208,15 @@ class Step:
             match argument:
                 case StepOf(tensor, lag):
                     return self.tensor(tensor, lag).plus(_CHUNK if is_chunked and self.outlives_chunk(tensor) else 0)
-                case Own.WEIGHTS | Own.TRANSFORMED, offset:
+                case Argument.WEIGHTS | Argument.TRANSFORMED, offset:
                     return module.field(Pointer("weights", Type.FLOAT, Int(offset), const=True))
-                case Own.PARTIALS, _ if isinstance(operation, Update):
+                case Argument.PARTIALS, _ if isinstance(operation, Update):
                     return self.totals(operation, T)[0]
-                case Own.PARTIALS, offset:
+                case Argument.PARTIALS, offset:
                     return partials_of(module, _MEMBER).plus(offset)
-                case Own.SCRATCH, _:
+                case Argument.SCRATCH, _:
                     return self.scratch(Type.INT if operation.mask else Type.FLOAT)
-                case Own.RANKING, _:
+                case Argument.RANKING, _:
                     assert isinstance(operation, Update)
                     cells = self.known(f"{layer}_cells", operation.grid.rows * operation.grid.columns)
                     return module.field(Pointer(module.symbols[operation], Type.INT, TEAM * cells))
@@ -261,10 +253,7 @@ class Step:
     def outlives_chunk(self, tensor: Tensor) -> bool:
         """If not, every chunk of this list takes the same place, which stays in the first cache."""
         program = self.schedule.program
-        users = [
-            *(reader for reader, _ in program.readers[tensor]),
-            *(u for u in program.updates if tensor in u.stores),
-        ]
+        users = [reader for reader, _ in program.readers[tensor]] + [u for u in program.updates if tensor in u.stores]
         return any(not isinstance(user, Update) or user.stage != "list" for user in users)
 
     def prepare(self, unit: Sequence[Operation]) -> tuple[Int, Int, Work]:
@@ -321,9 +310,9 @@ class Step:
         b, prepared = self.b, [self.prepare(unit) for unit in work_units]
         if not prepared:
             return
-        any_runs = reduce(or_, dict.fromkeys(runs for runs, _, _ in prepared))
+        any_runs = any_of(runs for runs, _, _ in prepared)
         with b.when(any_runs), b.phase(CREW) as member:
             for runs, tiles, work in prepared:
                 with b.when(TRUE if runs == any_runs else runs):
-                    edges = (Apply("share_start", (CREW, tiles, m), Type.IDX) for m in (member, member + 1))
+                    edges = (apply_index("share_start", CREW, tiles, m) for m in (member, member + 1))
                     work(*map(b.let_index, ("begin", "end"), edges))

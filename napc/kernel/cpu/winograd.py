@@ -13,12 +13,12 @@ from math import ceil
 from napc.ir.index import Int, minimum, round_up
 from napc.ir.program import Update
 from napc.ir.window import Window
-from napc.kernel.access import Cell, Own, name_of
+from napc.kernel.access import Argument, Cell, name_of
 from napc.kernel.builder import Builder
-from napc.kernel.cpu.access import ColumnLanes
-from napc.kernel.cpu.squares import Line, Segment, Squares, combine, in_register, load, to_cells
+from napc.kernel.cpu.access import ColumnLanes, in_register, load, store, transform_pointers
+from napc.kernel.cpu.squares import Line, Squares, SquareVector, add_outer_product, combine, to_cells
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
-from napc.kernel.tree import ZERO, Comment, Load, Pointer, Store, Type, Value, real
+from napc.kernel.tree import Comment, Pointer, Type, Value
 from napc.kernel.update import finish
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.cpu.winograd import POSITIONS, SIDE, Winograd, matrices
@@ -40,10 +40,7 @@ def build_weight_transform(schedule: CpuSchedule, update: Update, b: Builder, pa
     fast, windows = schedule.updates[update].winograd, schedule.analysis.summed(update).windows
     assert fast is not None
     taps, matrix = range(fast.axis.taps), matrices(fast.axis.taps)[1]
-    weights, transformed = (
-        b.pointer("weights", Own.WEIGHTS, Type.FLOAT, True),
-        b.pointer("to", Own.TRANSFORMED, Type.FLOAT),
-    )
+    weights, transformed = transform_pointers(b)
     *starts, length = accumulate((_row_floats(window, fast) for window in windows), initial=0)
     packing = Packing(fast.channels, taps_first=True)
     for window, start in zip(windows, starts, strict=True):
@@ -57,10 +54,10 @@ def build_weight_transform(schedule: CpuSchedule, update: Update, b: Builder, pa
                 line = [b.let_value("line", combine(down, column)) for column in columns]
                 for x, across in enumerate(matrix):
                     place = (tile * POSITIONS + y * SIDE + x) * length + start + i
-                    b.add(Store(transformed.plus(place), combine(across, line), "store"))
+                    store(b, transformed.plus(place), combine(across, line))
 
 
-class FastUpdate(Squares):
+class WinogradUpdate(Squares):
     def __init__(self, access: ColumnLanes, update: Update, fast: Winograd) -> None:
         self.update, self.summed = update, access.schedule.analysis.summed(update)
         self.parts = self.summed.sums[0].parts
@@ -81,21 +78,17 @@ class FastUpdate(Squares):
                 with b.loop("k", 0, minimum(fast.channels, self.update.channels - tile * fast.channels)) as k:
                     for segment in self.segments():
                         self.finish(tile, k, segment)
-        rows = access.extents(self.update.grid)[0]
-        for tensor in self.update.tensors:
-            access.fill_halo(tensor, begin * fast.cells, minimum(end * fast.cells, rows))
+        access.fill_halos(begin, end, fast.cells)
 
     def multiply(self, tile: Int, vectors: Int) -> None:
         """In a function of its own, where the transforms' constants take none of its registers."""
         length = sum(_row_floats(window, self.fast) for _, window in self.parts)
-        transformed = self.b.pointer("transformed", Own.TRANSFORMED, Type.FLOAT, const=True)
+        transformed = self.b.pointer("transformed", Argument.TRANSFORMED, Type.FLOAT, const=True)
         conditions = [self.access.at_step("is_read", condition) for condition, _ in self.parts]
         with self.b.helper("multiply_squares", "The matrix product of each position, for a tile of channels.") as b:
             weights = b.pointer("weights", transformed.plus(tile * POSITIONS * length), Type.FLOAT, const=True)
-            sources, sums = (
-                b.pointer("sources", self.sources, Type.FLOAT, True),
-                b.pointer("sums", self.sums, Type.FLOAT),
-            )
+            sources = b.pointer("sources", self.sources, Type.FLOAT, const=True)
+            sums = b.pointer("sums", self.sums, Type.FLOAT)
             are_read, vectors = [b.given("is_read", condition) for condition in conditions], b.given("vectors", vectors)
             for width in range(self.fast.vectors, 0, -1):
                 with b.when(vectors.equals(width)), b.loop("position", 0, POSITIONS) as position:
@@ -106,22 +99,17 @@ class FastUpdate(Squares):
         self, b: Builder, sources: Pointer, weights: Pointer, to: Pointer, are_read: list[Int], vectors: int
     ) -> None:
         channels = self.fast.channels
-        sums = b.declare("sum", channels, 1, vectors)
-        b.set_each(sums, lambda *_: ZERO)
+        sums = b.declare_sums("sum", channels, 1, vectors)
         for (_, window), is_read in zip(self.parts, are_read, strict=True):
             with b.when(is_read), b.loop("c", 0, window.depth, unroll_by=2) as c:
                 source = sources.plus(c * self.length)
                 values = [in_register(b, "square", load(source.plus(x * self.lanes))) for x in range(vectors)]
-                with b.loop("k", 0, channels, unroll=True) as k:
-                    weight = real(Load(weights.plus(c * channels + k), Type.FLOAT))
-                    weight = in_register(b, "weight", weight) if vectors > 1 else weight
-                    for x, value in enumerate(values):
-                        b.accumulate(sums(k, 0, x), weight * value)
+                add_outer_product(b, sums, 0, weights.plus(c * channels), values)
             sources, weights = sources.plus(window.depth * self.length), weights.plus(_row_floats(window, self.fast))
         with b.unrolled(k=channels, x=vectors) as (k, vector):
-            b.add(Store(to.plus(k * self.length + vector * self.lanes), sums(k, 0, vector), "store"))
+            store(b, to.plus(k * self.length + vector * self.lanes), sums(k, 0, vector))
 
-    def finish(self, tile: Int, k: Int, segment: Segment) -> None:
+    def finish(self, tile: Int, k: Int, segment: SquareVector) -> None:
         b, fast, lanes, side = self.b, self.fast, self.lanes, self.fast.outputs
         sums = self.sums.plus(k * self.length + segment.lane)
 

@@ -10,14 +10,14 @@ from math import ceil
 from napc.ir.index import Int, ceil_div, minimum, select
 from napc.ir.program import WeightGradient
 from napc.ir.window import Window
-from napc.kernel.access import Own
-from napc.kernel.cpu.access import ColumnLanes
-from napc.kernel.cpu.squares import Segment, Squares, in_register, load, to_cells, to_positions
-from napc.kernel.tree import ZERO, Comment, Load, Store, Type, real
+from napc.kernel.access import Argument
+from napc.kernel.cpu.access import ColumnLanes, broadcast, in_register, load, store
+from napc.kernel.cpu.squares import Squares, SquareVector, to_cells, to_positions
+from napc.kernel.tree import ZERO, Comment, Type
 from napc.schedule.cpu.winograd import POSITIONS, SIDE, Winograd, matrices
 
 
-class FastGradient(Squares):
+class WinogradGradient(Squares):
     def __init__(self, access: ColumnLanes, gradient: WeightGradient, fast: Winograd) -> None:
         super().__init__(access, fast, gradient.window.depth)
         self.gradient, self.depth, self.groups = gradient, gradient.window.depth, ceil(gradient.channels / self.lanes)
@@ -31,7 +31,7 @@ class FastGradient(Squares):
         self.access.open_views()
         with b.when(begin < end):
             with b.loop("i", 0, POSITIONS * self.total_stride, self.lanes) as i:
-                b.add(Store(self.totals.plus(i), ZERO, "store"))
+                store(b, self.totals.plus(i), ZERO)
             for _ in self.batches(begin, end):
                 self.transform(self.gradient.window, 0)
                 with b.loop("tile_k", 0, self.groups // together) as tile:
@@ -42,7 +42,7 @@ class FastGradient(Squares):
                     self.multiply(tile)
             self.finish()
 
-    def transform_errors(self, tile: Int, group: Int, segment: Segment) -> None:
+    def transform_errors(self, tile: Int, group: Int, segment: SquareVector) -> None:
         b, fast, lanes, dilation, error = self.b, self.fast, self.lanes, self.dilation, self.gradient.error
         assert isinstance(error, Window)
         side, view, (rows, columns) = fast.outputs, self.access.source(error), self.access.extents(self.access.grid)
@@ -62,32 +62,30 @@ class FastGradient(Squares):
             to = self.errors.plus(((segment.lane + square) * fast.error_vectors + group) * lanes)
             for u, line in enumerate(zip(*lines, strict=True)):
                 for v, value in enumerate(to_positions(b, matrix, line)):
-                    b.add(Store(to.plus((v * SIDE + u) * self.error_stride), value, "store"))
+                    store(b, to.plus((v * SIDE + u) * self.error_stride), value)
 
     def multiply(self, tile: Int) -> None:
         b, lanes, depth, together = self.b, self.lanes, self.fast.channels, self.fast.error_vectors
         with b.loop("position", 0, POSITIONS) as position, b.loop("tile_c", 0, self.depth // depth) as tile_c:
-            sums = b.declare("weight_sum", depth, 1, together)
-            b.set_each(sums, lambda *_: ZERO)
+            sums = b.declare_sums("weight_sum", depth, 1, together)
             for segment in self.segments():
                 with b.loop("square", segment.lane, segment.lane + segment.squares, unroll_by=1) as square:
                     first = self.errors.plus(position * self.error_stride + square * together * lanes)
                     errors = [in_register(b, "error", load(first.plus(n * lanes))) for n in range(together)]
                     with b.loop("c", 0, depth, unroll=True) as c:
                         place = position * self.stride + (tile_c * depth + c) * self.length + square
-                        source = real(Load(self.sources.plus(place), Type.FLOAT))
+                        source = broadcast(self.sources.plus(place))
                         source = in_register(b, "source", source) if together > 1 else source
                         for n, error in enumerate(errors):
                             b.accumulate(sums(c, 0, n), source * error)
             with b.unrolled(group=together, c=depth) as (group, c):
-                place = (
-                    position * self.total_stride + ((tile * together + group) * self.depth + tile_c * depth + c) * lanes
-                )
-                b.add(Store(self.totals.plus(place), load(self.totals.plus(place)) + sums(c, 0, group), "store"))
+                item = (tile * together + group) * self.depth + tile_c * depth + c
+                total = self.totals.plus(position * self.total_stride + item * lanes)
+                store(b, total, load(total) + sums(c, 0, group))
 
     def finish(self) -> None:
         b, taps = self.b, self.fast.axis.taps
-        matrix, partials = matrices(taps)[1], b.pointer("partials", Own.PARTIALS, Type.PARTIAL)
+        matrix, partials = matrices(taps)[1], b.pointer("partials", Argument.PARTIALS, Type.PARTIAL)
         with b.loop("item", 0, self.groups * self.depth) as item:
             totals = [
                 self.totals.plus(position * self.total_stride + item * self.lanes) for position in range(POSITIONS)

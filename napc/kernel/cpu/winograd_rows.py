@@ -12,15 +12,15 @@ from math import ceil
 from napc.ir.index import Int, ceil_div, minimum, round_up
 from napc.ir.program import Update
 from napc.ir.window import Window
-from napc.kernel.access import Own
+from napc.kernel.access import Argument
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
-from napc.kernel.cpu.access import ColumnLanes
+from napc.kernel.cpu.access import ColumnLanes, in_register, load, store, transform_pointers
 from napc.kernel.cpu.prefetch import prefetch_tile
-from napc.kernel.cpu.squares import combine, in_register, load, to_cells, to_positions
+from napc.kernel.cpu.squares import add_outer_product, combine, to_cells, to_positions
 from napc.kernel.packing import ALIGNMENT, PackedWeights, Packing
-from napc.kernel.tree import ZERO, Comment, Load, Pointer, Store, Type, real
-from napc.kernel.update import build_sum, finish_tile
+from napc.kernel.tree import Comment, Pointer, Type
+from napc.kernel.update import build_epilogue, build_sum
 from napc.schedule.cpu.schedule import CpuSchedule
 from napc.schedule.cpu.winograd import RowWinograd
 from napc.schedule.sums import Sum
@@ -45,7 +45,7 @@ def build_weight_transform(schedule: CpuSchedule, update: Update, b: Builder, pa
     """G g, down each column of taps."""
     fast = schedule.updates[update].winograd_rows
     assert fast is not None
-    weights, to = b.pointer("weights", Own.WEIGHTS, Type.FLOAT, True), b.pointer("to", Own.TRANSFORMED, Type.FLOAT)
+    weights, to = transform_pointers(b)
     windows, packing = _windows(schedule, update, fast), Packing(fast.channels, taps_first=True)
     *starts, length = accumulate((_floats(window, fast) for window in windows), initial=0)
     for window, start in zip(windows, starts, strict=True):
@@ -57,10 +57,10 @@ def build_weight_transform(schedule: CpuSchedule, update: Update, b: Builder, pa
             column = [b.let_value("weight", load(weights.plus(row + i))) for row in rows]
             for position, factors in enumerate(fast.matrices[1]):
                 place = (tile * fast.positions + position) * length + start + i
-                b.add(Store(to.plus(place), combine(factors, column), "store"))
+                store(b, to.plus(place), combine(factors, column))
 
 
-class FastRows:
+class RowWinogradUpdate:
     """Transformed sources lie as [position, channel, column], and their sums as [channel, position, column]."""
 
     def __init__(self, access: ColumnLanes, update: Update, fast: RowWinograd) -> None:
@@ -70,12 +70,13 @@ class FastRows:
         *self.first_channels, self.depth = accumulate((window.depth for _, window in self.parts), initial=0)
         self.length = fast.vectors * self.lanes
         self.pitch = self.length + self.lanes  # of the sources, which reach further
-        self.sources = self.b.pointer("scratch", Own.SCRATCH, Type.FLOAT)
+        self.sources = self.b.pointer("scratch", Argument.SCRATCH, Type.FLOAT)
         self.sums = self.sources.plus(fast.positions * self.depth * self.pitch)
 
     def build(self, begin: Int, end: Int) -> None:
         access, b, fast, update = self.access, self.b, self.fast, self.update
-        tile, (rows, _) = access.schedule.updates[update].tile, access.extents(update.grid)
+        tile = access.schedule.updates[update].tile
+        access.extents(update.grid)  # so that they come first among the parameters
         access.open_views()
         across = b.given("vectors_across", ceil_div(update.grid.columns, self.lanes), 1)
         with b.loop("tile_y", begin, end) as y, b.loop("first_x", 0, across, fast.vectors) as first:
@@ -87,16 +88,14 @@ class FastRows:
             with b.loop("tile_k", 0, ceil(update.channels / tile.channels)) as k, b.loop("x", 0, vectors) as x:
                 prefetch_tile(access, update, place := Place(k, row, (first + x) * self.lanes))
                 self.finish(place, self.sums.plus(x * self.lanes))
-        for tensor in update.tensors:
-            access.fill_halo(tensor, begin * fast.outputs, minimum(end * fast.outputs, rows))
+        access.fill_halos(begin, end, fast.outputs)
 
     def transform(self, window: Window, first_channel: int, row: Int, column: Int, vectors: Int) -> None:
         """B^T d."""
         assert window.source is not None
         b, fast, view = self.b, self.fast, self.access.source(window)
-        last_row = (
-            self.access.extents(self.access.grid)[0] + fast.axis.offset + fast.axis.taps - 2
-        )  # any finite row will do
+        # Rows beyond the halo only reach outputs that are not stored, so any finite row will do for them.
+        last_row = self.access.extents(self.access.grid)[0] + fast.axis.offset + fast.axis.taps - 2
         b.add(Comment(f"Transforms {self.access.name(window.source)}."))
         rows = (minimum(row + fast.axis.offset + v, last_row) for v in range(fast.positions))
         starts = [b.let_pointer("source_row", view.at(window.first, y, column + fast.axis.offset)) for y in rows]
@@ -104,17 +103,15 @@ class FastRows:
             cells = [b.let_value("cells", load(start.plus(c * view.strides[0] + x * self.lanes))) for start in starts]
             for position, value in enumerate(to_positions(b, fast.matrices[2], cells, fast.points)):
                 place = (position * self.depth + first_channel + c) * self.pitch + x * self.lanes
-                b.add(Store(self.sources.plus(place), value, "store"))
+                store(b, self.sources.plus(place), value)
 
     def multiply(self, vectors: Int) -> None:
-        transformed = self.b.pointer("transformed", Own.TRANSFORMED, Type.FLOAT, const=True)
+        transformed = self.b.pointer("transformed", Argument.TRANSFORMED, Type.FLOAT, const=True)
         conditions = [self.access.at_step("is_read", condition) for condition, _ in self.parts]
         fast = self.fast
         with self.b.helper("multiply_rows", "Sums the taps across and the source channels, at each position.") as b:
-            weights, sources = (
-                b.pointer("weights", transformed, Type.FLOAT, True),
-                b.pointer("sources", self.sources, Type.FLOAT, True),
-            )
+            weights = b.pointer("weights", transformed, Type.FLOAT, const=True)
+            sources = b.pointer("sources", self.sources, Type.FLOAT, const=True)
             sums = b.pointer("sums", self.sums, Type.FLOAT)
             are_read, vectors = [b.given("is_read", condition) for condition in conditions], b.given("vectors", vectors)
             for width in range(fast.vectors, 0, -1):
@@ -124,43 +121,41 @@ class FastRows:
                     b.loop("tile_k", 0, ceil(self.update.channels / fast.channels)) as tile,
                 ):
                     to = sums.plus((tile * fast.channels * fast.positions + first) * self.length)
-                    own = sources.plus(first * self.depth * self.pitch)
-                    self.product(b, own, weights, tile * fast.positions + first, to, are_read, width)
+                    at_position = sources.plus(first * self.depth * self.pitch)
+                    self.product(b, at_position, weights, tile * fast.positions + first, to, are_read, width)
 
     def product(
         self, b: Builder, sources: Pointer, weights: Pointer, first: Int, to: Pointer, are_read: list[Int], vectors: int
     ) -> None:
         """At `together` positions, whose weights start with those numbered `first`."""
         fast, length = self.fast, sum(_floats(window, self.fast) for _, window in self.parts)
-        sums, weights = b.declare("sum", fast.channels, fast.together, vectors), weights.plus(first * length)
-        b.set_each(sums, lambda *_: ZERO)
+        sums, weights = b.declare_sums("sum", fast.channels, fast.together, vectors), weights.plus(first * length)
         for (_, window), is_read in zip(self.parts, are_read, strict=True):
             with b.when(is_read), b.loop("c", 0, window.depth, unroll_by=1) as c:
                 for u, position in product(range(fast.axis.taps), range(fast.together)):
                     source = sources.plus((position * self.depth + c) * self.pitch + u)
                     values = [in_register(b, "source", load(source.plus(x * self.lanes))) for x in range(vectors)]
-                    with b.loop("k", 0, fast.channels, unroll=True) as k:
-                        place = position * length + (u * window.depth + c) * fast.channels + k
-                        weight = real(Load(weights.plus(place), Type.FLOAT))
-                        weight = in_register(b, "weight", weight) if vectors > 1 else weight
-                        for x, value in enumerate(values):
-                            b.accumulate(sums(k, position, x), weight * value)
+                    first_weight = weights.plus(position * length + (u * window.depth + c) * fast.channels)
+                    add_outer_product(b, sums, position, first_weight, values)
             sources, weights = sources.plus(window.depth * self.pitch), weights.plus(_floats(window, fast))
-        with b.unrolled(k=fast.channels, position=fast.together, x=vectors) as (k, own, vector):
-            place = (k * fast.positions + own) * self.length + vector * self.lanes
-            b.add(Store(to.plus(place), sums(k, own, vector), "store"))
+        with b.unrolled(k=fast.channels, position=fast.together, x=vectors) as (k, p, vector):
+            place = (k * fast.positions + p) * self.length + vector * self.lanes
+            store(b, to.plus(place), sums(k, p, vector))
 
     def finish(self, place: Place, transformed: Pointer) -> None:
         access, b, fast = self.access, self.b, self.fast
-        own, others = access.schedule.updates[self.update], [part for part in self.sum.parts if part not in self.parts]
-        loops = (each for each in own.windows if each.method != "winograd")
-        sums = build_sum(access, Sum(tuple(others)), loops, own.tile, place) if others else None
+        chosen, others = (
+            access.schedule.updates[self.update],
+            [part for part in self.sum.parts if part not in self.parts],
+        )
+        loops = (each for each in chosen.windows if each.method != "winograd")
+        sums = build_sum(access, Sum(tuple(others)), loops, chosen.tile, place) if others else None
         b.add(Comment("Transforms the sums back."))
-        done = b.declare("done", own.tile.channels, fast.outputs, 1)
-        with b.loop("k", 0, own.tile.channels, unroll=True) as k:
-            channel = minimum(place.tile * own.tile.channels + k, self.update.channels - 1)
+        done = b.declare("done", chosen.tile.channels, fast.outputs, 1)
+        with b.loop("k", 0, chosen.tile.channels, unroll=True) as k:
+            channel = minimum(place.tile * chosen.tile.channels + k, self.update.channels - 1)
             first = b.let_pointer("own_sums", transformed.plus(channel * fast.positions * self.length))
             positions = [b.let_value("sum", load(first.plus(p * self.length))) for p in range(fast.positions)]
             for y, value in enumerate(to_cells(b, fast.matrices[0], positions)):
                 b.assign(done(k, y, 0), sums(k, y, 0) + value if sums else value)
-        finish_tile(access, self.update, place, {self.sum: done})
+        build_epilogue(access, self.update, place, {self.sum: done})

@@ -1,4 +1,4 @@
-"""The calls around an update on the CPU that keep and heed the flags of schedule/cpu/zero_rows.py."""
+"""The calls around an update on the CPU that set and test the flags of schedule/cpu/zero_rows.py."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from napc.ir.program import Update
 from napc.ir.window import Tensor
 from napc.kernel.builder import Builder
 from napc.kernel.names import identifier
-from napc.kernel.tree import Apply, Pointer, Type, Value
+from napc.kernel.tree import Apply, Pointer, Type, Value, apply_index
 from napc.schedule.cpu.schedule import CpuSchedule
 
 Work = Callable[[Int, Int], None]  # calls operations on the rows of tiles from one to before another
@@ -42,8 +42,8 @@ class Flags:
         """Memory comes with any flags."""
         stored = ((tensor, self.schedule.storage[tensor]) for tensor in self.zero_rows.flagged)
         calls = [
-            (self.plane(tensor, None), self.known("slots", own.slots.count), self.known("size", own.size))
-            for tensor, own in stored
+            (self.plane(tensor, None), self.known("slots", each.slots.count), self.known("size", each.size))
+            for tensor, each in stored
         ]
 
         def work() -> None:
@@ -74,10 +74,8 @@ class Flags:
         def skipping(work: Work, begin: Int, end: Int) -> None:
             with b.loop("tile_y", begin, end) as y:
                 found = (
-                    Apply(
-                        "has_values", (is_read, plane, y * height - own.above, (y + 1) * height + own.below), Type.IDX
-                    )
-                    for is_read, plane, own in sources
+                    apply_index("has_values", is_read, plane, y * height - s.above, (y + 1) * height + s.below)
+                    for is_read, plane, s in sources
                 )
                 has_work = reduce(or_, reads_arrays + [b.let_index("is_live", each) >= 1 for each in found])
                 with b.when(has_work):

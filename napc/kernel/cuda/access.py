@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import gcd
 
-from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, minimum, variable, wide
+from napc.ir.index import TRUE, Index, Int, ceil_div, minimum, variable, wide
 from napc.ir.program import Array, T, Update
 from napc.ir.window import SAME, Axis, Tensor, Window
 from napc.kernel.access import Access, Cell, Tap, View
@@ -16,9 +16,9 @@ from napc.kernel.cuda.staging import Mapped, PatchCopy, bordered, finish_copies,
 from napc.kernel.tree import Barrier, Load, Pointer, Store, Type, Value, apply
 from napc.schedule.cuda.machine import CHUNK
 from napc.schedule.cuda.schedule import CudaSchedule
-from napc.schedule.cuda.staging import Stage, is_aligned, staged_depth
-from napc.schedule.cuda.updates import Held
-from napc.schedule.tiles import WindowLoops
+from napc.schedule.cuda.staging import Stage, is_aligned
+from napc.schedule.cuda.updates import SharedPatches
+from napc.schedule.tiles import WindowLoops, staged_depth
 from napc.spec.network import Border
 
 FIRST_EXAMPLE, EXAMPLES = variable("first_example"), variable("examples")  # of this portion of the batch
@@ -37,7 +37,7 @@ class Patch:
 
 
 @dataclass
-class Threads(Access):
+class CudaAccess(Access):
     schedule: CudaSchedule
     resident: Mapping[Tensor, int] = field(default_factory=dict)  # the tensors that are in shared memory
     patch: Patch | None = None
@@ -58,21 +58,21 @@ class Threads(Access):
         return View(pointer, self.strides(tensor), bordered=tensor)
 
     @property
-    def own_held(self) -> Held | None:
-        return self.schedule.updates[self.operation].held if isinstance(self.operation, Update) else None
+    def shared_patches(self) -> SharedPatches | None:
+        return self.schedule.updates[self.operation].patches if isinstance(self.operation, Update) else None
 
-    def held(self, tensor: Tensor, lag: int) -> View:
+    def shared_view(self, tensor: Tensor, lag: int) -> View:
         """Its patch that the block keeps in shared memory."""
-        held, patch = self.own_held, self.patch
-        assert held and patch
-        place = dict(held.places)[self.schedule.analysis.forms[self.operation].tensors.index(tensor), lag]
-        top, left = patch.row + held.corner[0], patch.column + held.corner[1]
-        return staged_view(held.stage, SHARED.plus(place), FALSE, top, left)
+        patches, patch = self.shared_patches, self.patch
+        assert patches and patch
+        place = dict(patches.places)[self.schedule.analysis.forms[self.operation].tensors.index(tensor), lag]
+        top, left = patch.row + patches.corner[0], patch.column + patches.corner[1]
+        return staged_view(patches.stage, SHARED.plus(place), Int(0), top, left)
 
     def source(self, window: Window) -> View:
         assert window.source is not None
-        if self.schedule.is_held(self.operation, window):
-            return self.held(window.source, window.lag)
+        if self.schedule.reads_shared_patch(self.operation, window):
+            return self.shared_view(window.source, window.lag)
         return super().source(window)
 
     def store_targets(self, tensor: Tensor) -> Iterator[View]:
@@ -165,7 +165,7 @@ class Threads(Access):
         for (condition, window), loops in zip(parts, self.schedule.updates[update].windows, strict=True):
             if loops.stage and loops.stage.place is not None:
                 with self.b.when(self.at_step("is_read", condition)):
-                    self._copy(window, loops.stage, FALSE).build()
+                    self._copy(window, loops.stage, Int(0)).build()
                 self._stage_in_use = True
         if self._stage_in_use:
             finish_copies(self.b)
@@ -174,7 +174,7 @@ class Threads(Access):
         """Of the block's patch of a window's source, from this one of the channels that it reads."""
         patch = self.patch
         assert patch and window.source
-        to = SHARED.plus((self.own_held.floats if self.own_held else 0) + (stage.place or 0))
+        to = SHARED.plus((self.shared_patches.floats if self.shared_patches else 0) + (stage.place or 0))
         channel = (patch.channel if window.span else first) + window.first
         corner = window.axes[0].source(patch.row), window.axes[1].source(patch.column)
         copies, extents = [(self.source(window), to)], self.extents(window.source.grid)

@@ -11,7 +11,7 @@ from napc.ir.window import Tensor
 from napc.kernel.access import Cell, name_of
 from napc.kernel.builder import Registers
 from napc.kernel.contraction import Place, whole_sides
-from napc.kernel.cuda.access import Threads
+from napc.kernel.cuda.access import CudaAccess
 from napc.kernel.tree import ZERO, Literal, Local, Type, Value, apply, real
 from napc.kernel.update import build_sum, finish
 from napc.schedule.cuda.machine import CHUNK
@@ -19,10 +19,10 @@ from napc.schedule.cuda.pooling import pooled_tensors
 from napc.spec.algebra import Expr
 
 
-def build_chunk_tile(access: Threads, update: Update, place: Place) -> None:
+def build_float4_tile(access: CudaAccess, update: Update, place: Place) -> None:
     """Rows are padded to whole chunks. The padding gets what is computed for it, and nothing depends on that."""
-    b, own, summed = access.b, access.schedule.updates[update], access.schedule.analysis.summed(update)
-    access.chunk, place, tile, loops = place.column, replace(place, is_chunk=True), own.tile, iter(own.windows)
+    b, chosen, summed = access.b, access.schedule.updates[update], access.schedule.analysis.summed(update)
+    access.chunk, place, tile, loops = place.column, replace(place, is_chunk=True), chosen.tile, iter(chosen.windows)
     accumulators = {node: build_sum(access, node, loops, tile, place) for node in summed.sums}
 
     pairs = {t: b.declare(f"{name_of(t)}_pairs", tile.channels, tile.rows, CHUNK // 2) for t in pooled_tensors(update)}
@@ -46,7 +46,7 @@ def build_chunk_tile(access: Threads, update: Update, place: Place) -> None:
             _store_pooled(access, tensor, first, y, registers)
 
 
-def _chunks(access: Threads, update: Update, place: Place, step: int) -> Iterator[tuple[Int, Cell]]:
+def _chunks(access: CudaAccess, update: Update, place: Place, step: int) -> Iterator[tuple[Int, Cell]]:
     """Opens the loops over the tile's channels and every so many of its rows. Yields the row in the tile and the first
     cell, where that exists."""
     b, tile = access.b, access.schedule.updates[update].tile
@@ -59,7 +59,7 @@ def _chunks(access: Threads, update: Update, place: Place, step: int) -> Iterato
             yield step * y, first
 
 
-def _add_pairs(access: Threads, tensor: Tensor, first: Cell, y: Int, values: Registers, pairs: Registers) -> None:
+def _add_pairs(access: CudaAccess, tensor: Tensor, first: Cell, y: Int, values: Registers, pairs: Registers) -> None:
     """Of neighbours in row `y` of the tile."""
     with access.b.loop("x", 0, CHUNK // 2, unroll=True) as x:
         left: Value = values(2 * x)
@@ -70,7 +70,7 @@ def _add_pairs(access: Threads, tensor: Tensor, first: Cell, y: Int, values: Reg
         access.b.assign(pairs(first.channel_in_tile, y, x), left + right)
 
 
-def _store_pooled(access: Threads, tensor: Tensor, first: Cell, y: Int, pairs: Registers) -> None:
+def _store_pooled(access: CudaAccess, tensor: Tensor, first: Cell, y: Int, pairs: Registers) -> None:
     """The sums of the pairs in row `y` of the tile and in the next."""
     b, k = access.b, first.channel_in_tile
     sums = b.declare(f"{name_of(tensor)}_pooled", CHUNK // 2)

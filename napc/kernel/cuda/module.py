@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
-from operator import or_
+from functools import cache, partial
 from typing import Any
 
-from napc.ir.index import FALSE, TRUE, Int, ceil_div, minimum, round_up, select, variable, wide
+from napc.ir.index import TRUE, Int, ceil_div, minimum, round_up, select, variable, wide
 from napc.ir.program import STEPS, Operation, T, Update, WeightGradient
 from napc.ir.window import Tensor
-from napc.kernel.access import Own, StepOf
-from napc.kernel.builder import Builder
+from napc.kernel.access import Argument, StepOf
+from napc.kernel.builder import Builder, any_of
 from napc.kernel.cuda.access import EXAMPLES, FIRST_EXAMPLE, SHARED
 from napc.kernel.cuda.operations import BLOCK, EXAMPLE, ITEM, THREAD, build_operation, threads_of
 from napc.kernel.cuda.pointers import step_pointers
 from napc.kernel.module import CALL, Module, ModuleBuilder, segments
 from napc.kernel.names import identifier
 from napc.kernel.ranges import Facts
-from napc.kernel.tree import ZERO, Apply, Barrier, Function, Launch, Let, Operand, Pointer, Return, Store, Type
+from napc.kernel.tree import (
+    ZERO,
+    Barrier,
+    Function,
+    Launch,
+    Let,
+    Operand,
+    Pointer,
+    Return,
+    Store,
+    Type,
+    apply_index,
+)
 from napc.schedule.cuda.gradients import StagedGradient
 from napc.schedule.cuda.machine import GRADIENT_BLOCKS_AT_ONCE, GRADIENT_THREADS, WARP
+from napc.schedule.cuda.memory import PORTION
 from napc.schedule.cuda.regions import RegionGradient
-from napc.schedule.cuda.schedule import PORTION, CudaSchedule, staged_bytes
+from napc.schedule.cuda.schedule import CudaSchedule, staged_bytes
 from napc.schedule.schedule import BATCH
 from napc.schedule.storage import FLOAT_BYTES
 
@@ -69,7 +81,7 @@ class _Host:
             b.add(Let("first_example", done * PORTION))
             b.add(Let("examples", minimum(PORTION, BATCH - FIRST_EXAMPLE)))
             if self.schedule.kind == "resident":
-                b.add(Let("first_step", FALSE))
+                b.add(Let("first_step", Int(0)))
                 b.add(Let("last_step", STEPS))
                 self.resident()
                 self.weight_gradients()
@@ -79,9 +91,8 @@ class _Host:
         if program.backward:
             module.buffers["partials"] = Int(FLOAT_BYTES * module.partials)
             b.add(Launch("napc_reduce", ceil_div(program.parameters + 1, GRADIENT_THREADS), Int(GRADIENT_THREADS)))
-        tensors, integers = (
-            max(len(getattr(each, kind)) for each in self.launches) for kind in ("tensors", "integers")
-        )
+        tensors = max(len(launch.tensors) for launch in self.launches)
+        integers = max(len(launch.integers) for launch in self.launches)
         built = module.finish(b.body, tensors, integers)
         return replace(built, functions=tuple(map(step_pointers, built.functions)))
 
@@ -122,6 +133,13 @@ class _Host:
         phases = self.schedule.groups.get(update, ())
         return [operation for phase in phases for operation in phase if isinstance(operation, WeightGradient)]
 
+    def in_shared(self, operation: Operation) -> Mapping[Tensor, int]:
+        """Where a resident block keeps tensors during the operation's pass. Weight gradients run after it."""
+        forward, backward = self.schedule.resident
+        if isinstance(operation, WeightGradient):
+            return {}
+        return forward if operation in self.schedule.orders[0].delay else backward
+
     def bind(self, operation: Operation, known: Callable[[str, Int], Int], name: str, argument: Any) -> Operand:
         """A tensor is left as a pointer to its buffer by name. `known` gives a number as the caller can read it."""
         module = self.module
@@ -130,28 +148,27 @@ class _Host:
                 storage = self.schedule.storage[tensor]
                 size = known("size", storage.size)
                 if shared:
-                    place = self.schedule.resident[operation not in self.schedule.orders[0].delay][tensor]
+                    place = self.in_shared(operation)[tensor]
                     return SHARED.plus(known("slot", storage.slots.within_pass.of(T - (lag or 0))) * size + place)
-                plane = FALSE if lag is None else storage.slots.of(T - lag) * EXAMPLES
+                plane = Int(0) if lag is None else storage.slots.of(T - lag) * EXAMPLES
                 if self.schedule.kind == "resident" and isinstance(operation, Update):
                     plane += EXAMPLE
                 return Pointer(module.symbols[tensor], Type.CELL, wide(known("plane", plane)) * size)
-            case Own.WEIGHTS, offset:
+            case Argument.WEIGHTS, offset:
                 return module.field(Pointer("weights", Type.FLOAT, Int(offset), const=True))
-            case Own.PARTIALS, offset:
+            case Argument.PARTIALS, offset:
                 return module.field(Pointer("partials", Type.PARTIAL, Int(offset)))
-            case Own.RANKING, _:
+            case Argument.RANKING, _:
                 assert isinstance(operation, Update)
                 cells = EXAMPLE * operation.grid.rows * operation.grid.columns
-                offset = known("ranked_before", cells) if self.schedule.kind == "resident" else FALSE
+                offset = known("ranked_before", cells) if self.schedule.kind == "resident" else Int(0)
                 return module.field(Pointer(module.symbols[operation], Type.INT, offset))
             case Pointer():
                 return module.field(argument)
         return argument if argument in (BLOCK, THREAD, ITEM) else known(name, argument)
 
     def invoke(self, operation: Operation, known: Callable[[str, Int], Int]) -> tuple[str, list[Operand]]:
-        schedule, is_update = self.schedule, isinstance(operation, Update)
-        resident = schedule.resident[operation not in schedule.orders[0].delay] if is_update else {}
+        schedule, resident = self.schedule, self.in_shared(operation)
         places = tuple((t in resident, t in schedule.buffers) for t in schedule.analysis.forms[operation].tensors)
         in_place = tuple(schedule.storage[t].slots.depth == 1 for t, _ in operation.reads if _stores(operation, t))
         build = partial(build_operation, schedule, operation, resident)
@@ -166,7 +183,9 @@ class _Host:
             self.weight_gradients()
 
     def weight_gradients(self) -> None:
-        if work := [_Work(gradient, FALSE, TRUE) for gradient, own in self.schedule.gradients.items() if own.deferred]:
+        if work := [
+            _Work(gradient, Int(0), TRUE) for gradient, chosen in self.schedule.gradients.items() if chosen.deferred
+        ]:
             self.launch("weight_gradients", work, (GRADIENT_THREADS, GRADIENT_BLOCKS_AT_ONCE), cache(self._on_host))
 
     def _on_host(self, layer: str, step: Int, hint: str, value: Int) -> Int:
@@ -194,35 +213,38 @@ class _Host:
             if isinstance(operand, Pointer) and operand.name in module.buffers:
                 return Pointer(f"call->tensor[{tensors.setdefault(operand, len(tensors))}]", Type.CELL)
             if isinstance(operand, Pointer):
-                return replace(operand, offset=number(operand.offset)) if operand.offset != FALSE else operand
+                return replace(operand, offset=number(operand.offset)) if operand.offset != Int(0) else operand
             assert isinstance(operand, Int)
-            own = {BLOCK: block, THREAD: thread}
-            return own[operand] if operand in own else number(operand)
+            in_kernel = {BLOCK: block, THREAD: thread}
+            return in_kernel[operand] if operand in in_kernel else number(operand)
 
         def number(value: Int) -> Int:
             return variable(f"call->integer[{integers.setdefault(value, len(integers))}]")
 
-        block, thread, start, blocks, shared = _BLOCK_INDEX, _THREAD_INDEX, FALSE, FALSE, 0
+        block, thread, start, blocks, shared = _BLOCK_INDEX, _THREAD_INDEX, Int(0), Int(0), 0
         for phases in groups:
             works, is_last = [work for phase in phases for work in phase], phases is groups[-1]
-            first, runs = works[0], reduce(or_, dict.fromkeys(work.runs for work in works))
+            first, runs = works[0], any_of(work.runs for work in works)
             at_step = partial(known, first.operation.grid.layer, first.step)
             count = at_step("blocks", ceil_div(threads_of(self.schedule, first.operation), bounds[0]))
             # The blocks of a region with weight gradients take turns on its runs, as each has partial sums.
             schedules = [self.schedule.of(work.operation) for work in works]
-            slices = max((own.slices for own in schedules if isinstance(own, RegionGradient)), default=0)
+            slices = max((chosen.slices for chosen in schedules if isinstance(chosen, RegionGradient)), default=0)
             own_blocks = minimum(count, slices) if slices else count
             blocks = self.b.let("blocks", blocks + select(runs, own_blocks, 0))
-            end = FALSE if is_last else number(blocks)
+            end = Int(0) if is_last else number(blocks)
             with b.when(TRUE if is_last else end > _BLOCK_INDEX):
                 with ExitStack() as turns:
                     block, thread = _BLOCK_INDEX - start, _THREAD_INDEX
                     if slices:
                         block = turns.enter_context(b.loop("run", block, number(count), slices, unroll_by=1))
-                        thread = b.let_index("thread", Apply("opaque", (thread,), Type.IDX))
+                        thread = b.let_index("thread", apply_index("opaque", thread))
                     for phase in phases:
                         for work in phase:
-                            if isinstance(own := self.schedule.of(work.operation), StagedGradient) and not own.staged:
+                            if (
+                                isinstance(chosen := self.schedule.of(work.operation), StagedGradient)
+                                and not chosen.staged
+                            ):
                                 continue  # the first of its block sums it
                             function, arguments = self.invoke(work.operation, at_step)
                             is_needed = work.runs == runs or _only_stores_lists(work.operation)
@@ -250,8 +272,8 @@ class _Host:
             return b.let(hint, at_step(value, step))
 
         for is_forward in (True, False) if schedule.program.backward else (True,):
-            for wave in self.waves(b, is_forward, FALSE, module.from_call(STEPS), at_step):
-                thread = b.let_index("thread", Apply("opaque", (_THREAD_INDEX,), Type.IDX))
+            for wave in self.waves(b, is_forward, Int(0), module.from_call(STEPS), at_step):
+                thread = b.let_index("thread", apply_index("opaque", _THREAD_INDEX))
                 taken = 0  # each update starts at the warp where the one before it ended, so they run side by side
                 for work in wave:
                     assert isinstance(work.operation, Update)
@@ -272,5 +294,6 @@ class _Host:
         self.b.add(self.launches[-1])
 
     def _from_call(self, operand: Operand) -> Operand:
-        is_buffer = isinstance(operand, Pointer) and operand.name in self.module.buffers
-        return self.module.field(operand) if is_buffer and isinstance(operand, Pointer) else operand
+        if isinstance(operand, Pointer) and operand.name in self.module.buffers:
+            return self.module.field(operand)
+        return operand

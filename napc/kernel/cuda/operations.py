@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from napc.ir.index import FALSE, TRUE, Index, Int, ceil_div, minimum, variable
+from napc.ir.index import TRUE, Index, Int, ceil_div, minimum, variable
 from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.window import Tensor
 from napc.kernel.builder import Builder
 from napc.kernel.contraction import Place
-from napc.kernel.cuda.access import EXAMPLES, FIRST_EXAMPLE, Patch, Threads
-from napc.kernel.cuda.float4 import build_chunk_tile
+from napc.kernel.cuda.access import EXAMPLES, FIRST_EXAMPLE, CudaAccess, Patch
+from napc.kernel.cuda.float4 import build_float4_tile
 from napc.kernel.cuda.gradients import add_partial_sums, build_staged_gradient
 from napc.kernel.cuda.halos import build_halo_update
-from napc.kernel.cuda.regions import RegionThreads, build_in_region, region_blocks
+from napc.kernel.cuda.regions import RegionAccess, build_in_region, region_blocks
 from napc.kernel.module import FIRST_STEP, LAST_STEP
 from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import Return
@@ -35,10 +35,10 @@ BLOCK, THREAD, EXAMPLE, ITEM = map(variable, ("block", "thread", "example", "ite
 def threads_of(schedule: CudaSchedule, operation: Operation) -> Int:
     """How many have work: in a resident kernel for one example, and else for all."""
     if isinstance(operation, WeightGradient):
-        own = schedule.gradients[operation]
-        if isinstance(own, StagedGradient):
-            return Int(own.blocks * GRADIENT_THREADS)
-        return Int(own.lanes * own.tile.count(operation.window) * own.slices)
+        chosen = schedule.gradients[operation]
+        if isinstance(chosen, StagedGradient):
+            return Int(chosen.blocks * GRADIENT_THREADS)
+        return Int(chosen.lanes * chosen.tile.count(operation.window) * chosen.slices)
     if isinstance(region := schedule.updates[operation], RegionUpdate):
         return region_blocks(operation, region.lists) * schedule.threads * EXAMPLES
     tile, block = schedule.updates[operation].tile, schedule.updates[operation].block
@@ -54,19 +54,19 @@ def build_operation(
 ) -> None:
     if isinstance(schedule.of(operation), RegionUpdate | RegionGradient):
         numbers = b.given("block", BLOCK), b.given("thread", THREAD, below=schedule.threads)
-        build_in_region(RegionThreads(b, schedule, operation, packed, FIRST_EXAMPLE), *numbers)
+        build_in_region(RegionAccess(b, schedule, operation, packed, FIRST_EXAMPLE), *numbers)
         return
-    access = Threads(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
+    access = CudaAccess(b, schedule, operation, packed, FIRST_EXAMPLE, resident=resident)
     if isinstance(operation, WeightGradient):
-        if isinstance(own := schedule.gradients[operation], StagedGradient):
+        if isinstance(chosen := schedule.gradients[operation], StagedGradient):
             build_staged_gradient(
-                access, operation, own, b.given("block", BLOCK), b.given("thread", THREAD, below=GRADIENT_THREADS)
+                access, operation, chosen, b.given("block", BLOCK), b.given("thread", THREAD, below=GRADIENT_THREADS)
             )
         else:
             _weight_gradient(access, operation)
         return
     block = schedule.updates[operation].block
-    place = _in_patches(access, operation, block) if block else _in_line(access, operation)
+    place = _place_in_patch(access, operation, block) if block else _place_in_order(access, operation)
     access.open_views()
     if block:
         access.stage_early(operation)
@@ -75,7 +75,7 @@ def build_operation(
     elif operation.order:
         build_ordered(access, operation)
     elif schedule.updates[operation].float4:
-        build_chunk_tile(access, operation, place)
+        build_float4_tile(access, operation, place)
     else:
         build_tile(access, operation, place)
 
@@ -88,7 +88,7 @@ def _unflatten_unsigned(b: Builder, number: Int, **sides: Index) -> list[Int]:
     return b.unflatten(number, **sides)
 
 
-def _in_patches(access: Threads, update: Update, block: Block) -> Place:
+def _place_in_patch(access: CudaAccess, update: Update, block: Block) -> Place:
     """A block covers a rectangle of one example. All its threads reach the barriers, in the grid or not."""
     b, tile, threads = access.b, access.schedule.updates[update].tile, access.schedule.threads
     across, down, deep = tile_counts(update, tile)
@@ -109,11 +109,8 @@ def _in_patches(access: Threads, update: Update, block: Block) -> Place:
     else:
         sides = {"thread_x": block.columns, "thread_y": block.rows, "thread_k": block.channels}
         x, y, k = b.unflatten(minimum(thread, used - 1), **sides)
-    top, left, k = (
-        block_y * block.rows * tile.rows,
-        block_x * block.columns * tile.columns,
-        block_k * block.channels + k,
-    )
+    top, left = block_y * block.rows * tile.rows, block_x * block.columns * tile.columns
+    k += block_k * block.channels
     row, column, active = top + y * tile.rows, left + x * tile.columns, thread < used
     is_busy = active  # the same in a whole warp, if that multiplies matrices
     if (update.grid.rows % (block.rows * tile.rows)).value != 0:
@@ -121,10 +118,10 @@ def _in_patches(access: Threads, update: Update, block: Block) -> Place:
     access.patch = Patch(block_k * block.channels * tile.channels, top, left, thread, is_busy)
     if deep % block.channels:
         k, active = b.let("tile_k", minimum(k, deep - 1)), active & (k < deep)
-    return Place(k, row, column, active=active, may_be_out_of_bounds=True, lane=thread % WARP if has_mma else FALSE)
+    return Place(k, row, column, active=active, may_be_out_of_bounds=True, lane=thread % WARP if has_mma else Int(0))
 
 
-def _in_line(access: Threads, update: Update) -> Place:
+def _place_in_order(access: CudaAccess, update: Update) -> Place:
     """Threads take the tiles one after another, so that small layers leave none idle."""
     b, schedule = access.b, access.schedule
     tile, count, is_resident = schedule.updates[update].tile, threads_of(schedule, update), schedule.kind == "resident"
@@ -154,31 +151,31 @@ def _in_line(access: Threads, update: Update) -> Place:
     return Place(k, y * tile.rows, x * tile.columns, part, active)
 
 
-def _weight_gradient(access: Threads, gradient: WeightGradient) -> None:
-    b, own, count = access.b, access.schedule.gradients[gradient], threads_of(access.schedule, gradient)
+def _weight_gradient(access: CudaAccess, gradient: WeightGradient) -> None:
+    b, chosen, count = access.b, access.schedule.gradients[gradient], threads_of(access.schedule, gradient)
     worker = b.let("worker", b.given("block", BLOCK) * GRADIENT_THREADS + b.given("thread", THREAD))
     if count.constant % GRADIENT_THREADS:
         with b.when(worker >= count):
             b.add(Return())
-    items = own.tile.count(gradient.window)
-    lane, item, piece = b.unflatten(worker, lane=own.lanes, item=items, slice=own.slices)
+    items = chosen.tile.count(gradient.window)
+    lane, item, piece = b.unflatten(worker, lane=chosen.lanes, item=items, slice=chosen.slices)
 
     def positions(columns: Int) -> Iterator[Position]:
         rows, most_columns = phase_shape(gradient)
-        down = ceil_div(rows, own.tile.rows)
+        down = ceil_div(rows, chosen.tile.rows)
         bands = b.given("bands", ceil_div(down * most_columns, GRADIENT_BAND), 1)
         steps, examples = b.given("segment_steps", LAST_STEP - FIRST_STEP + 1, 1), b.given("examples", EXAMPLES, 1)
         down = b.given("tiles_down", down, 1)
-        with b.loop("unit", piece, bands * steps * examples, own.slices) as unit:
+        with b.loop("unit", piece, bands * steps * examples, chosen.slices) as unit:
             band, step, example = b.unflatten(unit, band=bands, step=steps, example=examples)
             t = b.let("t", b.given("first_step", FIRST_STEP) + step)
             with b.when(b.given_parts(gradient.active, t=t)):
                 now = replace(access, example=example, t=t)
                 now.open_views()
                 end = minimum(down * columns, (band + 1) * GRADIENT_BAND)
-                with b.loop("place", band * GRADIENT_BAND + lane, end, own.lanes) as place:
+                with b.loop("place", band * GRADIENT_BAND + lane, end, chosen.lanes) as place:
                     column, row = b.unflatten(place, tile_x=columns, tile_y=down)
-                    yield Position(now, row * own.tile.rows, column)
+                    yield Position(now, row * chosen.tile.rows, column)
 
     sums = build_weight_tile(access, gradient, item, positions)
-    add_partial_sums(b, sums, piece * items + item, own.lanes, lane)
+    add_partial_sums(b, sums, piece * items + item, chosen.lanes, lane)

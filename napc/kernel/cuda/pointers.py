@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from napc.ir.index import FALSE, TRUE, Int, variable
+from napc.ir.index import TRUE, Int, variable
 from napc.kernel.tree import Advance, Body, Declare, For, Function, If, Let, Nest, Pointer, Statement, statements
 from napc.schedule.cuda.machine import CORE
 
@@ -50,7 +50,7 @@ def _stepped(loop: For) -> Statement:
             rest = pointer.offset - variable(loop.name) * by
             if by and changing.isdisjoint({pointer.name, *rest.variables}):
                 starts.append(Let(statement.name, replace(pointer, offset=rest + loop.begin * by)))
-                advances.append(Advance(replace(pointer, name=statement.name, offset=FALSE), loop.step * by))
+                advances.append(Advance(replace(pointer, name=statement.name, offset=Int(0)), loop.step * by))
                 continue
         body.append(statement)
     return If(TRUE, (*starts, replace(loop, body=(*body, *advances)))) if starts else loop

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import ceil
 
-from napc.ir.index import FALSE, TRUE, Int, ceil_div, maximum, minimum
+from napc.ir.index import TRUE, Int, ceil_div, maximum, minimum
 from napc.ir.program import Update, WeightGradient
 from napc.ir.window import Grid, Tensor, Window
-from napc.kernel.access import Cell, Own, Tap, View
+from napc.kernel.access import Argument, Cell, Tap, View
 from napc.kernel.contraction import Place
-from napc.kernel.cuda.access import EXAMPLES, SHARED, Threads
-from napc.kernel.cuda.float4 import build_chunk_tile
+from napc.kernel.cuda.access import EXAMPLES, SHARED, CudaAccess
+from napc.kernel.cuda.float4 import build_float4_tile
 from napc.kernel.cuda.staging import from_chunk
 from napc.kernel.pointwise import Pointwise
-from napc.kernel.tree import ZERO, Apply, Load, Pointer, Store, Type, Value, apply
+from napc.kernel.tree import ZERO, Load, Pointer, Store, Type, Value, apply, apply_index
 from napc.kernel.update import build_tile
 from napc.schedule.cuda.machine import CHUNK, MMA_COLUMNS, MMA_TILES, WARP
 from napc.schedule.cuda.regions import Lists, RegionGradient, RegionUpdate
@@ -28,22 +28,22 @@ def region_blocks(update: Update, lists: Lists) -> Int:
 
 
 @dataclass
-class RegionThreads(Threads):
+class RegionAccess(CudaAccess):
     slot: Int | None = None  # of the thread's cell, or -1; None where tiles go over the lists themselves
 
     @property
-    def own(self) -> RegionUpdate | RegionGradient:
-        own = self.schedule.of(self.operation)
-        assert isinstance(own, RegionUpdate | RegionGradient)
-        return own
+    def chosen(self) -> RegionUpdate | RegionGradient:
+        chosen = self.schedule.of(self.operation)
+        assert isinstance(chosen, RegionUpdate | RegionGradient)
+        return chosen
 
     @property
     def grid(self) -> Grid:
         """Tensor cores see a list as rows of eight."""
         if self.operation.stage != "list":
             return self.operation.grid
-        own, cells = self.own, self.own.lists.cells
-        columns = MMA_COLUMNS if isinstance(own, RegionUpdate) and own.has_mma else cells
+        chosen, cells = self.chosen, self.chosen.lists.cells
+        columns = MMA_COLUMNS if isinstance(chosen, RegionUpdate) and chosen.has_mma else cells
         return replace(self.operation.grid, rows=Int(cells // columns), columns=Int(columns))
 
     def extents(self, grid: Grid) -> tuple[Int, Int]:
@@ -52,12 +52,12 @@ class RegionThreads(Threads):
     def view(self, tensor: Tensor, lag: int) -> View:
         if not tensor.grid.mask:
             return super().view(tensor, lag)
-        lists = self.own.lists
+        lists = self.chosen.lists
         place = lists.places[self.schedule.analysis.forms[self.operation].tensors.index(tensor)]
         assert place is not None
         if self.slot is None:
             return View(SHARED.plus(place), (Int(lists.plane), self.grid.columns, Int(1)))
-        return View(SHARED.plus(maximum(self.slot, 0) + place), (Int(lists.plane), FALSE, FALSE))
+        return View(SHARED.plus(maximum(self.slot, 0) + place), (Int(lists.plane), Int(0), Int(0)))
 
     def store_targets(self, tensor: Tensor) -> Iterator[View]:
         return iter([self.view(tensor, 0)]) if tensor.grid.mask else super().store_targets(tensor)
@@ -69,50 +69,50 @@ class RegionThreads(Threads):
         return value
 
 
-def build_in_region(access: RegionThreads, block: Int, thread: Int) -> None:
-    b, own, operation, threads = access.b, access.own, access.operation, access.schedule.threads
-    shift = -own.lists.first_warp * WARP % threads
+def build_in_region(access: RegionAccess, block: Int, thread: Int) -> None:
+    b, chosen, operation, threads = access.b, access.chosen, access.operation, access.schedule.threads
+    shift = -chosen.lists.first_warp * WARP % threads
     worker = b.let("worker", (thread + shift) % threads) if shift else thread
-    if isinstance(own, RegionGradient):
+    if isinstance(chosen, RegionGradient):
         assert isinstance(operation, WeightGradient)
-        _sum_gradient(access, operation, own, block % own.slices, worker)
+        _sum_gradient(access, operation, chosen, block % chosen.slices, worker)
         return
     assert isinstance(operation, Update)
-    runs = b.given("runs", region_blocks(operation, own.lists), 1)
+    runs = b.given("runs", region_blocks(operation, chosen.lists), 1)
     run, access.example = b.unflatten(block, run=runs, example=EXAMPLES)
     access.open_views()
     if operation.stage == "list":
-        _multiply(access, operation, own, worker)
+        _multiply(access, operation, chosen, worker)
         return
-    first = run * own.lists.cells
-    if own.is_first:
+    first = run * chosen.lists.cells
+    if chosen.is_first:
         _list_active_cells(access, operation, first, thread)
     if operation.stage:
-        _move(access, operation, own, first, worker)
+        _compact_or_expand(access, operation, chosen, first, worker)
 
 
-def _active_cells(access: RegionThreads) -> Int:
-    return access.b.let_index("count", Apply("active_cells", (Int(access.own.lists.cells),), Type.IDX))
+def _active_cells(access: RegionAccess) -> Int:
+    return access.b.let_index("count", apply_index("active_cells", Int(access.chosen.lists.cells)))
 
 
-def _list_active_cells(access: RegionThreads, update: Update, first: Int, thread: Int) -> None:
+def _list_active_cells(access: RegionAccess, update: Update, first: Int, thread: Int) -> None:
     """An update outside the region's stages is that of its mask, which is computed and stored here."""
-    b, cells, (rows, columns) = access.b, access.own.lists.cells, access.extents(update.grid)
+    b, cells, (rows, columns) = access.b, access.chosen.lists.cells, access.extents(update.grid)
     mask = b.declare("mask")()
     b.assign(mask, ZERO)
     with b.when((thread < cells) & (first + thread < rows * columns)):
         column, row = b.unflatten(b.let("own_cell", first + thread), column=columns, row=rows)
-        cell, root = Cell(FALSE, FALSE, 1, row, column), update.mask.read if update.mask else update.roots[0]
+        cell, root = Cell(Int(0), Int(0), 1, row, column), update.mask.read if update.mask else update.roots[0]
         b.assign(mask, Pointwise(access, cell, "mask", [root], lambda _: None).value(root))
         if not update.mask:
             access.write(update.tensors[0], cell, mask)
     b.call("list_active_cells", Int(cells), thread, mask)
 
 
-def _move(access: RegionThreads, update: Update, own: RegionUpdate, first: Int, thread: Int) -> None:
+def _compact_or_expand(access: RegionAccess, update: Update, chosen: RegionUpdate, first: Int, thread: Int) -> None:
     """From ordinary tensors to lists, or back."""
-    b, cells, threads = access.b, own.lists.cells, access.schedule.threads
-    (rows, columns), deep = access.extents(update.grid), ceil(update.channels / own.tile.channels)
+    b, cells, threads = access.b, chosen.lists.cells, access.schedule.threads
+    (rows, columns), deep = access.extents(update.grid), ceil(update.channels / chosen.tile.channels)
 
     def build(k: Int, listed: Int) -> None:
         column, row = b.unflatten(first + listed, column=columns, row=rows)
@@ -122,20 +122,20 @@ def _move(access: RegionThreads, update: Update, own: RegionUpdate, first: Int, 
         count = _active_cells(access)
         with b.loop("item", thread, count * deep, threads, unroll_by=1) as item:
             access.slot, k = b.unflatten(item, slot=count, tile_k=deep)
-            build(k, b.let_index("listed", Apply("cell_of", (access.slot,), Type.IDX)))
+            build(k, b.let_index("listed", apply_index("cell_of", access.slot)))
         return
     with b.loop("item", thread, cells * deep, threads, unroll_by=1) as item:
         listed, k = b.unflatten(item, listed=cells, tile_k=deep)
         with b.when(first + listed < rows * columns):
-            access.slot = b.let_index("slot", Apply("slot_of", (Int(cells), listed), Type.IDX))
+            access.slot = b.let_index("slot", apply_index("slot_of", Int(cells), listed))
             build(k, listed)
 
 
 def _sum_gradient(
-    access: RegionThreads, gradient: WeightGradient, own: RegionGradient, piece: Int, thread: Int
+    access: RegionAccess, gradient: WeightGradient, chosen: RegionGradient, piece: Int, thread: Int
 ) -> None:
     """Neighbouring threads take neighbouring source channels, so a thread's own lie `across` apart."""
-    b, window, (channels, depth), width = access.b, gradient.window, own.registers, own.tile.channels
+    b, window, (channels, depth), width = access.b, gradient.window, chosen.registers, chosen.tile.channels
     assert isinstance(gradient.error, Window)
     (start, stop), across = window.span or (0, window.channels), window.depth // depth
     errors, sources = access.source(gradient.error), access.source(window) if window.source else None
@@ -143,7 +143,7 @@ def _sum_gradient(
     with b.when(count >= 1), b.loop("item", thread, across * down, access.schedule.threads, unroll_by=1) as item:
         tile_c, tile_k = b.unflatten(item, tile_c=across, tile_k=down)
         first = tile_k * channels + start
-        partials = b.pointer("partials", Own.PARTIALS, Type.PARTIAL).plus(piece * (stop - start) * window.depth)
+        partials = b.pointer("partials", Argument.PARTIALS, Type.PARTIAL).plus(piece * (stop - start) * window.depth)
 
         def partial(k: Int, c: Int) -> Pointer:
             return partials.plus(((tile_k * (channels // width) + k) * window.depth + c * across + tile_c) * width)
@@ -171,15 +171,15 @@ def _sum_gradient(
                 b.add(Store(partial(k, c), sums(c, k), accumulate=True))
 
 
-def _multiply(access: RegionThreads, update: Update, own: RegionUpdate, thread: Int) -> None:
+def _multiply(access: RegionAccess, update: Update, chosen: RegionUpdate, thread: Int) -> None:
     """The last tile of a list also computes the slots behind its end, which nothing reads."""
-    b, tile, threads = access.b, own.tile, access.schedule.threads
+    b, tile, threads = access.b, chosen.tile, access.schedule.threads
     count, deep = _active_cells(access), ceil(update.channels / tile.channels)
-    if not own.has_mma:
+    if not chosen.has_mma:
         chunks = b.let("chunks", ceil_div(count, CHUNK))
         with b.loop("item", thread, chunks * deep, threads, unroll_by=1) as item:
             x, k = b.unflatten(item, tile_x=chunks, tile_k=deep)
-            build_chunk_tile(access, update, Place(k, FALSE, CHUNK * x))
+            build_float4_tile(access, update, Place(k, Int(0), CHUNK * x))
         return
     down, warps_deep = b.let("tiles_down", ceil_div(count, MMA_COLUMNS * tile.rows)), ceil(deep / MMA_TILES)
     lane_k, x, warp = b.unflatten(thread, lane_k=MMA_TILES, lane_x=MMA_COLUMNS, warp=threads // WARP)

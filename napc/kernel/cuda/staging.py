@@ -13,9 +13,10 @@ from typing import NamedTuple
 from napc.ir.index import FALSE, TRUE, Index, Int, index, maximum, minimum, select
 from napc.kernel.access import View, border_name
 from napc.kernel.builder import Builder
-from napc.kernel.tree import Apply, Barrier, Literal, Load, Pointer, Store, Type, Value, apply
+from napc.kernel.tree import Apply, Barrier, Literal, Load, Pointer, Store, Type, Value, apply, apply_index
 from napc.schedule.cuda.machine import CHUNK
-from napc.schedule.cuda.staging import Share, Stage, is_copied
+from napc.schedule.cuda.staging import CopyThreads, Stage, is_copied
+from napc.schedule.storage import FLOAT_BYTES
 from napc.spec.network import Border
 
 _MOST_UNROLLED = 16  # copies
@@ -35,7 +36,7 @@ def map_border(b: Builder, hint: str, border: Border, position: Int, cells: Int,
     if not isinstance(border, str):  # the load is made anyway, from the edge: one under a condition cannot be shared
         return Mapped(b.let(hint, maximum(minimum(position, cells - 1), 0)), inside)
     function = "copied_nearby" if reach < (cells.value or 1) else "copied"
-    place = b.let_index(hint, Apply(function, (border_name(border), position, cells), Type.IDX))
+    place = b.let_index(hint, apply_index(function, border_name(border), position, cells))
     return Mapped(place, TRUE, (Apply("fade", (position, cells), Type.FLOAT),) if border == "fade" else ())
 
 
@@ -107,7 +108,7 @@ class PatchCopy:
                 self.edges(stage.edge_share)
 
     @contextmanager
-    def own_columns(self, share: Share, count: int) -> Iterator[list[Int]]:
+    def thread_columns(self, share: CopyThreads, count: int) -> Iterator[list[Int]]:
         """A thread's place among the `count` of a row, its group of channels and its first row."""
         b, used = self.b, share.columns * share.channels * share.rows
         with b.when(self.thread < used if used < self.threads else TRUE):
@@ -123,7 +124,7 @@ class PatchCopy:
         turns = ceil(stage.rows / share.rows)
         unroll = turns * stage.channels // share.channels <= _MOST_UNROLLED
         with (
-            self.own_columns(share, stage.columns // CHUNK) as (x, group, first),
+            self.thread_columns(share, stage.columns // CHUNK) as (x, group, first),
             b.loop("turn", 0, turns, unroll=unroll, unroll_by=1) as turn,
             b.when(first + turn * share.rows < stage.rows if stage.rows % share.rows else TRUE),
         ):
@@ -132,37 +133,39 @@ class PatchCopy:
 
     def at_border(self) -> None:
         b, stage, width, columns = self.b, self.stage, self.stage.width, self.extents[1]
-        with self.own_columns(stage.share, stage.columns // width) as (x, group, y):
+        with self.thread_columns(stage.share, stage.columns // width) as (x, group, y):
             column = self.origin + width * x
             if stage.edge_share:
                 with b.when((column >= 0) & (column + width <= columns)):
                     self.rows(stage.share, group, y, width * x, width, Mapped(column))
                 return
             reach = ceil(max(stage.reach[1]) / width)
-            own = map_border(b, "column", stage.border, column // width, columns // width, reach)
-            self.rows(stage.share, group, y, width * x, width, own._replace(place=own.place * width))
+            mapped = map_border(b, "column", stage.border, column // width, columns // width, reach)
+            self.rows(stage.share, group, y, width * x, width, mapped._replace(place=mapped.place * width))
 
-    def edges(self, share: Share) -> None:
+    def edges(self, share: CopyThreads) -> None:
         """The columns that no whole chunk holds, a cell at a time."""
         b, stage, columns, before = self.b, self.stage, self.extents[1], self.stage.reach[1][0]
         whole = columns // CHUNK * CHUNK
         with (
             b.when((self.origin < 0) | (self.origin + stage.columns > whole)),
-            self.own_columns(share, stage.edge_columns) as (n, group, y),
+            self.thread_columns(share, stage.edge_columns) as (n, group, y),
         ):
             column = b.let("edge", n - before + (select(n < before, 0, whole) if before else whole))
             with b.when(((x := column - self.origin) >= 0) & (x < stage.columns)):
-                own = map_border(b, "column", stage.border, column, columns, max(stage.reach[1]))
-                self.rows(share, group, y, x, 1, own)
+                mapped = map_border(b, "column", stage.border, column, columns, max(stage.reach[1]))
+                self.rows(share, group, y, x, 1, mapped)
 
-    def rows(self, share: Share, group: Int, first: Int, x: Int, width: int, column: Mapped) -> None:
+    def rows(self, share: CopyThreads, group: Int, first: Int, x: Int, width: int, column: Mapped) -> None:
         b, stage = self.b, self.stage
         end: Index = first + 1 if share.rows == stage.rows else stage.rows
         with b.loop("y", first, end, share.rows, unroll_by=1) as y:
             row = map_border(b, "row", stage.border, self.top + y, self.extents[0], max(stage.reach[0]))
             self.channels(share, group, y, x, width, row, column)
 
-    def channels(self, share: Share, group: Int, y: Int, x: Index, width: int, row: Mapped, column: Mapped) -> None:
+    def channels(
+        self, share: CopyThreads, group: Int, y: Int, x: Index, width: int, row: Mapped, column: Mapped
+    ) -> None:
         b, stage = self.b, self.stage
         count = stage.channels // share.channels
         with b.loop("c", 0, count, unroll=count <= _MOST_UNROLLED, unroll_by=4) as c:
@@ -171,6 +174,6 @@ class PatchCopy:
                 to = place.plus(channel * stage.plane + y * stage.pitch + index(x))
                 source = view.at(self.first + channel, row.place, column.place)
                 if is_copied(stage.border):
-                    b.call(f"copy_{4 * width}_bytes", to, source, row.inside & column.inside)
+                    b.call(f"copy_{FLOAT_BYTES * width}_bytes", to, source, row.inside & column.inside)
                 else:
                     b.add(Store(to, bordered(Load(source, Type.REAL), stage.border, row, column)))

@@ -21,9 +21,9 @@ _TILE_ROWS, _TILE_COLUMNS = 8, 14  # no larger tile was ever the fastest
 _SWEEP_TILE = 8  # rows of pixels that a tile of a coarse layer may cover; each adds to the sweep's lag
 SWEEP_SQUARE = 32  # Zen 5: the same for Winograd's squares, in a recurrent network
 
-FAR_BAND_FROM = 256 << 10  # the same for a band, beside which the next update's scratch memory has to fit
 PREFETCH_VECTORS, LEAST_PREFETCH = 16, 2  # Zen 5: how far ahead a tile's rows are prefetched, together and each
-FAR_FROM = 400 << 10  # Zen 5: bytes of a member's share of a tensor, from which prefetching it pays
+PREFETCH_FROM = 400 << 10  # Zen 5: bytes of a member's share of a tensor, from which prefetching it pays
+PREFETCH_BAND_FROM = 256 << 10  # the same for a band, beside which the next update's scratch memory has to fit
 
 # Zen 5, in vector operations:
 BARRIER_COST = 1500  # a team's barrier, its waiting included
@@ -40,7 +40,7 @@ SWEEP_FROM = 4 << 20  # bytes of activities, above which they leave the cores' o
 PASSES_FROM = 56 << 20  # the same for all teams together, where sums over whole layers take a sweep several passes
 FEW_PASSES = 4  # such sums in a row. With more, computing so much again is worth it only if memory is short
 ALL_PER_ACTIVITY = 4  # bytes that whole tensors take for each of activities, halos and temporaries included, at most
-EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples does
+EXAMPLES_UP_TO = 64 << 10  # cells times channels, above which a group of examples leaves those caches
 HALVES_FROM = 500_000  # products in a step, above which two threads share a group with little waiting
 COLUMNS_COST = 9, 8  # a product with columns in the lanes, over one with examples there
 
@@ -60,6 +60,7 @@ FEW_CELLS = 32  # vectors, below which a weight gradient is summed over all step
 
 # A matrix product's register tile: with three vectors, each weight's load is shared as well as each source's.
 PRODUCT_VECTORS = 3
+_PRODUCT_CHANNELS = 8  # the most
 BFLOAT16_LANES = 16  # only AVX-512 multiplies pairs of bfloat16
 ROUNDED_FROM, ROUNDED_UP_TO = 8, 2048  # channels of a product in bfloat16; its rounded sources lie on the stack
 GRADIENT_SOURCES = 16  # the most channels in the tile of a fast weight gradient
@@ -86,12 +87,12 @@ def odd_lines(floats: int) -> int:
 
 def row_vectors(lanes: int) -> int:
     """Of the register tile of a product whose rows alone are transformed."""
-    return REGISTERS[lanes] // 8
+    return REGISTERS[lanes] // _PRODUCT_CHANNELS
 
 
 def product_channels(channels: int, lanes: int, vectors: int = PRODUCT_VECTORS) -> int:
     """Of a matrix product's register tile: as many as fit beside the operands, in tiles of equal size."""
-    most = min((REGISTERS[lanes] - 1) // vectors - 1, 8)
+    most = min((REGISTERS[lanes] - 1) // vectors - 1, _PRODUCT_CHANNELS)
     return ceil(channels / ceil(channels / most))
 
 

@@ -54,19 +54,20 @@ def plan_memory(
 ) -> Memory:
     program, is_sweep, vector_columns = analysis.program, kind == "sweep", 1 if kind == "examples" else lanes
     group, fast_windows = lanes // vector_columns, _fast_windows(analysis, updates, gradients)
-    deferred = [gradient for gradient, own in gradients.items() if own.deferred]
+    deferred = [gradient for gradient, chosen in gradients.items() if chosen.deferred]
     slots = keep_history(program, dict.fromkeys(program.tensors, 1) | {**orders[0].depth, **orders[1].depth}, deferred)
     if is_sweep:  # each pass goes through all steps, and reads the global tensors at each
-        slots |= {tensor: replace(own, kept="activities") for tensor, own in slots.items() if not tensor.grid.scale}
+        slots |= {tensor: replace(each, kept="activities") for tensor, each in slots.items() if not tensor.grid.scale}
     zero_rows = find_zero_rows(analysis) if kind == "columns" else ZeroRows()
     storage = _lay_out(_halos(analysis, fast_windows), slots, layout.cpu, vector_columns, zero_rows)
 
-    squares = max((fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in fast_windows), default=0)
-    in_rows = ((own.winograd_rows, analysis.summed(update).windows) for update, own in updates.items())
-    squares = max([squares, *(fast.scratch(windows, lanes) + machine.SCRATCH_GAP for fast, windows in in_rows if fast)])
-    sums = sum(own.tile.size * own.tile.count(gradient.window) for gradient, own in gradients.items())
+    in_rows = ((chosen.winograd_rows, analysis.summed(update).windows) for update, chosen in updates.items())
+    scratches = [fast.scratch(windows, lanes) for fast, windows in fast_windows]
+    scratches += [fast.scratch(windows, lanes) for fast, windows in in_rows if fast]
+    squares = max((floats + machine.SCRATCH_GAP for floats in scratches), default=0)
+    sums = sum(chosen.tile.size * chosen.tile.count(gradient.window) for gradient, chosen in gradients.items())
     list_cells = layout.cpu.list_cells or machine.LIST_CELLS
-    lists = sum(own.channels for own in storage.values() if own.grid.mask) * list_cells * 2
+    lists = sum(each.channels for each in storage.values() if each.grid.mask) * list_cells * 2
     thread_bytes = FLOAT_BYTES * (squares + lists) + DOUBLE_BYTES * sums + machine.THREAD_BYTES
     stacked: Mapping[Tensor, Stacked] = {}
     if is_sweep:
@@ -76,11 +77,11 @@ def plan_memory(
         sweep = plan_sweep(analysis, orders[0], updates, storage, lanes, layout.cpu)
         storage, stacked, derived = sweep.storage, sweep.stacked, derived | sweep.derived | {str(SEGMENT): STEPS}
         homes = {tensor: stacked[tensor].home if tensor in stacked else tensor for tensor in storage}
-        team_cells = {tensor: own.slots.count * own.size for tensor, own in storage.items() if not tensor.grid.scale}
+        team_cells = {tensor: each.total_size for tensor, each in storage.items() if not tensor.grid.scale}
         team_cells |= {place.home: storage[tensor].size for tensor, place in stacked.items()}
     else:
         homes = share_buffers(program, phases, storage, zero_rows.flagged)
-        team_cells = _largest((homes[t], own.slots.count * own.size) for t, own in storage.items() if not t.grid.mask)
+        team_cells = _largest((homes[t], each.total_size) for t, each in storage.items() if not t.grid.mask)
         cells = sum((size * count for size, count in Counter(team_cells.values()).items()), Int(0))
         derived = share_out(analysis, layout, FLOAT_BYTES * group * cells, thread_bytes, vector_columns, group)
 
@@ -88,10 +89,10 @@ def plan_memory(
         return size.substitute(IN_PIECE) if is_sweep else size
 
     @cache
-    def bytes_of(own: Storage, cells: Int | None, overrun: Pair) -> Int:
+    def bytes_of(stored: Storage, cells: Int | None, overrun: Pair) -> Int:
         if cells is None:
-            return FLOAT_BYTES * TEAMS * MEMBERS * own.size  # a list, of which each thread has its own
-        past = overrun[0] * own.strides[1] + overrun[1] * vector_columns * own.strides[2] + 2 * lanes
+            return FLOAT_BYTES * TEAMS * MEMBERS * stored.size  # a list, of which each thread has its own
+        past = overrun[0] * stored.strides[1] + overrun[1] * vector_columns * stored.strides[2] + 2 * lanes
         return in_piece(FLOAT_BYTES * group * (TEAMS * cells + past))
 
     needed = ((h, bytes_of(storage[t], team_cells.get(h), _overrun(analysis, t, updates))) for t, h in homes.items())
@@ -120,8 +121,10 @@ def _mask_index_size(grid: Grid, lanes: int, rows: Int) -> Int:
 
 
 def _fast_windows(analysis: Analysis, updates: Updates, gradients: Gradients) -> list[tuple[Winograd, list[Window]]]:
-    found = [(own.winograd, analysis.summed(update).windows) for update, own in updates.items() if own.winograd]
-    return found + [(own.winograd, [gradient.window]) for gradient, own in gradients.items() if own.winograd]
+    found = [
+        (chosen.winograd, analysis.summed(update).windows) for update, chosen in updates.items() if chosen.winograd
+    ]
+    return found + [(chosen.winograd, [gradient.window]) for gradient, chosen in gradients.items() if chosen.winograd]
 
 
 def _halos(analysis: Analysis, fast_windows: Iterable[tuple[Winograd, list[Window]]]) -> dict[Tensor, Halo]:
@@ -163,7 +166,7 @@ def _largest(sizes: Iterable[tuple[Tensor, Int]]) -> dict[Tensor, Int]:
     found = defaultdict(list)
     for home, size in dict.fromkeys(sizes):
         found[home].append(size)
-    return {home: reduce(maximum, own) for home, own in found.items()}
+    return {home: reduce(maximum, each) for home, each in found.items()}
 
 
 def _overrun(analysis: Analysis, tensor: Tensor, updates: Updates) -> Pair:

@@ -49,14 +49,14 @@ def in_phases(updates: Iterable[Update], schedules: Mapping[Update, UpdateSchedu
 def _uses(unit: list[Update], tile_rows: int) -> Iterator[tuple[Tensor | Array, object]]:
     """What it reads and writes, each with how the rows are shared out, or None if a member goes beyond its own."""
     first = unit[0]
-    own = None if first.order or is_shared_across(first) else (first.grid.rows, tile_rows)
+    partition = None if first.order or is_shared_across(first) else (first.grid.rows, tile_rows)
     if first.mask and first.mask.read.source:
-        yield first.mask.read.source, own
+        yield first.mask.read.source, partition
     for update in unit:
-        yield from ((place, own) for place in update.stores)
+        yield from ((place, partition) for place in update.stores)
         for tensor, read in update.reads:
             is_own = isinstance(read, Window) and read.axes[0] == SAME and tensor.grid.rows == first.grid.rows
-            yield tensor, own if is_own else None
+            yield tensor, partition if is_own else None
 
 
 def share_buffers(

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import ceil
 
 from napc.ir.index import Int
@@ -13,7 +13,7 @@ from napc.ir.program import Operation, Update, WeightGradient
 from napc.ir.totals import passes_of
 from napc.ir.window import SAME, Window
 from napc.schedule.analysis import Analysis
-from napc.schedule.cpu import machine, winograd
+from napc.schedule.cpu import machine, winograd_choice
 from napc.schedule.cpu.memory import Memory, plan_memory
 from napc.schedule.cpu.phases import Phases, in_phases
 from napc.schedule.cpu.sweep import BAND, SLABS, STRIPS, SWEEP_STEPS
@@ -53,11 +53,11 @@ class CpuSchedule(Schedule):
         return machine.PRODUCT_VECTORS * self.lanes
 
     def settings(self, operation: Operation) -> Settings:
-        own = self.of(operation)
+        chosen = self.of(operation)
         if operation.stage in ("compact", "expand"):
             return Settings()
-        if isinstance(own, GradientSchedule) and not (own.winograd or operation.mask):
-            return replace(own.settings, rows_at_once=own.rows_at_once, deferred=own.deferred)
+        if isinstance(chosen, GradientSchedule) and not (chosen.winograd or operation.mask):
+            return replace(chosen.settings, rows_at_once=chosen.rows_at_once, deferred=chosen.deferred)
         return super().settings(operation)
 
     def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
@@ -73,15 +73,14 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
     program, forms = analysis.program, analysis.forms
     may_round = may_round and lanes == machine.BFLOAT16_LANES and kind != "examples"
     asked = layout.cpu.settings(program)
-    of_update = cache(lambda update, own: _update(analysis, update, own, kind, lanes, may_round))
-    of_gradient = cache(lambda gradient, own: _gradient(analysis, gradient, own, kind, lanes, may_round))
+    of_update = cache(partial(_update, analysis, kind, lanes, may_round))
+    of_gradient = cache(partial(_gradient, analysis, kind, lanes, may_round))
     updates = {update: of_update(forms[update].model, asked[update]) for update in program.updates}
     gradients = {gradient: of_gradient(forms[gradient].model, asked[gradient]) for gradient in program.weight_gradients}
     forward, backward = analysis.in_order
     if kind == "sweep":
-        forward = in_sweep(
-            [u for u in program.forward if u.grid.scale], {update: own.tile.rows for update, own in updates.items()}
-        )
+        tile_rows = {update: chosen.tile.rows for update, chosen in updates.items()}
+        forward = in_sweep([update for update in program.forward if update.grid.scale], tile_rows)
     orders, phases = (forward, backward), (in_phases(program.forward, updates), in_phases(program.backward, updates))
     memory = plan_memory(analysis, layout, kind, lanes, orders, phases, updates, gradients)
     return CpuSchedule(
@@ -100,44 +99,49 @@ def schedule_cpu(analysis: Analysis, layout: Layout, kind: Kind, lanes: int, may
 
 
 def _update(
-    analysis: Analysis, update: Update, own: Settings, kind: Kind, lanes: int, may_round: bool
+    analysis: Analysis, kind: Kind, lanes: int, may_round: bool, update: Update, asked: Settings
 ) -> UpdateSchedule:
     summed, core = analysis.summed(update), machine.core(kind, lanes, update.grid.scale or 1)
-    may_be_fast = kind != "examples" and own.allows(own.winograd)
+    may_be_fast = kind != "examples" and asked.allows(asked.winograd)
     size = analysis.likely_shape(update.grid, kind == "sweep")
-    fast = winograd.choose(update, summed.sums, size, lanes, bool(own.winograd)) if may_be_fast else None
-    if fast and (own.winograd or not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells))):
-        if own.registers:
-            fast = replace(fast, channels=min(own.registers[0], update.channels), vectors=own.registers[2])
+    fast = winograd_choice.choose(update, summed.sums, size, lanes, bool(asked.winograd)) if may_be_fast else None
+    if fast and (asked.winograd or not (kind == "sweep" and _lags_too_far(analysis, update, fast.cells))):
+        if asked.registers:
+            fast = replace(fast, channels=min(asked.registers[0], update.channels), vectors=asked.registers[2])
         return UpdateSchedule(Tile(1, fast.cells, fast.outputs), (), winograd=fast)
     is_product = len(summed.sums) == 1 and update.stage in (None, "list") and _gains_by_rounding(summed.windows)
-    may_round = may_round and own.allows(own.bfloat16)
+    may_round = may_round and asked.allows(asked.bfloat16)
     rounded = may_round and is_product and not update.order and update.grid.columns.value is None
     if update.stage == "list" or rounded:
-        channels = machine.product_channels(update.channels, lanes) // max(len(summed.sums), 1) if summed.sums else 1
-        if summed.sums and own.registers:
-            channels = min(own.registers[0], update.channels)
+        if not summed.sums:
+            channels = 1
+        elif asked.registers:
+            channels = min(asked.registers[0], update.channels)
+        else:
+            channels = max(machine.product_channels(update.channels, lanes) // len(summed.sums), 1)
         if rounded:  # one vector pairs the weights of a tile's channels
             channels = min(channels, lanes)
-        tile = Tile(max(channels, 1), 1, machine.PRODUCT_VECTORS)
+        tile = Tile(channels, 1, machine.PRODUCT_VECTORS)
     elif update.stage:  # a vector at a time, since any may be empty
         tile = Tile()
     else:
         if kind == "columns" and all(w.span and w.axes[0].taps > 1 for w in summed.windows):
             core = replace(core, channels=1)  # channels share no loads, and each is one more stream through memory
-        tile = register_tile(analysis, update, own, core)
-    may_take_rows = own.allows(None) and own.winograd is not False and own.channels_per_vector is None
-    if kind != "examples" and (may_take_rows if own.winograd_rows is None else own.winograd_rows):
-        rows = winograd.choose_rows(update, summed.sums, size, lanes, bool(own.winograd_rows))
-        if rows and (own.winograd_rows or not (kind == "sweep" and _lags_too_far(analysis, update, rows.outputs))):
-            return _in_rows(update, summed.windows, rows, own, lanes)
+        tile = register_tile(analysis, update, asked, core)
+    may_take_rows = asked.allows(None) and asked.winograd is not False and asked.channels_per_vector is None
+    if kind != "examples" and (may_take_rows if asked.winograd_rows is None else asked.winograd_rows):
+        rows = winograd_choice.choose_rows(update, summed.sums, size, lanes, bool(asked.winograd_rows))
+        if rows and (asked.winograd_rows or not (kind == "sweep" and _lags_too_far(analysis, update, rows.outputs))):
+            return _in_rows(update, summed.windows, rows, asked, lanes)
     loops = tuple(window_loops(window, tile, update.grid.columns.value, None) for window in summed.windows)
     return UpdateSchedule(tile, loops, rounded=rounded)
 
 
-def _in_rows(update: Update, windows: Sequence[Window], fast: RowWinograd, own: Settings, lanes: int) -> UpdateSchedule:
+def _in_rows(
+    update: Update, windows: Sequence[Window], fast: RowWinograd, asked: Settings, lanes: int
+) -> UpdateSchedule:
     most = machine.product_channels(update.channels, lanes, fast.outputs)
-    tile = Tile(min(own.registers[0], update.channels) if own.registers else most, fast.outputs)
+    tile = Tile(min(asked.registers[0], update.channels) if asked.registers else most, fast.outputs)
     loops = (
         WindowLoops("winograd") if fast.takes(window) else window_loops(window, tile, update.grid.columns.value, None)
         for window in windows
@@ -159,23 +163,23 @@ def _gains_by_rounding(windows: Sequence[Window]) -> bool:
 
 
 def _gradient(
-    analysis: Analysis, gradient: WeightGradient, own: Settings, kind: Kind, lanes: int, may_round: bool
+    analysis: Analysis, kind: Kind, lanes: int, may_round: bool, gradient: WeightGradient, asked: Settings
 ) -> GradientSchedule:
-    window, may_be_fast = gradient.window, kind != "examples" and own.allows(own.winograd)
+    window, may_be_fast = gradient.window, kind != "examples" and asked.allows(asked.winograd)
     size = analysis.likely_shape(gradient.grid)
-    if may_be_fast and (fast := winograd.choose_for_gradient(gradient, size, lanes, bool(own.winograd))):
-        if own.registers:
-            vectors = largest_divisor(ceil(window.channels / lanes), own.registers[0])
-            fast = replace(fast, error_vectors=vectors, channels=largest_divisor(window.depth, own.registers[1]))
+    if may_be_fast and (fast := winograd_choice.choose_for_gradient(gradient, size, lanes, bool(asked.winograd))):
+        if asked.registers:
+            vectors = largest_divisor(ceil(window.channels / lanes), asked.registers[0])
+            fast = replace(fast, error_vectors=vectors, channels=largest_divisor(window.depth, asked.registers[1]))
         return GradientSchedule(WeightTile(lanes, 1, (fast.axis.taps, fast.axis.taps)), deferred=False, winograd=fast)
-    if own.registers:
-        tile = weight_tile(window, own.registers)
+    if asked.registers:
+        tile = weight_tile(window, asked.registers)
     else:
         tile = choose_weight_tile(shape_of(window), machine.core(kind, lanes))
     if gradient.mask:
-        rounded = may_round and own.allows(own.bfloat16) and _gains_by_rounding([window])
+        rounded = may_round and asked.allows(asked.bfloat16) and _gains_by_rounding([window])
         return GradientSchedule(tile, deferred=False, rows_at_once=1, rounded=rounded)
     rows, columns = map(analysis.usual, phase_shape(gradient))
     vectors = columns if kind == "examples" else ceil(columns / lanes)
-    deferred = rows * vectors < machine.FEW_CELLS if own.deferred is None else own.deferred
-    return GradientSchedule(tile, deferred, own.rows_at_once or max(machine.GRADIENT_BLOCK // vectors, 1))
+    deferred = rows * vectors < machine.FEW_CELLS if asked.deferred is None else asked.deferred
+    return GradientSchedule(tile, deferred, asked.rows_at_once or max(machine.GRADIENT_BLOCK // vectors, 1))

@@ -26,6 +26,7 @@ from napc.schedule.layout import TargetLayout
 from napc.schedule.order import Order, spread
 from napc.schedule.schedule import BATCH, UpdateSchedule
 from napc.schedule.storage import FLOAT_BYTES, Storage
+from napc.schedule.tiles import floor_power_of_two
 from napc.spec.network import Network
 
 BAND, SWEEP_STEPS, SLIDE_ROWS = map(variable, ("band", "sweep_steps", "slide_rows"))
@@ -33,10 +34,10 @@ SLIDES = variable("slides")  # whether tensors hold only the rows in use, or are
 # What `share_out` chose for whole examples, and how many teams there would be if memory were no concern.
 WHOLE_TEAMS, WHOLE_MEMBERS, WANTED_TEAMS = map(variable, ("whole_teams", "whole_members", "wanted_teams"))
 # For each column of pixels: a row of each tensor; a row of each stack; the rows kept between bands; all buffers.
-_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES, _COLUMN_BYTES = (
-    variable(f"{n}_bytes") for n in ("row", "stack", "kept", "column")
-)
+_ROW_BYTES, _STACK_BYTES = variable("row_bytes"), variable("stack_bytes")
+_KEPT_BYTES, _COLUMN_BYTES = variable("kept_bytes"), variable("column_bytes")
 _PARTS = 16  # of a byte, in which they are counted so that coarse layers add their share
+_ROUNDING_ROWS = 3  # in a tensor's window, since its ends and the front are each rounded to the layer's rows
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,11 @@ def plan_sweep(
     lanes: int,
     layout: TargetLayout,
 ) -> Sweep:
-    scales = [(update.grid.scale or 1, own) for update, own in updates.items()]
-    coarsest, tallest = lcm(*(scale for scale, _ in scales)), max(scale * own.tile.rows for scale, own in scales)
+    scales = [(update.grid.scale or 1, chosen) for update, chosen in updates.items()]
+    coarsest, tallest = lcm(*(scale for scale, _ in scales)), max(scale * chosen.tile.rows for scale, chosen in scales)
     align = lanes * coarsest  # so that a strip's vectors are the image's
     stacked_storage, stacked, derived = _stack(order, storage, analysis.usual_steps)
-    own_band, narrow_band, members_band = (
+    alone_band, narrow_band, members_band = (
         round_up(max(least, tallest), coarsest)
         for least in (machine.ALONE_BAND, machine.SWEEP_BAND // 2, machine.SWEEP_BAND)
     )
@@ -117,10 +118,10 @@ def plan_sweep(
     slabs = layout.slabs or (1 if layout.threads else None)
     if analysis.program.has_globals:  # a total is one team's
         slabs = 1
-    derived |= _in_slabs(own_band, total, slabs) | SLABS.derive(coarsest)
+    derived |= _in_slabs(alone_band, total, slabs) | SLABS.derive(coarsest)
     column = _KEPT_BYTES + (members_band + machine.SPARE_ROWS) * _ROW_BYTES
     has_room = WANTED_TEAMS * column * minimum(WIDTH, machine.CHEAP_STRIP * STRIPS.overlap) <= total
-    derived["band"] = select(MEMBERS >= 2, select(has_room, members_band, narrow_band), own_band)
+    derived["band"] = select(MEMBERS >= 2, select(has_room, members_band, narrow_band), alone_band)
     if layout.band:
         derived["band"] = round_up(max(layout.band, tallest), coarsest)
     derived |= _in_strips(order.period, total // WANTED_TEAMS, align, layout) | STRIPS.derive(align)
@@ -132,27 +133,27 @@ def plan_sweep(
 def _stack(
     order: Order, storage: Mapping[Tensor, Storage], usual_steps: int
 ) -> tuple[dict[Tensor, Storage], dict[Tensor, Stacked], dict[str, Int]]:
-    """And how many bytes the stacks take."""
+    """The stacked tensors' storage, their places, and the sizes that say how many bytes the stacks take."""
     stacks = defaultdict(list)
-    for tensor, own in storage.items():
+    for tensor, each in storage.items():
         if tensor.grid.scale and not tensor.grid.mask:
-            stacks[own.grid, own.channels, own.order].append(tensor)
+            stacks[each.grid, each.channels, each.order].append(tensor)
     in_flight = order.period * STEPS
     # In a recurrent network the steps under way make up most of each window, so rough ends do, and tensors share them.
-    unit = 1 << (order.period * usual_steps // machine.WINDOW_UNITS).bit_length() >> 1 or 1
+    unit = max(floor_power_of_two(order.period * usual_steps // machine.WINDOW_UNITS), 1)
     stored, stacked = dict[Tensor, Storage](), dict[Tensor, Stacked]()
     sizes = dict.fromkeys((_ROW_BYTES, _STACK_BYTES, _KEPT_BYTES), Int(0))
     for (grid, channels, _), tensors in stacks.items():
         scale, slots, kept, whole = grid.scale or 1, Int(0), Int(0), Int(0)
         band = BAND // scale
         for tensor in tensors:
-            own, (first, last) = storage[tensor], order.lives[tensor]
-            ahead, behind, (above, below) = first // unit * unit, in_flight + round_up(last, unit), own.halo[0]
+            unstacked, (first, last) = storage[tensor], order.lives[tensor]
+            ahead, behind, (above, below) = first // unit * unit, in_flight + round_up(last, unit), unstacked.halo[0]
             # A writer also fills the halo's rows that copy its own, and those lie up to twice as far below.
-            window, height = (behind - ahead) // scale + above + 2 * below + 3, grid.rows + above + below
+            window, height = (behind - ahead) // scale + above + 2 * below + _ROUNDING_ROWS, grid.rows + above + below
             start = select(SLIDES, kept + slots * band + ceil_div(behind, scale), whole)
             stacked[tensor] = Stacked(tensors[0], start, select(SLIDES, window + band, height))
-            count = own.slots.count
+            count = unstacked.slots.count
             slots, kept, whole = slots + count, kept + count * window, whole + count * height
         rows = select(SLIDES, kept + slots * band + SLIDE_ROWS // scale, whole)
         stored |= {tensor: replace(storage[tensor], stack_rows=rows) for tensor in tensors}
@@ -163,21 +164,21 @@ def _stack(
     return stored, stacked, {str(name): ceil_div(size + 1, _PARTS) for name, size in sizes.items()}
 
 
-def _in_slabs(band: Int, memory: Int, chosen: int | None) -> dict[str, Int]:
-    """In place of a team, if they overlap little and each thread can have memory for wide strips."""
+def _in_slabs(band: Int, memory: Int, asked: int | None) -> dict[str, Int]:
+    """Slabs replace a team if they overlap little and each thread can have memory for wide strips."""
     column = 2 * (_KEPT_BYTES + band * _ROW_BYTES) + machine.SPARE_ROWS * _ROW_BYTES
     fits = USEFUL_THREADS * column * minimum(WIDTH, machine.CHEAP_STRIP * STRIPS.overlap) <= memory
     is_cheap = machine.CHEAP_SLAB * SLABS.overlap * (USEFUL_THREADS - 1) <= HEIGHT
     is_cut = SLABS.count >= 2
     return {
-        "slabs": Int(chosen) if chosen else select((WHOLE_MEMBERS >= 2) & is_cheap & fits, USEFUL_THREADS, 1),
+        "slabs": Int(asked) if asked else select((WHOLE_MEMBERS >= 2) & is_cheap & fits, USEFUL_THREADS, 1),
         "members": select(is_cut, 1, WHOLE_MEMBERS),
         "wanted_teams": select(is_cut, minimum(USEFUL_THREADS, BATCH * SLABS.count), WHOLE_TEAMS),
     }
 
 
 def _in_strips(period: int, memory: Int, align: int, layout: TargetLayout) -> dict[str, Int]:
-    """And how a team goes down one, in so much memory."""
+    """How many strips there are, and how a team goes down one in so much memory."""
     cache = Int(machine.SWEEP_CACHE) // minimum(WANTED_TEAMS, machine.SWEEP_TEAMS)
     in_use, in_cache = _KEPT_BYTES + _ROW_BYTES * BAND, variable("steps_in_cache")
     # Sliding copies the stacks, so it waits: until that is cheap, or their buffers would be twice their size.

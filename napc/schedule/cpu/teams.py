@@ -18,8 +18,8 @@ TEAMS_MEMORY = variable("teams_memory")  # bytes for the tensors of all teams
 def share_out(
     analysis: Analysis, layout: Layout, team_bytes: Int, thread_bytes: int, vector_columns: int, group: int
 ) -> dict[str, Int]:
-    """And how much history each keeps. Teams work apart and need memory of their own;
-    the members of one pay for their barriers."""
+    """How many teams of how many members there are, and how much history each keeps. Teams work apart and need
+    memory of their own; the members of one pay for their barriers."""
     program, groups, limit = analysis.program, ceil_div(BATCH, group), memory_limit(layout)
     work, useful, fitting = variable("work"), USEFUL_THREADS, variable("fitting_teams")
     vectors = (grid.rows * ceil_div(grid.columns, vector_columns) * n for grid, n in analysis.products.items())
@@ -37,7 +37,7 @@ def share_out(
     members = minimum(useful, work // barriers + 1)
     apart = ceil_div(groups, minimum(useful, fitting)) * work
     together = groups * (work // members + barriers) // minimum(useful // members, fitting)
-    chosen = layout.cpu.threads
-    derived["members"] = select(together < apart, members, 1) if chosen is None else minimum(THREADS, chosen)
+    asked = layout.cpu.threads
+    derived["members"] = select(together < apart, members, 1) if asked is None else minimum(THREADS, asked)
     derived["teams"] = maximum(minimum(useful // MEMBERS, fitting), 1)
     return derived

@@ -18,11 +18,11 @@ from napc.schedule.cuda.staging import Stage, sources_along
 from napc.schedule.layout import Settings
 from napc.schedule.schedule import GradientSchedule, phase_shape
 from napc.schedule.tile_costs import WindowShape, choose_weight_tile, shape_of
-from napc.schedule.tiles import MOST_UNROLLED_TAPS, WeightTile, weight_tile
+from napc.schedule.tiles import MOST_UNROLLED_TAPS, WeightTile, divisors, floor_power_of_two, weight_tile
 from napc.spec.network import Pair
 
-# In multiply-adds: a 16-byte load from shared memory, a turn of the inner loop, and starting a patch.
-_LOAD, _TURN, _PATCH = 8, 16, 200
+# In multiply-adds: a 16-byte load from shared memory, a pass of the inner loop, and starting a patch.
+_LOAD, _LOOP_PASS, _PATCH = 8, 16, 200
 # And staging a float. An H100 makes 40 in the time that its memory takes for one; other blocks hide about half of that.
 _STAGED_FLOAT = 20
 _MOST_ROWS = 8  # of cells that share their loads
@@ -142,23 +142,23 @@ class Product(NamedTuple):
         )
 
 
-def schedule_gradient(analysis: Analysis, gradient: WeightGradient, own: Settings) -> GradientSchedule:
-    """By itself. A staged one gets its copies from `join_gradients`."""
+def schedule_gradient(analysis: Analysis, gradient: WeightGradient, asked: Settings) -> GradientSchedule:
+    """In blocks of its own. A staged one gets its copies from `join_gradients`."""
     rows, columns = map(analysis.usual, phase_shape(gradient))
     window, cells = shape_of(gradient.window), rows * columns
     has_many_cells = cells >= WARP // 2
-    may_stage = (has_many_cells if own.staged is None else own.staged) and _is_product(gradient)
-    if may_stage and (found := cheapest_product(window, (rows, columns), own)):
-        return found[0].schedule(own.slices)
+    may_stage = (has_many_cells if asked.staged is None else asked.staged) and _is_product(gradient)
+    if may_stage and (found := cheapest_product(window, (rows, columns), asked)):
+        return found[0].schedule(asked.slices)
     # A warp sums a tile of weights over a slice of all cells; where cells are few, a thread does.
-    if has_many_cells if own.split is None else own.split > 1:
-        rows = min(own.rows_at_once or next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1), _MOST_ROWS)
+    if has_many_cells if asked.split is None else asked.split > 1:
+        rows = min(asked.rows_at_once or next((rows for rows in (4, 2) if cells >= 2 * WARP * rows), 1), _MOST_ROWS)
         lanes, tile = WARP, choose_weight_tile(window, machine.GRADIENT_CORE, rows)
     else:
         lanes, tile = 1, choose_weight_tile(window, machine.CORE, taps=False)
-    if own.registers:
-        tile = weight_tile(gradient.window, own.registers, tile.rows)
-    slices = own.slices or machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
+    if asked.registers:
+        tile = weight_tile(gradient.window, asked.registers, tile.rows)
+    slices = asked.slices or machine.GRADIENT_WORKERS // (tile.count(gradient.window) * lanes)
     return GradientSchedule(tile, True, lanes=lanes, slices=min(max(slices, 1), machine.GRADIENT_SLICES[lanes]))
 
 
@@ -204,43 +204,42 @@ def staging_cost(floats: int) -> float:
 
 def lanes_for(tiles: int) -> int:
     """The threads for each of a block's tiles: a power of two, or 0 if there are too few."""
-    return (1 << (GRADIENT_THREADS // tiles).bit_length()) // 2
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [d for d in range(1, min(number, most) + 1) if number % d == 0]
+    return floor_power_of_two(GRADIENT_THREADS // tiles)
 
 
 @lru_cache(1024)
-def cheapest_product(window: WindowShape, size: Pair, own: Settings) -> tuple[Product, float] | None:
+def cheapest_product(window: WindowShape, size: Pair, asked: Settings) -> tuple[Product, float] | None:
     """Of those that are most like the layout's, with its cost; None if no patch fits into shared memory."""
-    is_free = not own.given
-    options = _products(window, size)
-    return min(options, key=lambda each: (0 if is_free else own.unmet(each[0].settings), each[1]), default=None)
+    is_free = not asked.given
+
+    def rank(option: tuple[Product, float]) -> tuple[int, float]:
+        return 0 if is_free else asked.unmet(option[0].settings), option[1]
+
+    return min(_products(window, size), key=rank, default=None)
 
 
 def weight_tiles(window: WindowShape) -> Iterator[tuple[WeightTile, int, int]]:
     """Each with the cost of four cells, and with how many of it cover the taps and phases."""
     (down, across), most = window.axes, machine.GRADIENT_CORE.channels
-    for k, c, v in product(_divisors(window.channels, most), _divisors(window.depth, most), _divisors(down.taps, most)):
+    for k, c, v in product(divisors(window.channels, most), divisors(window.depth, most), divisors(down.taps, most)):
         tile = WeightTile(k, c, (v, across.taps))
         if tile.size <= machine.GRADIENT_CORE.registers:
             loads = k * across.ratio + c * v * ceil((across.stride * (CHUNK - 1) + across.span + 1) / CHUNK)
-            yield tile, CHUNK * tile.size + _LOAD * loads + _TURN, down.ratio * across.ratio * down.taps // v
+            yield tile, CHUNK * tile.size + _LOAD * loads + _LOOP_PASS, down.ratio * across.ratio * down.taps // v
 
 
 def _products(window: WindowShape, size: Pair) -> Iterator[tuple[Product, float]]:
     """Each way to do it, with its cost for one step of one example."""
-    for tile, turn, each in weight_tiles(window):
+    for tile, chunk_cost, each in weight_tiles(window):
         tiles = window.channels // tile.channels, window.depth // tile.depth
-        for own_k, own_c in product(*(_divisors(count, GRADIENT_THREADS // each) for count in tiles)):
-            if not (lanes := lanes_for(own_k * own_c * each)):
+        for tiles_k, tiles_c in product(*(divisors(count, GRADIENT_THREADS // each) for count in tiles)):
+            if not (lanes := lanes_for(tiles_k * tiles_c * each)):
                 continue
-            groups = prod(tiles) // (own_k * own_c)
-            for patch, floats in _patches(window.axes, size, own_k * tile.channels, own_c * tile.depth):
+            groups = prod(tiles) // (tiles_k * tiles_c)
+            for patch, floats in _patches(window.axes, size, tiles_k * tile.channels, tiles_c * tile.depth):
                 count = ceil(size[0] / patch[0]) * ceil(size[1] / patch[1])
-                work = ceil(prod(patch) / (CHUNK * lanes)) * turn + staging_cost(floats)
-                yield Product(tile, (own_k, own_c), lanes, patch, groups), groups * count * work
+                work = ceil(prod(patch) / (CHUNK * lanes)) * chunk_cost + staging_cost(floats)
+                yield Product(tile, (tiles_k, tiles_c), lanes, patch, groups), groups * count * work
 
 
 @lru_cache(4096)

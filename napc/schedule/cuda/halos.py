@@ -13,7 +13,7 @@ from napc.ir.program import Program, Update
 from napc.ir.window import SAME, Axis, Tensor, Window
 from napc.schedule.cuda import machine
 from napc.schedule.cuda.staging import Stage, is_aligned, stage_patch
-from napc.schedule.cuda.updates import CudaUpdate, Held, UpdateScheduler, unrolled
+from napc.schedule.cuda.updates import CudaUpdate, SharedPatches, UpdateScheduler, unrolled
 from napc.schedule.storage import FLOAT_BYTES
 from napc.schedule.tiles import Tile, window_loops
 from napc.spec.algebra import Call, Const
@@ -70,19 +70,19 @@ def schedule_with_halo(
     for rows in range(alone.tile.rows, 0, -1):
         if alone.tile.rows % rows == 0:
             tiled = scheduler.with_loops(reader, replace(alone.tile, rows=rows), alone.block)
-            found = _both(scheduler, source, reader, tiled)
+            found = _share_block(scheduler, source, reader, tiled)
             if found and FLOAT_BYTES * found[1].staged_floats <= machine.SMALL_SHARED:
                 return found
     return None
 
 
-def _both(
-    scheduler: UpdateScheduler, source: Update, reader: Update, own: CudaUpdate
+def _share_block(
+    scheduler: UpdateScheduler, source: Update, reader: Update, chosen: CudaUpdate
 ) -> tuple[HaloUpdate, CudaUpdate] | None:
-    (tensor,), tile, block, analysis = source.tensors, own.tile, own.block, scheduler.analysis
+    (tensor,), tile, block, analysis = source.tensors, chosen.tile, chosen.block, scheduler.analysis
     assert block is not None
     loops = []
-    for window, each in zip(analysis.summed(reader).windows, own.windows, strict=True):
+    for window, each in zip(analysis.summed(reader).windows, chosen.windows, strict=True):
         if window.source is tensor:
             each = window_loops(window, tile, reader.grid.columns.value, None)
         if window.axes != (SAME, SAME) and not (each.method == "literal" and (each.stage or window.source is tensor)):
@@ -101,18 +101,18 @@ def _both(
 
     places: dict[tuple[Tensor, int], int] = {}
     end = 0
-    for held in dict.fromkeys([*((other, read.lag) for other, read in source.reads), (tensor, 0)]):
-        places[held], end = end, end + stage(held[0].channels).floats
+    for key in dict.fromkeys([*((other, read.lag) for other, read in source.reads), (tensor, 0)]):
+        places[key], end = end, end + stage(key[0].channels).floats
 
-    def held_by(update: Update) -> Held:
+    def patches_of(update: Update) -> SharedPatches:
         tensors = analysis.forms[update].tensors
         found = tuple(((tensors.index(t), lag), place) for (t, lag), place in places.items() if t in tensors)
-        return Held(stage(1), (down.offset, across.offset), found, tensors.index(tensor), end)
+        return SharedPatches(stage(1), (down.offset, across.offset), found, tensors.index(tensor), end)
 
     stages = tuple(map(stage, dict.fromkeys(other.channels for other, _ in source.reads)))
     whole = Tile(source.channels, tile.rows, tile.columns), (), replace(block, channels=1)
-    first = HaloUpdate(*whole, float4=True, held=held_by(source), stages=stages)
-    return first, replace(own, windows=tuple(loops), float4=True, held=held_by(reader))
+    first = HaloUpdate(*whole, float4=True, patches=patches_of(source), stages=stages)
+    return first, replace(chosen, windows=tuple(loops), float4=True, patches=patches_of(reader))
 
 
 def _hull(axes: list[Axis]) -> Axis:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from napc.ir.program import Operation, WeightGradient
 from napc.ir.window import Axis, Tensor
-from napc.schedule.analysis import Analysis
+from napc.schedule.analysis import Analysis, Halo, widest_halo
 from napc.schedule.cuda.gradients import (
     BiasInProduct,
     Footprint,
@@ -74,7 +74,7 @@ class _Tiling(NamedTuple):
     tile: WeightTile
     block_tiles: Pair
     lanes: int
-    turn: int  # the cost of four cells
+    chunk_cost: int  # of four cells
 
 
 def join_gradients(
@@ -84,24 +84,24 @@ def join_gradients(
     storage: Mapping[Tensor, Storage],
 ) -> tuple[dict[WeightGradient, GradientSchedule], list[tuple[WeightGradient, ...]]]:
     """The schedules with their copies, those of one block next to each other; and the gradients of each such block."""
-    alone = {gradient: own for gradient, own in gradients.items() if isinstance(own, StagedGradient)}
+    alone = {gradient: chosen for gradient, chosen in gradients.items() if isinstance(chosen, StagedGradient)}
     members = [_member(analysis, gradient, asked[gradient]) for gradient in alone]
     blocks, number = [], 0
     for numbers in _partition(members):
         together = [members[i] for i in numbers]
         if len(together) > 1 and (found := _cheapest_block(together)):
             number += 1
-            blocks.append({gradient: replace(own, block_group=number) for gradient, own in found[0].items()})
+            blocks.append({gradient: replace(chosen, block_group=number) for gradient, chosen in found[0].items()})
         else:
             blocks += [{member.gradient: alone[member.gradient]} for member in together]
     places = {gradient: place for place, gradient in enumerate(gradients)}
     blocks.sort(key=lambda block: places[next(iter(block))])
-    for gradient, own in gradients.items():
-        is_bias = own.deferred and gradient.window.source is None and can_be_staged(gradient)
+    for gradient, chosen in gradients.items():
+        is_bias = chosen.deferred and gradient.window.source is None and can_be_staged(gradient)
         if is_bias and (asked[gradient].staged or not asked[gradient].given):
             _add_bias(blocks, gradient)
-    staged = {gradient: own for block in blocks for gradient, own in _with_copies(block, storage).items()}
-    others = {gradient: own for gradient, own in gradients.items() if gradient not in staged}
+    staged = {gradient: chosen for block in blocks for gradient, chosen in _with_copies(block, storage).items()}
+    others = {gradient: chosen for gradient, chosen in gradients.items() if gradient not in staged}
     return {**others, **staged}, [tuple(block) for block in blocks if len(block) > 1]
 
 
@@ -114,15 +114,15 @@ def _member(analysis: Analysis, gradient: WeightGradient, asked: Settings) -> _M
 def _partition(members: Sequence[_Member]) -> list[tuple[int, ...]]:
     """The layout's groups. Of the others, the two whose joining saves the most are joined, as long as any does."""
     named: dict[int, tuple[int, ...]] = defaultdict(tuple)
-    fixed, costs = [], {}
+    free: dict[tuple[int, ...], float] = {}  # with their costs
+    fixed = []
     for i, member in enumerate(members):
         if member.asked.block_group:
             named[member.asked.block_group] += (i,)
         elif member.asked.given or not _tilings(member.shape, member.asked):
             fixed.append((i,))
         elif found := cheapest_product(member.shape, member.size, member.asked):
-            costs[(i,)] = found[1]
-    free: dict[tuple[int, ...], float] = dict(costs.items())
+            free[(i,)] = found[1]
 
     @cache
     def tensors(numbers: tuple[int, ...]) -> set[Tensor]:
@@ -143,7 +143,8 @@ def _partition(members: Sequence[_Member]) -> list[tuple[int, ...]]:
 def _place(members: Sequence[_Member]) -> list[_Placed] | None:
     """Delays and patches with which each meets a copy of another one. None if there are none."""
     found = {0: (0, Fraction(1), Fraction(1))}
-    for i in (order := [0]):
+    queue = [0]  # grows while it is walked: a breadth-first search
+    for i in queue:
         delay, rows, columns = found[i]
         for j, other in enumerate(members):
             pairs = ((a, b) for a in members[i].reads for b in other.reads if a[0].tensor is b[0].tensor)
@@ -151,7 +152,7 @@ def _place(members: Sequence[_Member]) -> list[_Placed] | None:
                 (read, (down, across)), (other_read, (other_down, other_across)) = pair
                 scale = rows * down.stride / other_down.stride, columns * across.stride / other_across.stride
                 found[j] = delay + read.lag - other_read.lag, *scale
-                order.append(j)
+                queue.append(j)
     if len(found) < len(members):
         return None
     first, low, narrow = (min(each) for each in zip(*found.values(), strict=True))
@@ -171,15 +172,15 @@ def _place(members: Sequence[_Member]) -> list[_Placed] | None:
 def _tilings(window: WindowShape, asked: Settings) -> list[_Tiling]:
     """Those that are most like the layout's, without any that a smaller one beats."""
     found = defaultdict[int, list[_Tiling]](list)
-    for tile, turn, each in weight_tiles(window):
+    for tile, chunk_cost, each in weight_tiles(window):
         tiles = window.channels // tile.channels, window.depth // tile.depth
         if lanes := lanes_for(prod(tiles) * each):
             settings = replace(Product(tile, tiles, lanes, (1, 1), 1).settings, patch=None)
-            found[asked.unmet(settings)].append(_Tiling(tile, tiles, lanes, turn))
+            found[asked.unmet(settings)].append(_Tiling(tile, tiles, lanes, chunk_cost))
     kept: list[_Tiling] = []
-    for own in sorted(found[min(found, default=0)], key=lambda own: (own.tile.size, own.tile.channels)):
-        if not kept or own.turn / own.lanes < kept[-1].turn / kept[-1].lanes:
-            kept.append(own)
+    for tiling in sorted(found[min(found, default=0)], key=lambda tiling: (tiling.tile.size, tiling.tile.channels)):
+        if not kept or tiling.chunk_cost / tiling.lanes < kept[-1].chunk_cost / kept[-1].lanes:
+            kept.append(tiling)
     return kept
 
 
@@ -190,16 +191,16 @@ def _share_registers(windows: tuple[tuple[WindowShape, Pair, Settings], ...]) ->
     for window, size, asked in windows:
         before, best = best, {}
         for (sums, errors), (cost, tilings) in before.items():
-            for own in _tilings(window, asked):
-                used = sums + own.tile.size + _INDEX_REGISTERS, max(errors, CHUNK * own.tile.channels)
-                total = cost + prod(size) * own.turn / own.lanes
+            for tiling in _tilings(window, asked):
+                used = sums + tiling.tile.size + _INDEX_REGISTERS, max(errors, CHUNK * tiling.tile.channels)
+                total = cost + prod(size) * tiling.chunk_cost / tiling.lanes
                 if sum(used) <= _REGISTERS and (used not in best or total < best[used][0]):
-                    best[used] = total, (*tilings, own)
+                    best[used] = total, (*tilings, tiling)
     return min(best.values(), key=lambda each: each[0])[1] if best else None
 
 
 def _cheapest_block(members: Sequence[_Member]) -> tuple[_Block, float] | None:
-    """And its cost for one step of one example; None if they cannot share a block."""
+    """The block, and its cost for one step of one example; None if they cannot share a block."""
     placed = _place(members)
     tilings = placed and _share_registers(tuple((member.shape, member.size, member.asked) for member in members))
     if not placed or not tilings:
@@ -223,15 +224,17 @@ def _cheapest_block(members: Sequence[_Member]) -> tuple[_Block, float] | None:
     def rank(option: tuple[Pair, int]) -> tuple[int, float]:
         patch, staged = option
         unmet = sum(member.asked.patch not in (None, scaled(patch, at)) for member, at, _ in parts)
-        work = sum(ceil(prod(scaled(patch, at)) / (CHUNK * own.lanes)) * own.turn for _, at, own in parts)
+        work = sum(
+            ceil(prod(scaled(patch, at)) / (CHUNK * tiling.lanes)) * tiling.chunk_cost for _, at, tiling in parts
+        )
         return unmet, ceil(rows / patch[0]) * ceil(columns / patch[1]) * (work + staging_cost(staged))
 
     if not (best := min(fitting_patches((rows, columns), _WIDTHS, floats), key=rank, default=None)):
         return None
     slices = next((member.asked.slices for member in members if member.asked.slices), None)
     block = {}
-    for member, at, own in parts:
-        found = Product(own.tile, own.block_tiles, own.lanes, scaled(best[0], at), 1)
+    for member, at, tiling in parts:
+        found = Product(tiling.tile, tiling.block_tiles, tiling.lanes, scaled(best[0], at), 1)
         block[member.gradient] = replace(found.schedule(slices), delay=at.delay)
     return block, rank(best)[1]
 
@@ -246,22 +249,22 @@ def _add_bias(blocks: Sequence[_Block], bias: WeightGradient) -> None:
     """To the first block that stages its errors in whole chunks of each phase, if there is one."""
     (errors,), (down, across) = reads_of(bias, 0, bias.channels, 1), bias.window.axes
     for block in blocks:
-        for gradient, own in block.items():
-            read = own.reads(gradient)[0]
+        for gradient, chosen in block.items():
+            read = chosen.reads(gradient)[0]
             if read.tensor is not errors.tensor or gradient.channels != bias.channels:
                 continue
-            rows, columns = (side * axis.ratio for side, axis in zip(own.patch, gradient.window.axes, strict=True))
+            rows, columns = (side * axis.ratio for side, axis in zip(chosen.patch, gradient.window.axes, strict=True))
             lanes = lanes_for(read.channels * down.ratio * across.ratio)
             if lanes and rows % down.ratio == 0 and columns % (CHUNK * across.ratio) == 0:
                 block[bias] = BiasInProduct(
                     WeightTile(1, 1, (1, 1)),
                     True,
                     lanes=lanes,
-                    slices=own.slices,
+                    slices=chosen.slices,
                     block_tiles=(read.channels, 1),
                     patch=(rows // down.ratio, columns // across.ratio),
-                    groups=own.groups,
-                    delay=own.delay,
+                    groups=chosen.groups,
+                    delay=chosen.delay,
                 )
                 return
 
@@ -270,34 +273,35 @@ def _with_copies(block: _Block, storage: Mapping[Tensor, Storage]) -> _Block:
     footprints: _Footprints = {}
     readers = defaultdict[Read, list[WeightGradient]](list)
     found = {}
-    for gradient, own in block.items():
-        found[gradient] = replace(own, reused=frozenset(read.tensor for read in own.reads(gradient) if read in readers))
-        for read, axes in zip(own.reads(gradient), phase_axes(gradient.window.axes), strict=False):
-            _cover(footprints, read, axes, own.patch)
+    for gradient, chosen in block.items():
+        found[gradient] = replace(
+            chosen, reused=frozenset(read.tensor for read in chosen.reads(gradient) if read in readers)
+        )
+        for read, axes in zip(chosen.reads(gradient), phase_axes(gradient.window.axes), strict=False):
+            _cover(footprints, read, axes, chosen.patch)
             readers[read].append(gradient)
     staged, place = [], 0
     for read, sides in footprints.items():
-        reaches = [_reach(gradient, read.is_error) for gradient in readers[read]]
-        above, below, left, right = map(max, zip(*reaches, strict=True))
+        reach = widest_halo(_reach(gradient, read.is_error) for gradient in readers[read])
         down, across = (Axis(side.step, offset=side.start, taps=side.stop - side.start) for side in sides)
         border, bank = 0 if read.is_error else read.tensor.border, (0, CHUNK)
         # Eight threads load 16 bytes at once. Fewer lanes span several tiles, which should start in other banks.
-        own = min((block[gradient] for gradient in readers[read]), key=lambda own: own.lanes)
-        if not read.is_error and CHUNK * own.lanes < WARP:
-            apart = CHUNK * max(own.lanes // own.tile.depth, 1)
+        chosen = min((block[gradient] for gradient in readers[read]), key=lambda chosen: chosen.lanes)
+        if not read.is_error and CHUNK * chosen.lanes < WARP:
+            apart = CHUNK * max(chosen.lanes // chosen.tile.depth, 1)
             bank = apart, 2 * apart
-        rest = border, ((above, below), (left, right)), is_aligned(storage[read.tensor]), GRADIENT_THREADS, bank
-        stage = stage_patch((down, across), (1, 1), read.channels, read.tensor.grid, *rest)
+        grid, aligned = read.tensor.grid, is_aligned(storage[read.tensor])
+        stage = stage_patch((down, across), (1, 1), read.channels, grid, border, reach, aligned, GRADIENT_THREADS, bank)
         staged.append(StagedTensor(read, sides, stage, place))
         place += stage.floats
     first, *others = block
     return found | {first: replace(found[first], others=tuple(others), staged=tuple(staged))}
 
 
-def _reach(gradient: WeightGradient, is_error: bool) -> tuple[int, int, int, int]:
+def _reach(gradient: WeightGradient, is_error: bool) -> Halo:
     """The last four columns may reach past the grid. Their errors are zeros, and their sources must be numbers."""
     across = gradient.window.axes[1]
     if is_error:
-        return 0, 0, 0, CHUNK * across.ratio
+        return (0, 0), (0, CHUNK * across.ratio)
     (above, below), (left, right) = gradient.window.reach(gradient.grid)
-    return above, below, left, right + (CHUNK - 1) * across.stride
+    return (above, below), (left, right + (CHUNK - 1) * across.stride)

@@ -14,6 +14,7 @@ WARP = 32
 CHUNK = 4  # floats in the widest load, store or copy
 MOST_THREADS = 1024  # in a block
 BLOCK_REGISTERS, THREAD_REGISTERS = 65536, 255
+INDEX_LIMIT = 2**31  # values in one step of one example, which 32 bits have to number
 MOST_SHARED = 227 << 10  # bytes for one block, on the largest cards
 SMALL_SHARED = 48 << 10  # bytes; every card has them, and a large one runs several such blocks at once
 PORTION_BYTES = 4 << 30  # working memory for one portion of the batch
@@ -26,7 +27,7 @@ LATENCY_UP_TO = 32 * DEVICE_THREADS  # values in a step, up to which small regis
 LARGE_IMAGE_VALUES = LATENCY_UP_TO // 4  # in a step of one example
 PROCESSORS = 132  # multiprocessors of a large card
 BUSY_BLOCKS = 176  # of a tiled update, below which it takes no less time: one for each multiprocessor, and a few more
-MOST_CROWDING = 2  # times fewer are enough for one that shares its launch with others
+MOST_SHARING = 2  # times fewer blocks are enough for an update that shares its launch with others
 # Tiles for a spec's own size have to fill a card with a batch of so many values in a step, or so many examples.
 TRAINING_VALUES, USUAL_BATCH = 3 * LATENCY_UP_TO, 64
 
@@ -47,6 +48,7 @@ SPLITS = (1, 4, 8, WARP)  # threads that may share a sum
 
 # ptxas: with this many threads at once, each has 128 registers; or 168, for run-time strides or a matrix tile.
 THREADS_AT_ONCE, FEWER_THREADS_AT_ONCE = 512, 384
+THREAD_REGISTER_UNIT = 8  # a thread's registers are handed out in these
 ADDRESS_REGISTERS = 24  # ptxas: a thread's pointers and indices
 
 GRADIENT_THREADS, GRADIENT_BLOCKS_AT_ONCE = 128, 3
@@ -76,6 +78,7 @@ FLOAT4_CORE = replace(CORE, shapes=((1, CHUNK), (2, CHUNK), (4, CHUNK)), load=2,
 # mma.sync.m16n8k16: a warp has 8 columns by 4 tiles of channels, and sums over 16 source channels.
 MMA_COLUMNS, MMA_TILES, MMA_DEPTH = 8, 4, 16
 MMA_REGISTER_TILES = tuple(Tile(channels, rows) for channels in (2, 4, 8) for rows in (2, 4, 8))
+MMA_FRAGMENT = 4  # of a thread's sums, which one instruction adds to
 MMA_SUMS = 64  # in a thread
 MMA_STAGE_FLOATS = SMALL_SHARED // 4
 LEAST_SHARED_WITH_MMA = 99 << 10  # bytes for a block: every card from sm_80 on has them, and no earlier one

@@ -25,6 +25,7 @@ from napc.spec.network import Pair
 
 _TABLE_HEAD = 8  # words beside the two tables between cells and slots; see list_active_cells
 _LOAD = 4  # multiply-adds that a 16-byte load from shared memory costs
+_FEWEST_BUSY = 4  # a list's tiles may grow until only one thread in so many has one
 
 Phases = tuple[tuple[Operation, ...], ...]  # a barrier follows each but the last
 
@@ -142,7 +143,7 @@ def _phases(updates: Sequence[Update], gradients: Sequence[WeightGradient]) -> P
     # Lists are expanded last, where no barrier waits for the stores.
     last = max(phase.values())
     phase |= {update: last for update in updates if update.stage == "expand"}
-    phases = (tuple(operation for operation, own in phase.items() if own == n) for n in range(last + 1))
+    phases = (tuple(operation for operation, at in phase.items() if at == n) for n in range(last + 1))
     return tuple(filter(None, phases))
 
 
@@ -209,16 +210,14 @@ def schedule_region(
         warp, work = 0, sum(map(_products, phase))
         for operation in phase:
             share = max(round(threads / WARP * _products(operation) / work), 1) * WARP
+            where, slices = lists(operation, warp), machine.REGION_SLICES
             if isinstance(operation, WeightGradient):
                 order, registers = _weight_tile(operation.window, asked[operation], share)
-                where = lists(operation, warp)
-                own = RegionGradient(order, False, slices=machine.REGION_SLICES, lists=where, registers=registers)
                 items = order.count(operation.window) * order.size // (registers[0] * registers[1])
-                yield operation, own
+                yield operation, RegionGradient(order, False, slices=slices, lists=where, registers=registers)
             else:
                 plain = _update(analysis, operation, asked[operation], cells, share, tensor_cores)
                 items = ceil(operation.channels / plain.tile.channels) * cells // (2 * plain.tile.cells)
-                where = lists(operation, warp)
                 yield operation, RegionUpdate(**vars(plain), lists=where, is_first=operation is first)
             warp += ceil(items / WARP)
 
@@ -242,8 +241,8 @@ def _update(
         tile = Tile(max(k for k in widths if k == 2 or k <= most), 2)
         loops = (window_loops(window, tile, None, None) for window in summed.windows)
         pairs = zip(summed.windows, loops, strict=True)
-        return CudaUpdate(tile, tuple(replace(own, method="mma") if suits_mma(w) else own for w, own in pairs))
-    core = replace(machine.FLOAT4_CORE, shapes=((1, CHUNK),), workers=max(threads // 4, WARP // 2))
+        return CudaUpdate(tile, tuple(replace(each, method="mma") if suits_mma(w) else each for w, each in pairs))
+    core = replace(machine.FLOAT4_CORE, shapes=((1, CHUNK),), workers=max(threads // _FEWEST_BUSY, WARP // 2))
     tile = choose_tile(tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, (1, cells // 2), core)
     if asked.registers and summed.sums:
         tile = register_tile(analysis, update, Settings((asked.registers[0], 1, CHUNK)), core)
@@ -260,9 +259,8 @@ def _weight_tile(window: Window, asked: Settings, threads: int) -> tuple[WeightT
 
     def rank(tile: Pair) -> tuple[int, int]:
         k, c = tile
-        return asked.unmet(Settings((k, c, 1, 1))), ceil(window.channels // k * (window.depth // c) / threads) * (
-            CHUNK * k * c + _LOAD * (k + c)
-        )
+        rounds = ceil(window.channels // k * (window.depth // c) / threads)
+        return asked.unmet(Settings((k, c, 1, 1))), rounds * (CHUNK * k * c + _LOAD * (k + c))
 
     sides = range(order.channels, machine.CORE.channels + 1, order.channels), range(1, machine.CORE.channels + 1)
     tiles = ((k, c) for k, c in product(*sides) if window.channels % k == window.depth % c == 0)

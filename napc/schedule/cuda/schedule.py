@@ -3,15 +3,14 @@ one layer. Resident: a block keeps one example in shared memory for all steps, a
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil, prod
 from typing import TypeVar
 
-from napc.ir.index import Int, maximum, minimum, variable
-from napc.ir.program import STEPS, Operation, Program, Update, WeightGradient
+from napc.ir.index import Int
+from napc.ir.program import Operation, Program, Update, WeightGradient
 from napc.ir.window import SAME, Grid, Tensor, Window
 from napc.schedule.analysis import Analysis
 from napc.schedule.cuda import machine
@@ -19,6 +18,7 @@ from napc.schedule.cuda.gradients import StagedGradient, schedule_gradient
 from napc.schedule.cuda.halos import HaloUpdate, pointwise_sources, schedule_with_halo
 from napc.schedule.cuda.inlining import inline_shifted
 from napc.schedule.cuda.joint_gradients import join_gradients
+from napc.schedule.cuda.memory import place_in_shared, plan_memory, row_alignment
 from napc.schedule.cuda.pooling import pool, poolable, pooled_tensors
 from napc.schedule.cuda.regions import (
     Phases,
@@ -30,16 +30,16 @@ from napc.schedule.cuda.regions import (
     schedule_region,
 )
 from napc.schedule.cuda.updates import CudaUpdate, UpdateScheduler, staged_early
-from napc.schedule.history import Slots, keep_history, memory_limit, segment_length
-from napc.schedule.layout import ChannelOrder, Layout, Settings
+from napc.schedule.history import Slots, keep_history
+from napc.schedule.layout import Layout, Settings
 from napc.schedule.order import Order, in_waves
-from napc.schedule.schedule import BATCH, GradientSchedule, Kind, Schedule, UpdateSchedule
-from napc.schedule.storage import FLOAT_BYTES, INT_BYTES, Storage
+from napc.schedule.schedule import GradientSchedule, Kind, Schedule, UpdateSchedule
+from napc.schedule.storage import FLOAT_BYTES, Storage
 
 _Operation = TypeVar("_Operation", bound=Operation)
-_Own = TypeVar("_Own")
+_Chosen = TypeVar("_Chosen")
 
-PORTION = variable("portion")  # the most examples that are in memory at once
+_MIDDLE_STEP = {"t": 1000, "steps": 2000}  # far from both ends of a call
 
 
 @dataclass(frozen=True)
@@ -51,34 +51,34 @@ class CudaSchedule(Schedule):
     shared_bytes: int  # the most that a launch asks for
     groups: Mapping[Operation, Phases]  # for each operation that shares its blocks with others: all of them
 
-    def is_held(self, operation: Operation, read: Window) -> bool:
+    def reads_shared_patch(self, operation: Operation, read: Window) -> bool:
         """Whether it reads a patch that its block keeps in shared memory."""
-        if not isinstance(operation, Update) or not (held := self.updates[operation].held) or not read.source:
+        if not isinstance(operation, Update) or not (patches := self.updates[operation].patches) or not read.source:
             return False
         number = self.analysis.forms[operation].tensors.index(read.source)
-        return number == held.computed or (read.axes == (SAME, SAME) and (number, read.lag) in dict(held.places))
+        return number == patches.computed or (read.axes == (SAME, SAME) and (number, read.lag) in dict(patches.places))
 
     def is_staged_earlier(self, operation: Operation, read: Window) -> bool:
         """Whether an earlier operation of its block has brought what it reads into shared memory."""
-        own = self.of(operation)
-        if isinstance(own, StagedGradient):
-            return read.source in own.reused
-        return self.is_held(operation, read) and not isinstance(own, HaloUpdate)
+        chosen = self.of(operation)
+        if isinstance(chosen, StagedGradient):
+            return read.source in chosen.reused
+        return self.reads_shared_patch(operation, read) and not isinstance(chosen, HaloUpdate)
 
     def settings(self, operation: Operation) -> Settings:
-        own, found = self.of(operation), super().settings(operation)
+        chosen, found = self.of(operation), super().settings(operation)
         if operation.stage in ("compact", "expand") or not found.given:
             return Settings()
-        if isinstance(operation, Update) and isinstance(own, CudaUpdate):
+        if isinstance(operation, Update) and isinstance(chosen, CudaUpdate):
             if pooled_tensors(operation):
                 found = replace(found, pooled=True)
-            return found if own.block or operation.mask or self.kind == "resident" else replace(found, staged=False)
-        if isinstance(own, GradientSchedule) and not isinstance(own, StagedGradient | RegionGradient):
-            return replace(found, staged=False, split=own.lanes, rows_at_once=own.tile.rows, slices=own.slices)
+            return found if chosen.block or operation.mask or self.kind == "resident" else replace(found, staged=False)
+        if isinstance(chosen, GradientSchedule) and not isinstance(chosen, StagedGradient | RegionGradient):
+            return replace(found, staged=False, split=chosen.lanes, rows_at_once=chosen.tile.rows, slices=chosen.slices)
         return found
 
     def plan_settings(self, value: Callable[[Int], int]) -> dict[str, int]:
-        cells = [own.lists.cells for own in self.updates.values() if isinstance(own, RegionUpdate)]
+        cells = [chosen.lists.cells for chosen in self.updates.values() if isinstance(chosen, RegionUpdate)]
         return {"threads": self.threads, "list_cells": max(cells)} if cells else {"threads": self.threads}
 
     def place(self, tensor: Tensor) -> str:
@@ -125,9 +125,9 @@ def _schedule(
     program, forms = analysis.program, analysis.forms
 
     @cache
-    def store(grid: Grid, layer: str, channels: int, own: Slots) -> Storage:
+    def store(grid: Grid, layer: str, channels: int, slots: Slots) -> Storage:
         order = layout.cuda.of(layer).channel_order or "chw"
-        return Storage(grid, channels, order, own, alignment=_alignment(grid, order, kind))
+        return Storage(grid, channels, order, slots, alignment=row_alignment(grid, order, kind))
 
     def stored_for(orders: tuple[Order, Order]) -> dict[Tensor, Storage]:
         deferred = [gradient for gradient in program.weight_gradients if not gradient.mask]
@@ -140,7 +140,7 @@ def _schedule(
     resident: tuple[dict[Tensor, int], dict[Tensor, int]] = {}, {}
     floats, threads = 0, machine.TILED_THREADS
     if kind == "resident":
-        floats = max(_place(analysis, *each, storage) for each in zip(orders, resident, strict=True))
+        floats = max(place_in_shared(analysis, *each, storage) for each in zip(orders, resident, strict=True))
         threads = machine.RESIDENT_THREADS * (1 if FLOAT_BYTES * floats <= machine.SMALL_SHARED else 2)
     threads = layout.cuda.threads or threads
 
@@ -150,8 +150,8 @@ def _schedule(
     asked = layout.cuda.settings(program)
 
     def each_once(
-        operations: Iterable[_Operation], decide: Callable[[_Operation, Settings], _Own]
-    ) -> dict[_Operation, _Own]:
+        operations: Iterable[_Operation], decide: Callable[[_Operation, Settings], _Chosen]
+    ) -> dict[_Operation, _Chosen]:
         """Operations of one structure share a schedule, if their tensors lie alike."""
         keys = {op: (forms[op].model, asked[op], *(storage[t].order for t in forms[op].tensors)) for op in operations}
         decided = {key: decide(op, asked[op]) for key, op in {key: op for op, key in keys.items()}.items()}
@@ -161,18 +161,22 @@ def _schedule(
     for region in regions_of(program):
         cells = region_cells(region, layout.cuda.list_cells, threads, batch, tensor_cores)
         in_regions.update(schedule_region(analysis, region, asked, cells, threads, tensor_cores))
-    crowding = _crowding(analysis, orders)
+    sharing = _launch_sharing(analysis, orders)
 
-    def schedule_update(update: Update, own: Settings) -> CudaUpdate:
+    def schedule_update(update: Update, settings: Settings) -> CudaUpdate:
         if batch is None or batch == 1:  # a large image has to fill a card in a call's first and last launches too
-            return scheduler.schedule(update, own)
-        return replace(scheduler, batch=round(batch * crowding[update])).schedule(update, own)
+            return scheduler.schedule(update, settings)
+        return replace(scheduler, batch=round(batch * sharing[update])).schedule(update, settings)
 
     updates = each_once((update for update in program.updates if update not in in_regions), schedule_update)
-    updates |= {op: own for op, own in in_regions.items() if isinstance(op, Update) and isinstance(own, RegionUpdate)}
+    updates |= {
+        op: chosen for op, chosen in in_regions.items() if isinstance(op, Update) and isinstance(chosen, RegionUpdate)
+    }
     # Those of regions come first, which keeps their partial sums at multiples of 16 bytes.
     gradients: dict[WeightGradient, GradientSchedule] = {
-        op: own for op, own in in_regions.items() if isinstance(op, WeightGradient) and isinstance(own, RegionGradient)
+        op: chosen
+        for op, chosen in in_regions.items()
+        if isinstance(op, WeightGradient) and isinstance(chosen, RegionGradient)
     }
     deferred = (gradient for gradient in program.weight_gradients if not gradient.mask)
     gradients |= each_once(deferred, partial(schedule_gradient, analysis))
@@ -185,43 +189,26 @@ def _schedule(
             updates[source], updates[reader] = found
             groups.append(((source,), (reader,)))
             with_halos.update(source.tensors)
-    updates |= {u: staged_early(analysis.summed(u).windows, own) for u, own in updates.items() if own.block}
+    updates |= {u: staged_early(analysis.summed(u).windows, chosen) for u, chosen in updates.items() if chosen.block}
     if with_halos:
         storage = stored_for(orders := _orders(program, groups))
     shared_bytes = max(
         [FLOAT_BYTES * floats, *map(staged_bytes, updates.values()), *map(staged_bytes, gradients.values())]
     )
 
-    # It keeps within the memory by taking the batch in portions, and only then by keeping less history.
-    in_shared = (
-        resident[0].keys() | resident[1].keys() | with_halos | {tensor for tensor in storage if tensor.grid.mask}
-    )
-    stored = {t: own for t, own in storage.items() if t not in in_shared or own.slots.outlives_its_pass}
-    counts = Counter(stored.values())
-    sizes = {own: FLOAT_BYTES * own.slots.count * own.size for own in counts}
-    example_bytes = sum((sizes[own] * n for own, n in counts.items()), Int(1))
-    partial_sums = sum(own.tile.count(g.window) * own.tile.size * own.slices for g, own in gradients.items())
-    fixed_bytes = FLOAT_BYTES * (partial_sums + machine.WARP) if gradients else 0  # with the room left behind them
-    derived = {}
-    if program.backward:
-        derived["segment"] = STEPS if kind == "resident" else segment_length(layout, example_bytes + fixed_bytes)
-    room = minimum(maximum(memory_limit(layout) - fixed_bytes, 0), machine.PORTION_BYTES) // example_bytes
-    derived["portion"] = maximum(minimum(minimum(BATCH, room), machine.PORTION_EXAMPLES), 1)
-    sizes = {own: PORTION * size for own, size in sizes.items()}
-    buffers: dict[Tensor | Update, Int] = {tensor: sizes[own] for tensor, own in stored.items()}
-    for update in (update for update in program.forward if update.order == "activity"):
-        buffers[update] = INT_BYTES * PORTION * update.grid.rows * update.grid.columns
+    in_shared = {*resident[0], *resident[1], *with_halos, *(tensor for tensor in storage if tensor.grid.mask)}
+    stored = {t: each for t, each in storage.items() if t not in in_shared or each.slots.outlives_its_pass}
+    derived, buffers = plan_memory(program, layout, kind, stored, gradients)
 
     has_matrices = any(
-        own.has_mma or own.tile.channels * own.tile.cells > machine.CORE.registers for own in updates.values()
+        chosen.has_mma or chosen.tile.channels * chosen.tile.cells > machine.CORE.registers
+        for chosen in updates.values()
     )
-    at_once = max(
-        (machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE) // threads, 1
-    )
+    at_once = machine.FEWER_THREADS_AT_ONCE if has_matrices or not is_static else machine.THREADS_AT_ONCE
     common = analysis, kind, orders, updates, gradients, storage, derived, buffers
     groups += [(together,) for together in joined]
     group_of = {operation: phases for phases in groups for phase in phases for operation in phase}
-    return CudaSchedule(*common, threads, at_once, resident, shared_bytes, group_of)
+    return CudaSchedule(*common, threads, max(at_once // threads, 1), resident, shared_bytes, group_of)
 
 
 def _with_fewest_waves(analysis: Analysis, may_fuse: Callable[[Grid], bool]) -> Analysis:
@@ -251,30 +238,7 @@ def _orders(program: Program, groups: Iterable[Phases]) -> tuple[Order, Order]:
     return order(program.forward, True), order(program.backward, False)
 
 
-def _place(analysis: Analysis, order: Order, offsets: dict[Tensor, int], storage: Mapping[Tensor, Storage]) -> int:
-    """Gives shared memory to what a pass reads through windows, and to the rest if it is small; the floats."""
-    floats, wanted = {}, set()
-    for tensor in order.depth:
-        if reads := [read for reader, read in analysis.program.readers[tensor] if reader in order.delay]:
-            slots = storage[tensor].slots
-            needs_two = slots.has_start and tensor in analysis.program.varies
-            floats[tensor] = max(slots.depth, 2 if needs_two else 1) * storage[tensor].size.constant
-            if any(not isinstance(read, Window) or not read.is_single for read in reads):
-                wanted.add(tensor)
-    end, all_fit = 0, FLOAT_BYTES * sum(floats.values()) <= machine.SMALL_SHARED
-    for tensor, size in floats.items():
-        if all_fit or tensor in wanted:
-            offsets[tensor], end = end, end + size
-    return end
-
-
-def _alignment(grid: Grid, order: ChannelOrder, kind: Kind) -> int:
-    """Rows in global memory are padded to 16 bytes, unless they are very short."""
-    is_short = (grid.columns.value or machine.CHUNK) < machine.CHUNK
-    return 1 if kind == "resident" or is_short or order[-1] != "w" else machine.CHUNK
-
-
-def _crowding(analysis: Analysis, orders: Iterable[Order]) -> dict[Update, float]:
+def _launch_sharing(analysis: Analysis, orders: Iterable[Order]) -> dict[Update, float]:
     """How many times its own work an update's launch has. The others help to fill a card, so tiles can grow."""
 
     def products(update: Update) -> int:
@@ -284,13 +248,13 @@ def _crowding(analysis: Analysis, orders: Iterable[Order]) -> dict[Update, float
     found: dict[Update, float] = {}
     for wave in (wave for order in orders for wave in order.waves()):
         total = sum(products(update) for update in wave if _runs_every_step(update))
-        found |= {update: min(max(total / max(products(update), 1), 1), machine.MOST_CROWDING) for update in wave}
+        found |= {update: min(max(total / max(products(update), 1), 1), machine.MOST_SHARING) for update in wave}
     return found
 
 
 def _runs_every_step(update: Update) -> bool:
     """In the usual call, which has no sequences and wants no gradients of its inputs."""
-    usual = dict.fromkeys(update.active.variables, 0) | {"t": 1 << 10, "steps": 1 << 11}
+    usual = dict.fromkeys(update.active.variables, 0) | _MIDDLE_STEP
     return bool(update.active.substitute(usual))
 
 
@@ -302,5 +266,5 @@ def _usual_batch(program: Program) -> int:
     return min(ceil(wanted / max(values, 1)), machine.USUAL_BATCH)
 
 
-def staged_bytes(own: UpdateSchedule | GradientSchedule) -> int:
-    return FLOAT_BYTES * own.staged_floats if isinstance(own, CudaUpdate | StagedGradient) else 0
+def staged_bytes(chosen: UpdateSchedule | GradientSchedule) -> int:
+    return FLOAT_BYTES * chosen.staged_floats if isinstance(chosen, CudaUpdate | StagedGradient) else 0

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from napc.ir.window import Axis, Grid, Window
 from napc.schedule.cuda.machine import CHUNK, STAGE_FLOATS
-from napc.schedule.storage import Storage
+from napc.schedule.storage import FLOAT_BYTES, Storage
+from napc.schedule.tiles import divisors
 from napc.spec.network import Border, Pair
 
 _ROW_SETUP, _COPY = 12, 2  # instructions for a row of a patch, and for each channel of it
 _PATCHES_WITH_INTERIOR = 5  # along each axis, from which enough lie inside to be worth code of their own
 
 
-class Share(NamedTuple):
+class CopyThreads(NamedTuple):
     """The threads that copy at once, by what they cover. Each keeps its column, so it maps that only once."""
 
     columns: int
@@ -33,9 +34,9 @@ class Stage:
     border: Border
     reach: tuple[Pair, Pair]  # how far outside the tensor values are needed
     width: int  # floats in one copy
-    share: Share
+    share: CopyThreads
     edge_columns: int = 0  # that 16-byte copies leave out: those beyond the border, and the last few before it
-    edge_share: Share | None = None
+    edge_share: CopyThreads | None = None
     has_interior: bool = False  # whether patches that lie wholly inside get code of their own
     place: int | None = None  # in shared memory, if it is copied when the block starts, together with others
 
@@ -48,7 +49,7 @@ class Stage:
         return self.channels * self.plane
 
     def __str__(self) -> str:
-        return f"{self.channels} x {self.rows} x {self.columns} staged in {4 * self.width}-byte copies"
+        return f"{self.channels} x {self.rows} x {self.columns} staged in {FLOAT_BYTES * self.width}-byte copies"
 
 
 def is_aligned(storage: Storage) -> bool:
@@ -142,21 +143,16 @@ def stage_window(
     rest = window.source.grid, window.source.border, window.reach(grid), aligned, threads, bank
     room = most // stage_patch(window.axes, cells, 1, *rest).plane
     if window.span:  # each channel reads its own, so all of the block's have to be there
-        own = min(channels, window.channels)
-        fitting = [own] if own <= room and window.channels % own == 0 else []
+        count = min(channels, window.channels)
+        fitting = [count] if count <= room and window.channels % count == 0 else []
     else:
-        fitting = [n for n in range(1, min(room, window.depth) + 1) if window.depth % n == 0]
+        fitting = divisors(window.depth, room)
     return stage_patch(window.axes, cells, fitting[-1], *rest) if fitting else None
 
 
-def staged_depth(window: Window, stage: Stage | None) -> int:
-    """How many of the source channels that one channel reads are at hand at once."""
-    return stage.channels if stage and not window.span else window.depth
-
-
 @lru_cache(1024)
-def _share(columns: int, channels: int, rows: int, threads: int) -> Share:
+def _share(columns: int, channels: int, rows: int, threads: int) -> CopyThreads:
     across = min(columns, threads)
-    groups = (n for n in range(1, min(threads // across, channels) + 1) if channels % n == 0)
-    shares = (Share(across, n, min(threads // (across * n), rows)) for n in groups)
+    groups = divisors(channels, threads // across)
+    shares = (CopyThreads(across, n, min(threads // (across * n), rows)) for n in groups)
     return min(shares, key=lambda share: ceil(rows / share.rows) * (_ROW_SETUP + _COPY * channels // share.channels))

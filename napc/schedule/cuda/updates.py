@@ -14,17 +14,17 @@ from napc.ir.window import SAME, Tensor, Window
 from napc.schedule.analysis import Analysis
 from napc.schedule.cuda import machine
 from napc.schedule.cuda.machine import CHUNK, MMA_COLUMNS, MMA_DEPTH, MMA_TILES, WARP
-from napc.schedule.cuda.staging import Stage, can_stage, is_aligned, stage_window, staged_depth
+from napc.schedule.cuda.staging import Stage, can_stage, is_aligned, stage_window
 from napc.schedule.layout import Settings
 from napc.schedule.schedule import Block, Kind, UpdateSchedule, register_tile
 from napc.schedule.storage import Storage
 from napc.schedule.tile_costs import Core, WindowShape, candidate_tiles, excess_loads, shape_of, tile_cost
-from napc.schedule.tiles import Tile, WindowLoops, largest_divisor, window_loops
+from napc.schedule.tiles import Tile, WindowLoops, divisors, largest_divisor, staged_depth, window_loops
 from napc.spec.network import Pair
 
 
 @dataclass(frozen=True)
-class Held:
+class SharedPatches:
     """The patches that a block keeps in shared memory from one update to the next; see halos.py."""
 
     stage: Stage  # one channel of one
@@ -37,7 +37,7 @@ class Held:
 @dataclass(frozen=True)
 class CudaUpdate(UpdateSchedule):
     float4: bool = False  # a tile is four columns wide, and loads and stores them at once
-    held: Held | None = None
+    patches: SharedPatches | None = None
 
     @property
     def has_mma(self) -> bool:
@@ -64,11 +64,11 @@ class CudaUpdate(UpdateSchedule):
     @property
     def staged_floats(self) -> int:
         stages = (loops.stage for loops in self.windows if loops.stage)
-        return self.held_floats + max(((stage.place or 0) + stage.floats for stage in stages), default=0)
+        return self.patch_floats + max(((stage.place or 0) + stage.floats for stage in stages), default=0)
 
     @property
-    def held_floats(self) -> int:
-        return self.held.floats if self.held else 0
+    def patch_floats(self) -> int:
+        return self.patches.floats if self.patches else 0
 
     def __str__(self) -> str:
         if self.has_mma:
@@ -105,24 +105,25 @@ class UpdateScheduler:
     batch: int | None  # that the tiles have to fill a card with; None in a plan for any size
     tensor_cores: bool
 
-    def schedule(self, update: Update, own: Settings) -> CudaUpdate:
+    def schedule(self, update: Update, asked: Settings) -> CudaUpdate:
         windows = self.analysis.summed(update).windows
         if self.kind != "tiled" or update.order or (update.grid.columns.value or MMA_COLUMNS) < MMA_COLUMNS:
-            return self.plain(update, own)
+            return self.plain(update, asked)
         # Unless another form is asked for too, a layout's tile is a plain one.
-        is_free = not (windows and (own.tile or own.registers))
-        may_use_mma, may_use_float4 = (is_free if asked is None else asked for asked in (own.tensor_cores, own.float4))
+        is_free = not (windows and (asked.tile or asked.registers))
+        may_use_mma = is_free if asked.tensor_cores is None else asked.tensor_cores
+        may_use_float4 = is_free if asked.float4 is None else asked.float4
         may_use_mma = may_use_mma and self.tensor_cores and any(map(suits_mma, windows))
-        if may_use_mma and (found := self.on_tensor_cores(update, own)).has_mma:
+        if may_use_mma and (found := self.on_tensor_cores(update, asked)).has_mma:
             return found
         is_small = len(update.reads) + len(update.stores) <= machine.MOST_FLOAT4_VALUES
-        if may_use_float4 and (is_small or own.float4) and self.suits_float4(update):
-            found = self.by_work(update, own, machine.FLOAT4_CORE, float4=True)
+        if may_use_float4 and (is_small or asked.float4) and self.suits_float4(update):
+            found = self.quickest(update, asked, machine.FLOAT4_CORE, float4=True)
             pairs = zip(windows, found.windows, strict=True)
             if all(w.axes == (SAME, SAME) or (loops.stage and loops.method == "literal") for w, loops in pairs):
                 return found
         is_wide = any(w.span is None and min(w.channels, w.depth) >= machine.WIDE_CHANNELS for w in windows)
-        return self.by_work(update, own, machine.WIDE_CORE if is_wide and self.batch else machine.CORE)
+        return self.quickest(update, asked, machine.WIDE_CORE if is_wide and self.batch else machine.CORE)
 
     def suits_float4(self, update: Update) -> bool:
         """The caller's arrays have no aligned rows."""
@@ -133,34 +134,35 @@ class UpdateScheduler:
         is_light = all(window.axes == (SAME, SAME) or not window.weights.learned for window in windows)
         return is_light and all(is_aligned(self.storage[tensor]) for tensor in (*update.tensors, *sources))
 
-    def plain(self, update: Update, own: Settings) -> CudaUpdate:
+    def plain(self, update: Update, asked: Settings) -> CudaUpdate:
         """The layout's tile and block, or the cheapest tile by itself."""
         core = machine.CORE
         if self.kind != "tiled":
             core = replace(core, workers=(self.threads if self.kind == "resident" else machine.DEVICE_THREADS) // 2)
         if self.kind == "latency":  # the threads of a layout's block share no sum
-            core = replace(core, intensity=0, splits=(1,) if own.tile else machine.SPLITS)
+            core = replace(core, intensity=0, splits=(1,) if asked.tile else machine.SPLITS)
         if update.grid.columns.value == 1:
             core = replace(core, intensity=0, splits=machine.SPLITS, workers=max(core.workers, machine.NARROW_WORKERS))
-        tile = register_tile(self.analysis, update, own, core)
-        if self.kind != "resident" and not self.block_for(update, own, tile):
-            tile = register_tile(self.analysis, update, own, _unstaged(core))
-        if own.split and self.analysis.summed(update).sums and not update.order:
-            tile = replace(tile, split=max(n for n in machine.SPLITS if n <= own.split))
-        return self.with_loops(update, tile, self.block_for(update, own, tile))
+        tile = register_tile(self.analysis, update, asked, core)
+        if self.kind != "resident" and not self.block_for(update, asked, tile):
+            tile = register_tile(self.analysis, update, asked, _unstaged(core))
+        if asked.split and self.analysis.summed(update).sums and not update.order:
+            tile = replace(tile, split=max(n for n in machine.SPLITS if n <= asked.split))
+        return self.with_loops(update, tile, self.block_for(update, asked, tile))
 
-    def block_for(self, update: Update, own: Settings, tile: Tile) -> Block | None:
+    def block_for(self, update: Update, asked: Settings, tile: Tile) -> Block | None:
         windows = self.analysis.summed(update).windows
-        if self.kind == "resident" or update.order or tile.split > 1 or own.staged is False or not can_stage(windows):
+        if self.kind == "resident" or update.order or tile.split > 1 or asked.staged is False or not can_stage(windows):
             return None
         across, down, deep = tile_counts(update, tile)
-        if own.tile:
-            room = max(self.threads // prod(own.tile), 1)
-            return Block(*own.tile, largest_divisor(deep, min(own.channel_tiles or room, room)))
+        if asked.tile:
+            room = max(self.threads // prod(asked.tile), 1)
+            return Block(*asked.tile, largest_divisor(deep, min(asked.channel_tiles or room, room)))
         counts = self.analysis.usual(down), self.analysis.usual(across), deep
-        return _best_block(counts, self.threads, update.grid.columns.value is not None, tile.columns, own.staged)
+        return _best_block(counts, self.threads, update.grid.columns.value is not None, tile.columns, asked.staged)
 
-    def by_work(self, update: Update, own: Settings, core: Core, float4: bool = False) -> CudaUpdate:
+    def quickest(self, update: Update, asked: Settings, core: Core, float4: bool = False) -> CudaUpdate:
+        """The tile and block with which the whole launch ends soonest, unless the layout has its own."""
         summed, size = self.analysis.summed(update), self.analysis.usual_shape(update.grid)
         if not summed.windows:
             values = update.channels * prod(size) * (self.batch or inf)
@@ -170,11 +172,11 @@ class UpdateScheduler:
             channels = gcd(update.channels, CHUNK) if shared > CHUNK else 1
             return CudaUpdate(Tile(channels, columns=CHUNK) if float4 else Tile(channels, rows), (), float4=float4)
         shape = tuple(map(shape_of, summed.windows)), len(summed.sums), update.channels, size
-        tile, block = _quickest(*shape, core, can_stage(summed.windows), self.threads, self.batch)
-        if own.registers:
-            tile = register_tile(self.analysis, update, own, core)
-        if own.registers or own.tile or own.staged is not None:
-            block = self.block_for(update, own, tile)
+        tile, block = _quickest_tile(*shape, core, can_stage(summed.windows), self.threads, self.batch)
+        if asked.registers:
+            tile = register_tile(self.analysis, update, asked, core)
+        if asked.registers or asked.tile or asked.staged is not None:
+            block = self.block_for(update, asked, tile)
         loops = map(unrolled, summed.windows, self.with_loops(update, tile, block).windows, repeat(tile))
         return CudaUpdate(tile, tuple(loops), block, float4=float4 and tile.columns == CHUNK)
 
@@ -193,7 +195,7 @@ class UpdateScheduler:
         stage = stage_window(*patch, machine.STAGE_FLOATS)
         return replace(stage, has_interior=False) if stage and self.kind == "latency" else stage
 
-    def on_tensor_cores(self, update: Update, own: Settings) -> CudaUpdate:
+    def on_tensor_cores(self, update: Update, asked: Settings) -> CudaUpdate:
         """The largest tile that leaves a block for every multiprocessor."""
         summed, (rows, columns) = self.analysis.summed(update), self.analysis.usual_shape(update.grid)
         warps = self.threads // WARP
@@ -211,15 +213,15 @@ class UpdateScheduler:
             tile, block = option
             patch = block.rows * tile.rows, block.columns
             blocks = ceil(rows / patch[0]) * ceil(columns / patch[1]) * tiles_deep(tile) * MMA_TILES // block.channels
-            staged = (patch[0] + 2) * (patch[1] + 2 * CHUNK) / self.threads
-            each = tile.channels * tile.rows / 4 + tile.channels + tile.rows + staged  # products, loads and copies
-            return _rounds(blocks, self.batch) * each
+            copies = (patch[0] + 2) * (patch[1] + 2 * CHUNK) / self.threads  # with the halo of a 3x3 window
+            products = tile.channels * tile.rows / machine.MMA_FRAGMENT
+            return _rounds(blocks, self.batch) * (products + tile.channels + tile.rows + copies)
 
         def rank(option: tuple[Tile, Block]) -> tuple[int, float]:
-            return own.unmet(CudaUpdate(option[0], (), option[1]).settings), time(option)
+            return asked.unmet(CudaUpdate(option[0], (), option[1]).settings), time(option)
 
         if not (found := min(options(), key=rank, default=None)):
-            return self.plain(update, own)
+            return self.plain(update, asked)
         tile, block = found
 
         def loops(window: Window) -> WindowLoops:
@@ -231,16 +233,16 @@ class UpdateScheduler:
         return CudaUpdate(tile, tuple(map(loops, summed.windows)), block)
 
 
-def staged_early(windows: list[Window], own: CudaUpdate) -> CudaUpdate:
+def staged_early(windows: list[Window], chosen: CudaUpdate) -> CudaUpdate:
     """As many of its first patches as fit get places of their own, so that a block waits once for all of them."""
-    loops, end = list(own.windows), 0
-    for number, (window, each) in enumerate(zip(windows, own.windows, strict=True)):
+    loops, end = list(chosen.windows), 0
+    for number, (window, each) in enumerate(zip(windows, chosen.windows, strict=True)):
         if stage := each.stage:
-            fits = own.held_floats + end + stage.floats <= machine.EARLY_STAGE_FLOATS
+            fits = chosen.patch_floats + end + stage.floats <= machine.EARLY_STAGE_FLOATS
             if not fits or staged_depth(window, stage) < window.depth:
                 break
             loops[number], end = replace(each, stage=replace(stage, place=end)), end + stage.floats
-    return replace(own, windows=tuple(loops))
+    return replace(chosen, windows=tuple(loops))
 
 
 def _unstaged(core: Core) -> Core:
@@ -249,7 +251,7 @@ def _unstaged(core: Core) -> Core:
 
 
 def unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
-    """Over more channels, since counting and stepping pointers take the multipliers' turns."""
+    """Unrolls over more channels, since counting and stepping pointers take issue slots from the products."""
     if loops.method != "loops" or not (loops.stage or tile.columns == CHUNK):
         return loops
     depth = staged_depth(window, loops.stage) if loops.stage else gcd(window.depth, CHUNK)
@@ -258,7 +260,7 @@ def unrolled(window: Window, loops: WindowLoops, tile: Tile) -> WindowLoops:
     sums = tile.channels * tile.cells
     room = machine.SMALL_TILE_LOADS if sums <= machine.SMALL_TILE else machine.LOOP_LOADS
     most = max(min(machine.LOOP_PRODUCTS // (sums * taps), room // loads), 1)
-    return replace(loops, unroll_by=max(n for n in range(1, most + 1) if depth % n == 0))
+    return replace(loops, unroll_by=largest_divisor(depth, most))
 
 
 def _rounds(blocks: float, batch: int | None) -> float:
@@ -267,7 +269,7 @@ def _rounds(blocks: float, batch: int | None) -> float:
 
 
 @lru_cache(1024)
-def _quickest(
+def _quickest_tile(
     windows: tuple[WindowShape, ...],
     sums: int,
     channels: int,
@@ -313,7 +315,7 @@ def _best_block(
     widths = {WARP // 2 if tile_columns == CHUNK else WARP}
     if is_static:
         widths |= {WARP // 4, WARP // 2, min(columns, WARP)}
-    shapes = product(sorted(widths), (k for k in range(1, machine.BLOCK_CHANNEL_TILES + 1) if deep % k == 0))
+    shapes = product(sorted(widths), divisors(deep, machine.BLOCK_CHANNEL_TILES))
     best = max((Block(threads // (x * k), x, k) for x, k in shapes if x * k <= threads), key=use)
     # A layer that is small at the usual size may be large in a plan for any size.
     return best if staged or use(best) >= machine.LEAST_BLOCK_USE or not is_static else None
