@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import pickle
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def with_cached_code(bundle: Bundle, origin: object) -> Bundle:
     """`origin` is all that the bundle's plans are generated from."""
     key = [hashlib.sha256(pickle.dumps(origin)).hexdigest(), _compiler_stamp()]
 
+    @cache
     def code(target: str, name: str) -> Code:
         try:
             path = cached([*key, target, name], ".npz", lambda path: _write(path, bundle.code(target, name)))

@@ -1,28 +1,25 @@
-"""A plan: one entry point for one target, from its schedule to what the runtime needs. Each stage is made on demand."""
+"""A plan: one entry point for one target, from its schedule to what the runtime needs. Each stage is made on demand.
+
+So is each imported: a call whose code is cached needs only the plans' guards.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from math import lcm
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from napc.bundle.tables import Tables, tables_of
-from napc.emit.source import print_module
-from napc.ir.index import Int, variable
+from napc.ir.index import Int
 from napc.ir.lower import Size
 from napc.ir.pipeline import Entry, Pass
-from napc.ir.program import T
-from napc.kernel.cpu.module import BARRIERS, build_cpu
-from napc.kernel.cuda.module import build_cuda
-from napc.kernel.module import Module
-from napc.kernel.tree import Body, For, If, Launch, Let, Statement
 from napc.schedule.cpu.schedule import CpuSchedule
-from napc.schedule.cpu.states import states_in_place
 from napc.schedule.cuda.schedule import CudaSchedule
-from napc.schedule.order import spread
 from napc.schedule.schedule import Kind
+
+if TYPE_CHECKING:
+    from napc.bundle.tables import Tables
+    from napc.kernel.module import Module
 
 
 @dataclass(frozen=True)
@@ -45,12 +42,17 @@ class Plan:
 
     @cached_property
     def module(self) -> Module:
+        from napc.kernel.cpu.module import build_cpu
+        from napc.kernel.cuda.module import build_cuda
+
         if isinstance(self.schedule, CpuSchedule):
             return build_cpu(self.schedule, self.profiled)
         return build_cuda(self.schedule, self.profiled)
 
     @cached_property
     def files(self) -> dict[str, str]:
+        from napc.emit.source import print_module
+
         return print_module(self.module, self.network, self.name)
 
     @property
@@ -59,6 +61,8 @@ class Plan:
 
     @cached_property
     def tables(self) -> Tables:
+        from napc.bundle.tables import tables_of
+
         return tables_of(self.module)
 
     @property
@@ -66,75 +70,8 @@ class Plan:
         """The most bytes of shared memory that a launch asks for."""
         return self.schedule.shared_bytes if isinstance(self.schedule, CudaSchedule) else 0
 
-    @property
-    def zeroed(self) -> list[str]:
-        return [BARRIERS] if BARRIERS in self.module.buffers else []
-
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        module = self.module
-        return {
-            "pointers": [pointer.name for pointer in module.pointers],
-            "integers": list(module.integers),
-            "launch_tensors": module.launch_tensors,
-            "launch_integers": module.launch_integers,
-            "derived": [[name, _python(value)] for name, value in module.derived.items()],
-            "buffers": [[name, _python(size)] for name, size in module.buffers.items()],
-            "transformed": module.transformed,
-            "zeroed": self.zeroed,
-            "shared": self.shared,
-            "steps": _steps(module.launches),
-            **(_on_cpu(self.schedule, module) if isinstance(self.schedule, CpuSchedule) else {}),
-        }
+        from napc.bundle.plan_manifest import plan_manifest
 
-
-def _on_cpu(schedule: CpuSchedule, module: Module) -> dict[str, Any]:
-    """What the runtime needs to keep a stream's state in place, and to run a large image in pieces."""
-    program, found = schedule.program, dict[str, Any]()
-    names = {value: variable(name) for name, value in module.derived.items()}
-
-    def known(size: Int) -> Int:
-        return names.get(size, size)
-
-    for tensor in states_in_place(schedule):
-        storage = schedule.storage[tensor]
-        place = {
-            "buffer": module.symbols[tensor],
-            "group": schedule.group,
-            "start": _python(known(storage.origin) + storage.slots.of(T) * known(storage.size)),
-            "strides": [_python(known(n)) for n in (schedule.memory.team_cells[tensor], *storage.strides)],
-        }
-        found.setdefault("states", []).append(place)
-    is_local = not (program.backward or program.has_globals or program.draws or any(u.order for u in program.forward))
-    if is_local and any(tensor.border == "wrap" for tensor in program.tensors):  # the others can be swept
-        unit = lcm(*(update.grid.scale or 1 for update in program.forward))
-        found["reach"] = {"unit": unit, "pixels": [list(spread(program.forward, axis)) for axis in (0, 1)]}
-    return found
-
-
-def _python(value: Int) -> str:
-    return value.bare("python")
-
-
-def _steps(body: Body) -> list[dict[str, Any]]:
-    return [_step(statement) for statement in body]
-
-
-def _step(statement: Statement) -> dict[str, Any]:
-    match statement:
-        case Launch(kernel, blocks, threads, shared, tensors, integers):
-            return {
-                "launch": kernel,
-                "blocks": _python(blocks),
-                "threads": _python(threads),
-                "shared": shared,
-                "tensors": [[tensor.name, _python(tensor.offset)] for tensor in tensors],
-                "integers": [*map(_python, integers)],
-            }
-        case For(name, begin, end):
-            return {"for": name, "from": _python(begin), "to": _python(end), "do": _steps(statement.body)}
-        case If(condition, body):
-            return {"if": _python(condition), "do": _steps(body)}
-        case Let(name, Int() as value):
-            return {"let": name, "be": _python(value)}
-    raise AssertionError(f"a host cannot do {statement}")
+        return plan_manifest(self.module, self.shared)

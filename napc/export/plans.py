@@ -116,7 +116,7 @@ class PlanPrinter:
             launches=launches,
             buffers=len(module.buffers),
             transformed=module.transformed,
-            zeroed=next((list(module.buffers).index(name) for name in plan.zeroed), -1),
+            zeroed=next((list(module.buffers).index(name) for name in module.zeroed), -1),
             constants=tables["constants"],
             gather=tables["gather"],
             tables=[tables[name] for name in passed],

@@ -26,6 +26,7 @@ from napc.schedule.cuda.gradients import StagedGradient
 from napc.schedule.history import SEGMENT
 from napc.schedule.schedule import GradientSchedule, Schedule
 
+BARRIERS = "barriers"  # the one buffer that kernels expect to find as they left it, and at first all zero
 CALL = Pointer("call", Type.CALL, const=True)
 FIRST_STEP, LAST_STEP = variable("first_step"), variable("last_step")  # of a segment
 _MOST_NAMED = 6  # operations in a function's heading
@@ -62,6 +63,11 @@ class Module:
     @property
     def partials(self) -> int:
         return _room_for(self.partial_sums)
+
+    @property
+    def zeroed(self) -> list[str]:
+        """The buffers that the runtime has to clear."""
+        return [BARRIERS] if BARRIERS in self.buffers else []
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, (*self.functions, Function("launches", (), (), self.launches))))

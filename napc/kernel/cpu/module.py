@@ -13,7 +13,7 @@ from napc.kernel.cpu import winograd, winograd_rows
 from napc.kernel.cpu.access import PIECE_EDGES
 from napc.kernel.cpu.bfloat16 import build_weight_pairs, paired_size
 from napc.kernel.cpu.steps import Step, partials_of
-from napc.kernel.module import CALL, Module, ModuleBuilder, segments
+from napc.kernel.module import BARRIERS, CALL, Module, ModuleBuilder, segments
 from napc.kernel.packing import PackedWeights
 from napc.kernel.tree import (
     AddressOf,
@@ -39,7 +39,6 @@ from napc.schedule.schedule import BATCH
 from napc.schedule.storage import DOUBLE_BYTES, FLOAT_BYTES
 from napc_runtime.launch import PREPARE, STEPS_DONE
 
-BARRIERS = "barriers"  # the one buffer that kernels expect to find as they left it, and at first all zero
 _STOP = Pointer("stop", Type.INT, const=True)
 _PARAMETERS = CALL, Local("thread", Type.IDX)
 # For each update that needs its weights in another form: how many floats that takes, and what builds it.
