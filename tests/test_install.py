@@ -15,7 +15,13 @@ from PIL import Image
 from commands import contents
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+NAPC, RUNTIME = (tomllib.loads((folder / "pyproject.toml").read_text()) for folder in (ROOT, ROOT / "runtime"))
+PACKAGES = NAPC["tool"]["setuptools"]["package-dir"]
+
+
+def install(source, target):
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, source], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +32,7 @@ def folder(tmp_path_factory):
         shutil.copytree(ROOT / path, folder / "source" / path, ignore=shutil.ignore_patterns("__pycache__"))
     for path in (ROOT / "pyproject.toml", *ROOT.glob("README*"), *ROOT.glob("LICENSE*")):
         shutil.copy(path, folder / "source")
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *offline, "--target", "installed", "./source"], cwd=folder, check=True
-    )
+    install(folder / "source", folder / "installed")
     return folder
 
 
@@ -38,6 +41,16 @@ def test_the_wheel_holds_every_file(folder):
     for package, path in PACKAGES.items():
         expected = {f"{package.replace('.', '/')}/{name}" for name in contents(folder / "source" / path)}
         assert expected - installed == set()
+
+
+def test_the_runtime_installs_alone_as_it_is_in_napc(folder, tmp_path):
+    shutil.copy(ROOT / "runtime/pyproject.toml", folder / "source/runtime")
+    install(folder / "source/runtime", tmp_path)
+    assert contents(tmp_path / "napc_runtime") == contents(folder / "source/runtime/napc_runtime")
+    whole, alone = NAPC["project"], RUNTIME["project"]
+    assert (alone["version"], alone["requires-python"]) == (whole["version"], whole["requires-python"])
+    assert set(alone["dependencies"]) <= set(whole["dependencies"])
+    assert all(whole["optional-dependencies"][extra] == own for extra, own in alone["optional-dependencies"].items())
 
 
 def test_the_wheel_runs_the_demo(folder):
