@@ -169,6 +169,14 @@ def test_a_picture_is_premultiplied_shrunk_and_centred_around_the_seed(tmp_path)
     assert np.argwhere(batch.inputs["seed"][0]).tolist() == [[channel, 28, 28] for channel in range(3, 16)]
 
 
+def test_a_picture_with_nothing_where_the_seed_starts_is_pointed_out(tmp_path):
+    ring = Image.new("RGBA", (40, 40), "red")
+    ring.paste((0, 0, 0, 0), (10, 10, 30, 30))
+    ring.save(tmp_path / "ring.png")
+    with pytest.warns(UserWarning, match="ring.png is transparent at its centre, where the seed starts"):
+        whole(load_network("growing_nca"), targets=tmp_path / "ring.png")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from napc.learn.data.memory import check_memory
 from napc.learn.data.sources import Column
 from napc.spec.network import Pair
 from napc_runtime import ArgumentError
+
+_OPAQUE_ENOUGH = 0.1  # the alpha above which a cell lives, in Mordvintsev et al. (2020)
 
 
 def centre_cell(values: Sequence[float], shape: Sequence[int]) -> NDArray[np.float32]:
@@ -40,6 +43,18 @@ def on_canvas(column: Column, size: Pair, margin: int | None, premultiply: bool)
             planes[:3] *= planes[3]
         examples.append(planes if margin is None else _fitted(planes, shape, margin // column.scale))
     return replace(column, examples=examples, white=1)
+
+
+def warn_of_transparent_centres(column: Column) -> None:
+    """For targets that grow from a seed in the middle. Where nothing is there, the seed first learns to die."""
+    for number, planes in enumerate(column.examples):
+        if planes.shape[:-2] == (4,) and planes[3, planes.shape[1] // 2, planes.shape[2] // 2] < _OPAQUE_ENOUGH:
+            warnings.warn(
+                f"{column.example(number)} is transparent at its centre, where the seed starts, so many runs may "
+                "die there; let the subject, or a line from it, cover the centre",
+                stacklevel=1,
+            )
+            return
 
 
 def _fitted(planes: NDArray[Any], shape: Pair, margin: int) -> NDArray[np.float32]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from napc.learn.config import ROLES, Recipe
 from napc.learn.data.batch import Batch
-from napc.learn.data.canvas import centre_cell, on_canvas
+from napc.learn.data.canvas import centre_cell, on_canvas, warn_of_transparent_centres
 from napc.learn.data.labels import IGNORED, one_hot
 from napc.learn.data.memory import check_memory
 from napc.learn.data.sources import Column, Slot, read_column
@@ -140,6 +140,9 @@ def read_dataset(net: Net, recipe: Recipe, data: Mapping[str, Mapping[str, Any]]
         name: on_canvas(column, recipe.patch or net.size, recipe.margin, recipe.premultiply)
         for name, column in columns["targets"].items()
     }
+    if recipe.centre and recipe.premultiply:
+        for column in columns["targets"].values():
+            warn_of_transparent_centres(column)
     listed = [column for named in columns.values() for column in named.values()]
     _check_pairs(listed)
     spatial = sorted((column for column in listed if column.scale), key=lambda column: column.scale or 0)
