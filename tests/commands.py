@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 from napc.cli import main
+from napc.images import open_picture
 
 # Adds `rate` times its input at every step, so the output is 0.5 * image.
 ADDER = """\
@@ -69,6 +70,11 @@ def write_noise(path, shape=(5, 7), seed=0):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)
     return pixels / 255
+
+
+def read_pages(path, channels):
+    with open_picture(path) as picture:
+        return [picture.read(number, channels) for number in range(len(picture.pages))]
 
 
 def contents(folder):

@@ -11,7 +11,8 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from napc.images import open_picture, read_pages, read_picture
+from commands import read_pages
+from napc.images import open_picture, read_picture
 from napc_runtime.errors import ArgumentError
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (4, 5, 7), dtype=np.uint16)
@@ -132,7 +133,7 @@ def test_a_tiff_that_lost_its_last_pages(tmp_path):
         end = file.pages[2].offset
     path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(ArgumentError, match="truncated or damaged where page 3 should start"):
-        list(read_pages(path, 1))
+        read_pages(path, 1)
 
 
 def test_48_bit_ppm(tmp_path):

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from napc.images import Encoding, read_pages, read_picture, write_picture, writing_pages, written_by_napc
+from commands import read_pages
+from napc.images import Encoding, read_picture, write_picture, writing_pages, written_by_napc
 from napc_runtime.errors import ArgumentError
 from test_images import BYTES, DEEP, assert_reads
 

@@ -17,10 +17,10 @@ from napc.cli.terminal import one_line, plain_output, showing_builds
 COMMANDS: dict[str, str] = {
     "check": "Report every fault in a spec.",
     "compile": "Write a spec's CUDA and C kernels as a bundle.",
-    "run": "Run a network on pictures.",
+    "run": "Run a network on pictures, scans or videos.",
     "train": "Learn a network's parameters from examples.",
     "show": "Draw a pyramid, its activities and its weights.",
-    "explain": "Show the kernels that a call launches, and what they use.",
+    "explain": "Show the kernels that a call launches, or profile them.",
     "tune": "Search for a faster kernel layout on this machine.",
     "bench": "Time a network, beside PyTorch and JAX.",
     "import": "Turn an ONNX model into a spec and its weights.",
@@ -29,13 +29,8 @@ COMMANDS: dict[str, str] = {
 }
 
 BAD_INPUT = 2
-_SILENT_BUILDERS = (
-    "run",
-    "show",
-    "explain",
-    "doctor",
-    "import",
-)  # the others build nothing, or show their own progress
+# These show a spinner for a slow build. The others build nothing, or show their own progress.
+_WITH_SPINNER = ("run", "show", "explain", "doctor", "import")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     gc.set_threshold(100_000)  # at the default, collecting among the imports takes a tenth of a short command
     called = next((word for word in words if not word.startswith("-")), None)
-    with plain_output(), showing_builds() if called in _SILENT_BUILDERS else nullcontext():
+    with plain_output(), showing_builds() if called in _WITH_SPINNER else nullcontext():
         try:
             _application(called)(words, "napc")
         except SystemExit as done:  # Typer always ends this way

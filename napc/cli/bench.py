@@ -43,4 +43,4 @@ def bench(
         comparison = compare(network, workload, backend, threads, chosen, layout, budget=budget)
     Console().print(table(comparison))
     if chosen is None and not comparison.peers:
-        print('No peer is installed; the extra "bench" brings PyTorch and JAX.')
+        print("No peer is installed; pip install 'napc[bench]' brings PyTorch and JAX.")

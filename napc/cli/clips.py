@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from napc.cli.faults import noting, warn_of_nans
 from napc.cli.folders import extent_of
-from napc.cli.inputs import input_of
+from napc.cli.inputs import Arrays, Compute, input_of
 from napc.cli.jobs import Job, Result
 from napc.images import (
     USUAL_RATE,
@@ -30,9 +28,6 @@ from napc.images import (
 )
 from napc_runtime import ArgumentError, Net
 
-Arrays = dict[str, Any]
-Compute = Callable[[Arrays], Arrays]
-
 
 @dataclass(frozen=True)
 class Player:
@@ -46,8 +41,15 @@ class Player:
     encoding: Encoding
     advance: Callable[[], None]  # called for each frame
 
-    def play(self, job: Job) -> None:
-        """One frame is in memory at a time. A fault costs the whole of a file that holds all frames."""
+    def process(self, job: Job) -> list[str]:
+        """Returns the faults. One costs the whole of a file that holds all frames."""
+        faults: list[str] = []
+        with noting(faults, job.place or self.net.name):
+            self._play(job)
+        return faults
+
+    def _play(self, job: Job) -> None:
+        """One frame is in memory at a time."""
         moving = [name for name, path in job.pictures.items() if _has_frames(path)]
         source = job.pictures[moving[0]] if moving else None
         is_stream = self.streams if moving else self.every_step
@@ -116,11 +118,6 @@ class Player:
         return lambda page, planes, _: write_picture(
             job.results[first._replace(page=page)], planes, shades, encoding=self.encoding
         )
-
-
-def warn_of_nans(planes: Any, path: Path) -> None:
-    if np.isnan(planes.min()):
-        warnings.warn(f"{path}: the result holds NaNs, which a picture shows as black", stacklevel=1)
 
 
 def _has_frames(path: Path) -> bool:

@@ -15,7 +15,7 @@ from napc.bundle.manifest import make_bundle
 from napc.bundle.prebuild import builds_of, destinations_of, lanes_for, usual_destinations, with_prebuilt
 from napc.cli import options
 from napc.cli.options import counted
-from napc.cli.terminal import progress
+from napc.cli.terminal import print_table, progress
 from napc.ir.pipeline import ENTRIES
 from napc.spec import Network, find_weights, initial_parameters, shipped_weights
 from napc.spec.network import Feature
@@ -79,8 +79,8 @@ def compile(
     manifest, set_aside = write_bundle(bundle, folder, chosen, overwrite)
 
     print(options.summarise(network))
-    _print_table([("layer", "cells", "parameters", "features"), *_layers(network)])
-    _print_table([(f"{folder}/", "size", "holds"), *_files(manifest, folder, chosen)])
+    print_table(None, "<>><", [("layer", "cells", "parameters", "features"), *_layers(network)])
+    print_table(None, "<><", [(f"{folder}/", "size", "holds"), *_files(manifest, folder, chosen)])
     for before, now in set_aside.items():
         what = "The weights that were there before are" if before.name == WEIGHTS else f"The edited {before} is"
         print(f"\n{what} now {now}.")
@@ -147,12 +147,6 @@ def _files(manifest: Mapping[str, Any], folder: Path, weights: Path | None) -> I
 
 def _launched(steps: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for step in steps:
-        yield from [step["launch"]] if "launch" in step else _launched(step.get("do", ()))
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    """Names on the left, then figures, then free text."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print()
-    for name, *figures, text in rows:
-        print("", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), text, sep="  ")
+        if "launch" in step:
+            yield step["launch"]
+        yield from _launched(step.get("do", ()))

@@ -21,7 +21,8 @@ _BACKENDS = {
     "cuda-sim": "the CUDA source on the CPU, for checking",
     "reference": "NumPy, forward only",
 }
-_EXTRAS = {"torch": "PyTorch", "jax": "JAX"}
+# Each extra, with the package that tells whether it is installed.
+_EXTRAS = {"video": "av", "onnx": "onnxruntime", "torch": "torch", "jax": "jax", "mpi": "mpi4py"}
 
 # Each cell adds its left neighbour's input to its own activity, twice.
 _TRIAL = {
@@ -70,8 +71,8 @@ def doctor() -> None:
             _report(subject, str(find()))
         except BackendError as error:
             _report(subject, str(error))
-    for package, title in _EXTRAS.items():
-        _report(title, version(package) if find_spec(package) else f"optional: pip install {package}")
+    for extra, package in _EXTRAS.items():
+        _report(extra, "installed" if find_spec(package) else f"optional: pip install 'napc[{extra}]'")
     if default.backend not in working:
         raise typer.Exit(1)
 

@@ -13,8 +13,9 @@ from napc.bench.workload import Workload
 from napc.bundle.dry_run import DryRun
 from napc.bundle.layout_file import load_layout
 from napc.cli import options
-from napc.cli.explain_profile import print_profile, print_table
+from napc.cli.explain_profile import print_profile
 from napc.cli.options import counted
+from napc.cli.terminal import print_table
 from napc.ir.program import Update
 from napc.schedule.cuda.machine import CARDS, WARP, Card, card_of
 from napc.schedule.sites import sites
@@ -45,9 +46,6 @@ Profile = Annotated[bool, typer.Option("--profile", help="Run the call on this m
 WriteLayout = Annotated[
     Path | None, typer.Option("--write-layout", metavar="FILE", help="Write the compiler's choices as a layout.")
 ]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", "--force", help="Replace a file that napc did not write, or that was edited.")
-]
 
 _MARK = "Written by napc explain."
 
@@ -67,7 +65,7 @@ def explain(
     ir: Ir = False,
     profile: Profile = False,
     write_layout: WriteLayout = None,
-    overwrite: Overwrite = False,
+    overwrite: options.OverwriteLayout = False,
 ) -> None:
     """Shows the kernels that a call would launch: what is fused in each, what it uses, and what bounds its time.
 
@@ -109,8 +107,9 @@ def explain(
         runner = Runner(on_noise(network, workload), here.name, threads)
         print_profile(runner, chosen, run, card)
     else:
-        for kernel in (kernel for kernel in kernels if kernel.parts):
-            _print_parts(run, kernel)
+        for kernel in kernels:
+            if kernel.parts:
+                _print_parts(run, kernel)
     _print_memory(run, memory)
     timed = "Times are measured, on synthetic inputs." if profile else "Nothing was run or timed."
     print(f"\n~ marks an estimate, counted from the program. {timed}")
@@ -166,7 +165,9 @@ def _print_roofline(kernels: list[Kernel], card: Card) -> None:
         return [name, count_text(cost.flops), bytes_text(cost.bytes), intensity, seconds_text(seconds), limit]
 
     rows, total = [], 0.0
-    for kernel in (kernel for kernel in kernels if kernel.parts):
+    for kernel in kernels:
+        if not kernel.parts:
+            continue
         cost = kernel.cost
         seconds, limit = max((cost.flops / card.flops, "arithmetic"), (cost.bytes / card.bandwidth, "memory"))
         rows.append(row(kernel.name, cost, seconds, limit))
@@ -179,7 +180,7 @@ def _print_roofline(kernels: list[Kernel], card: Card) -> None:
 
 
 def _print_parts(run: DryRun, kernel: Kernel) -> None:
-    """The dearest first. Where there are sums to lay out, a second line says how, as a layout would."""
+    """The costliest first. Where there are sums to lay out, a second line says how, as a layout would."""
     rows, places = [["~FLOPs", "~bytes", "computed together"]], sites(run.program)
     for operation, cost in sorted(kernel.parts, key=lambda pair: (-pair[1].flops, -pair[1].bytes)):
         title = operation.title if isinstance(operation, Update) else f"sum for {operation.title}"

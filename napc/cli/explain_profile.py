@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from napc.bundle.dry_run import DryRun
+from napc.cli.terminal import print_table
 from napc.ir.program import Operation
 from napc.schedule.cuda.machine import Card
 from napc.schedule.layout import Layout
@@ -18,6 +19,7 @@ from napc.tuning.runner import Runner
 from napc.tuning.units import count_text, seconds_text
 
 _SECONDS = 1.0  # of timed calls
+_LOW_SHARE = 2 / 3  # of a call's time, in its operations
 _HEADS = ["time", "share", "~FLOP/s", "~of roofline", "set by"]
 
 Roofline = Callable[[Cost], tuple[float, str]]  # the least time, and what sets it
@@ -41,6 +43,8 @@ def print_profile(runner: Runner, layout: Layout, run: DryRun, card: Card | None
     print(f"\nA call takes {seconds_text(timings[0].total)}, with its timers.\nThe roofline is {peaks}.")
     _print_kernels(run, timings[0], roofline)
     _print_operations(profiled, timings[-1], roofline)
+    if not card and sum(timings[-1].operations.values()) < _LOW_SHARE * timings[-1].total:
+        print("  Much of the time is in no operation: the call is very short, or other programs are using the cores.")
 
 
 def _costs(run: DryRun, timing: Timing) -> dict[Operation, Cost]:
@@ -66,7 +70,7 @@ def _print_kernels(run: DryRun, timing: Timing, roofline: Roofline) -> None:
 
 
 def _print_operations(run: DryRun, timing: Timing, roofline: Roofline) -> None:
-    """The dearest first, each as a layout would name it."""
+    """The slowest first, each as a layout would name it."""
     estimates, rows = _costs(run, timing), [[*_HEADS, "operation"]]
     operations = {site.name: operation for operation, site in sites(run.program).items()}
     shared = {name for group in timed_together(run) if len(group) > 1 for name in group}
@@ -82,11 +86,3 @@ def _print_operations(run: DryRun, timing: Timing, roofline: Roofline) -> None:
         rows.append([*_figures(rest, timing.total, None, roofline), "(waiting at barriers, timers and the runtime)"])
     how = "the mean of all threads" if run.plan.target == "cpu" else "launched apart; ~ is a share of one kernel"
     print_table(f"Operations ({how})", ">>>><<", rows)
-
-
-def print_table(title: str, alignments: str, rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{title}")
-    for row in rows:
-        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
-        print("", "  ".join(cells).rstrip(), sep="  ")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,14 +14,10 @@ from napc.spec import Network
 from napc_runtime import ArgumentError
 from napc_runtime.parameters import Parameters
 
-
-class Format(StrEnum):
-    c = "c"
-    cuda = "cuda"
-    onnx = "onnx"
-
-
-Kind = Annotated[Format, typer.Option("--format", help="C or CUDA source with a C interface, or an ONNX model.")]
+Kind = Annotated[
+    Literal["c", "cuda", "onnx"],
+    typer.Option("--format", help="C or CUDA source with a C interface, or an ONNX model."),
+]
 Out = Annotated[
     Path | None,
     typer.Option("-o", "--out", metavar="PATH", help="By default the folder build/NAME-FORMAT, or build/NAME.onnx."),
@@ -36,7 +31,7 @@ NoStep = Annotated[bool, typer.Option("--no-step", help="Leave out stepping thro
 
 def export(
     spec: options.Spec,
-    kind: Kind = Format.c,
+    kind: Kind = "c",
     out: Out = None,
     weights: options.Weights = None,
     settings: options.Constants = None,
@@ -60,13 +55,13 @@ def export(
         "--no-gradient": no_gradient,
         "--no-step": no_step,
     }
-    misplaced = for_source if kind is Format.onnx else {"--steps": steps}
+    misplaced = for_source if kind == "onnx" else {"--steps": steps}
     if given := [option for option, value in misplaced.items() if value]:
-        why = "" if kind is Format.onnx else ", since each call brings its own steps"
+        why = "" if kind == "onnx" else ", since each call brings its own steps"
         raise ArgumentError(f"{given[0]} does not apply to --format {kind}{why}; leave it out")
 
     network, chosen = options.read_network(spec, settings, precision), options.choose_weights(spec, weights)
-    if kind is Format.onnx:
+    if kind == "onnx":
         path = out or Path("build", f"{network.name}.onnx")
         if path.suffix.lower() != ".onnx":
             raise ArgumentError(f"{path}: the model is an .onnx file; end the name in that")
@@ -78,7 +73,7 @@ def export(
     header, *others = export_c(
         network,
         folder,
-        "cpu" if kind is Format.c else "cuda",
+        "cpu" if kind == "c" else "cuda",
         chosen,
         name=name,
         layout=layout,

@@ -12,7 +12,7 @@ from napc_runtime import ArgumentError
 
 # What lies beside pictures, and is passed over without a word.
 _NO_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".yaml", ".yml", ".log", ".ini", ".db", ".py"}
-_MOST_NAMED = 5  # in a warning
+_MAX_NAMED = 5  # in a warning
 
 
 class Extent(NamedTuple):
@@ -28,7 +28,7 @@ def names_a_picture(path: Path) -> bool:
 def extent_of(path: Path, exact: bool = False) -> Extent | None:
     """None for what is no picture, and for a pipe, which can be read only once. Unless `exact`, the count of a video's
     frames is its header's, which may be off."""
-    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
+    if not os.path.isfile(path):
         return None
     try:
         if is_video(path):
@@ -49,27 +49,28 @@ def pictures_in(folder: Path, results: Path, prefer_videos: bool = False) -> lis
         raise ArgumentError(f"{folder}: cannot be read: {error.strerror}") from None
     pictures, passed_over = [], []
     for entry in entries:
-        is_folder = os.path.isdir(entry)  # noqa: PTH112
+        is_folder = os.path.isdir(entry)
         if entry.name.startswith("."):
             if extent_of(entry):
                 passed_over.append(f"{entry.name} (hidden)")
         elif is_folder:
             if not Path(os.path.realpath(results)).is_relative_to(os.path.realpath(entry)):
                 passed_over.append(f"{entry.name} (a folder)")
-        elif os.path.exists(entry) and not os.path.isfile(entry):  # noqa: PTH110, PTH113
+        elif os.path.exists(entry) and not os.path.isfile(entry):
             passed_over.append(f"{entry.name} (a pipe or a device)")
         elif names_a_picture(entry) or extent_of(entry):
             pictures.append(entry)
         elif entry.suffix.lower() not in _NO_PICTURES:
             passed_over.append(f"{entry.name} (no known format)")
-    videos, stills = ([entry for entry in pictures if is_video(entry) == kind] for kind in (True, False))
+    videos = [entry for entry in pictures if is_video(entry)]
+    stills = [entry for entry in pictures if not is_video(entry)]
     if videos and (prefer_videos or not stills):
         pictures, passed_over = videos, passed_over + [f"{entry.name} (no video)" for entry in stills]
     else:
         pictures, passed_over = stills, passed_over + [f"{entry.name} (a video)" for entry in videos]
     if passed_over:
-        more = len(passed_over) - _MOST_NAMED
-        named = ", ".join(passed_over[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+        more = len(passed_over) - _MAX_NAMED
+        named = ", ".join(passed_over[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
         warnings.warn(f"{folder}: passed over {named}", stacklevel=1)
     if not pictures:
         raise ArgumentError(f"{folder}: no picture lies directly in this folder")

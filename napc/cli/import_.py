@@ -62,9 +62,11 @@ def import_(
                 f"{pair!r} is not INPUT=OUTPUT with a new input, as in h=h_new", param_hint="--state"
             )
         state[before] = after
-    given = {
-        name: size for name, _, text in (s.rpartition("=") for s in sizes or ()) if (size := options.parse_size(text))
-    }
+    given = {}  # a size without a name has the key ""
+    for word in sizes or ():
+        name, _, text = word.rpartition("=")
+        if size := options.parse_size(text):
+            given[name] = size
     check_replaceable(spec, lambda path: is_sealed(path, MARK), overwrite)
     check_replaceable(weights, lambda path: "napc_imported" in read_weights(path)[1], overwrite)
 

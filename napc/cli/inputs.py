@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,9 @@ from napc_runtime.arguments import Sizes
 
 if TYPE_CHECKING:
     from napc.spec import Network
+
+Arrays = dict[str, Any]  # by the name of an input or an output
+Compute = Callable[[Arrays], Arrays]
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def open_inputs(job: Job) -> Iterator[dict[str, Picture]]:
         yield pictures
 
 
-def read_inputs(net: Net, pictures: Mapping[str, Picture], page: int) -> tuple[dict[str, Any], Resolution | None]:
+def read_inputs(net: Net, pictures: Mapping[str, Picture], page: int) -> tuple[Arrays, Resolution | None]:
     """The arrays, and the resolution that the first picture to state one gives a layer of scale 1."""
     arrays, finest_dpi = {}, None
     for name, picture in pictures.items():
@@ -48,7 +51,7 @@ def input_of(net: Net, name: str, raster: Raster, place: str) -> Any:
     return array
 
 
-def centred_inputs(network: Network) -> dict[str, Any]:
+def centred_inputs(network: Network) -> Arrays:
     """The inputs of an automaton that grows from one cell, as its `train.centre` gives them; else none."""
     if not network.train.get("centre"):
         return {}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from napc.cli.folders import Extent, extent_of, names_a_picture, pictures_in
+from napc.cli.options import split_name
 from napc.images import has_pages, is_clip, is_video, written_by_napc
 from napc_runtime import ArgumentError
 from napc_runtime.arguments import Described, unknown
@@ -28,6 +29,11 @@ class Job(NamedTuple):
     extent: Extent
     results: Mapping[Result, Path]  # pages share a file if its format has pages
     plays: bool = False  # it reads or writes frames. A video or an animation is then the result of page 0 alone
+
+    @property
+    def place(self) -> str:
+        """For messages."""
+        return ", ".join(map(str, self.pictures.values()))
 
 
 def plan_jobs(
@@ -47,18 +53,9 @@ def plan_jobs(
     files = {name: _expand(paths, place, is_video(Path(f"a{suffix}"))) for name, paths in named.items()}
     lead = max(files, key=lambda name: len(files[name]), default=None)
     groups = _group(files, lead) if lead else [{}]
-    if os.path.isdir(out) or out.endswith(os.sep):  # noqa: PTH112 (Path's raises on a long name)
-        is_file = False
-    elif len(groups) > 1 or any(os.path.isdir(path) for paths in named.values() for path in paths):  # noqa: PTH112
-        is_file = False
-        if names_a_picture(place):
-            raise ArgumentError(f"{out} names one file, but these inputs need a folder; pass -o DIR")
-    else:
-        is_file = bool(place.suffix)
-    if is_file:
+    has_several = len(groups) > 1 or any(os.path.isdir(path) for paths in named.values() for path in paths)
+    if _is_one_file(out, has_several):
         folder, stems, suffix = place.parent, [place.stem], place.suffix
-    elif os.path.exists(out) and not os.path.isdir(out):  # noqa: PTH110, PTH112
-        raise ArgumentError(f"{out} is a file, but the results need a folder; pass another to -o")
     else:
         folder, stems = place, _stems(files[lead]) if lead else ["result"]
 
@@ -72,24 +69,42 @@ def plan_jobs(
         extent = max(extents, default=Extent(1, 0))._replace(moves=any(each.moves for each in extents))
         is_one_clip = is_video(first) or (is_clip(first) and (extent.moves or extent.pages > 1 or frames > 1))
         if is_one_clip and not number_pages:
-            steps = frames if extent.moves or extent.pages > 1 else 1
-            endings.append(_endings(outputs, steps, 1, True, own_suffix))
+            steps = frames if extent.moves or extent.pages > 1 else 1  # a still picture's steps are the clip's frames
+            endings.append(_endings(outputs, steps, 1, own_suffix, is_paged=True))
         else:
-            endings.append(_endings(outputs, frames, extent.pages, has_pages(first) and not number_pages, own_suffix))
+            is_paged = has_pages(first) and not number_pages
+            endings.append(_endings(outputs, frames, extent.pages, own_suffix, is_paged))
         drafts.append(Job(group, extent, {}, is_one_clip or extent.moves))
     jobs = [
         draft._replace(results={result: folder / f"{stem}{ending}" for result, ending in own.items()})
         for draft, stem, own in zip(drafts, _distinct(stems, endings), endings, strict=True)
     ]
-    read = {identity for _, identity in _existing(known)}
+    _check_results(jobs, known, overwrite)
+    return jobs
+
+
+def _is_one_file(out: str, has_several: bool) -> bool:
+    """Otherwise `out` is a folder, as several pictures or a folder of them need."""
+    if os.path.isdir(out) or out.endswith(os.sep):
+        return False
+    if Path(out).suffix and not has_several:
+        return True
+    if names_a_picture(Path(out)):
+        raise ArgumentError(f"{out} names one file, but these inputs need a folder; pass -o DIR")
+    if os.path.exists(out):
+        raise ArgumentError(f"{out} is a file, but the results need a folder; pass another to -o")
+    return False
+
+
+def _check_results(jobs: Sequence[Job], inputs: Iterable[Path], overwrite: bool) -> None:
+    read = {identity for _, identity in _existing(inputs)}
     for path, identity in _existing(dict.fromkeys(path for job in jobs for path in job.results.values())):
         if identity in read:
             raise ArgumentError(f"{path} is an input, and a result would overwrite it; pass another -o")
         check_replaceable(path, written_by_napc, overwrite)
-    return jobs
 
 
-def _endings(outputs: Sequence[str], frames: int, pages: int, is_paged: bool, suffix: str) -> dict[Result, str]:
+def _endings(outputs: Sequence[str], frames: int, pages: int, suffix: str, is_paged: bool) -> dict[Result, str]:
     """What follows the stem in each result's name."""
     endings = {}
     for page, output, frame in product(range(pages), outputs, range(frames)):
@@ -112,14 +127,13 @@ def _by_input(words: Sequence[str], inputs: Mapping[str, Described]) -> dict[str
     usage = " ".join(f"{name}=PICTURE" for name in usual) if len(usual) > 1 else "a picture or a folder"
     named: dict[str, list[Path]] = {name: [] for name in inputs}
     for word in words:
-        name, equals, path = word.partition("=")
-        if equals and name.isidentifier() and not os.path.lexists(word):
+        name, path = split_name(word)
+        if name:
             if name not in named:
                 raise ArgumentError(f"{word}: {unknown('input', name, inputs)}")
             if not path:
                 raise ArgumentError(f"{word}: the picture is missing after the equals sign")
-            # A shell does not always expand a tilde after an equals sign.
-            named[name].append(Path(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on ~nobody)
+            named[name].append(Path(path))
         elif not usual:
             raise ArgumentError(f"{word}: the network has no input; pass no picture")
         elif len(usual) > 1:
@@ -136,7 +150,7 @@ def _expand(paths: Iterable[Path], results: Path, prefer_videos: bool) -> list[P
     """Each folder gives way to its pictures."""
     files = []
     for path in paths:
-        files += pictures_in(path, results, prefer_videos) if os.path.isdir(path) else [path]  # noqa: PTH112
+        files += pictures_in(path, results, prefer_videos) if os.path.isdir(path) else [path]
     return list(dict.fromkeys(files))
 
 
@@ -144,10 +158,12 @@ def _group(files: Mapping[str, list[Path]], lead: str) -> list[dict[str, Path]]:
     """One group for each of the lead's pictures. Another input brings its only picture, or the namesake."""
     groups = [{lead: path} for path in files[lead]]
     for name, paths in files.items():
+        if name == lead:
+            continue
         by_stem = defaultdict(list)
         for path in paths:
             by_stem[path.stem].append(path)
-        for group in groups if name != lead else ():
+        for group in groups:
             wanted = group[lead]
             found = paths if len(paths) == 1 else by_stem[wanted.stem]
             found = [path for path in found if path.name == wanted.name] or found

@@ -6,6 +6,7 @@ A command's parameter is annotated with one of these types, and has the default 
 from __future__ import annotations
 
 import math
+import os
 import re
 import warnings
 from dataclasses import replace
@@ -14,7 +15,8 @@ from typing import Annotated
 
 import typer
 
-from napc.spec import Network, find_weights, load_network, shipped_weights
+import napc
+from napc.spec import Network, SpecError, find_spec, find_weights, load_network, shipped_weights
 from napc.spec.network import Precision as PrecisionName
 
 Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML file, or the name of a shipped spec.")]
@@ -60,6 +62,9 @@ Precision = Annotated[  # = None
 Overwrite = Annotated[  # = False
     bool, typer.Option("--overwrite", help="Replace files that napc did not write, or that have been edited.")
 ]
+OverwriteLayout = Annotated[  # = False
+    bool, typer.Option("--overwrite", "--force", help="Replace a file that napc did not write, or that was edited.")
+]
 
 
 def parse_constants(settings: list[str] | None) -> dict[str, float]:
@@ -85,6 +90,14 @@ def parse_size(size: str | None) -> tuple[int, int] | None:
     return int(match[2]), int(match[1])
 
 
+def split_name(word: str) -> tuple[str | None, str]:
+    """The parts of NAME=PATH. A file that is called so has no name."""
+    name, equals, path = word.partition("=")
+    if not (equals and name.isidentifier()) or os.path.lexists(word):
+        return None, word
+    return name, os.path.expanduser(path)  # a shell may leave a ~ after the equals sign alone
+
+
 def check_budget(budget: float) -> None:
     if not 0 < budget < math.inf:
         raise typer.BadParameter(f"{budget:g} is not a number of seconds above 0", param_hint="--budget")
@@ -92,10 +105,46 @@ def check_budget(budget: float) -> None:
 
 def read_network(spec: str, settings: list[str] | None, precision: PrecisionName | None = None) -> Network:
     """The checked network, with its warnings printed."""
-    network = load_network(spec, parse_constants(settings))
+    try:
+        network = load_network(spec, parse_constants(settings))
+    except SpecError:
+        if mistake := _mistake(spec):
+            raise napc.ArgumentError(f"{spec}: {mistake}") from None
+        raise
     for warning in network.warnings:
         warnings.warn(warning, stacklevel=1)
     return replace(network, precision=precision) if precision else network
+
+
+def is_bundle(path: str) -> bool:
+    """Even a damaged one."""
+    from napc_runtime.bundle import MANIFEST, TABLES
+
+    return any(os.path.lexists(Path(path, name)) for name in (MANIFEST, TABLES))
+
+
+def _mistake(spec: str) -> str | None:
+    """What was given in the place of a spec, where its name tells."""
+    from mimetypes import guess_type
+
+    try:
+        path = find_spec(spec)
+    except SpecError:
+        if is_bundle(spec):
+            return "this is a bundle, which only `napc run` takes; name the spec that it was compiled from"
+        if os.path.exists(f"{spec}.yaml"):
+            return f"no such spec; did you mean {spec}.yaml?"
+        return None
+    suffix, media = path.suffix.lower(), guess_type(path)[0] or ""
+    if suffix == ".onnx":
+        return "this is an ONNX model; turn it into a spec with `napc import`"
+    if suffix in (".pt", ".pth"):
+        return "this is a PyTorch file; write its model with torch.onnx.export, and give that to `napc import`"
+    if suffix == ".safetensors":
+        return "these are weights; name their spec, and pass them with --weights"
+    if media.startswith(("image/", "video/")) or suffix in (".pdf", ".npy"):
+        return "this is no spec; name the network first, as in `napc run contrast_norm photo.jpg -o out.png`"
+    return None
 
 
 def choose_weights(spec: str, weights: str | None) -> Path | None:

@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TextIO, cast
@@ -21,6 +21,15 @@ _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]
 def one_line(message: object) -> str:
     """For a message that holds a file's name, in which even a line feed is part of the name."""
     return _escaped(str(message)).replace("\n", r"\n")
+
+
+def print_table(title: str | None, alignments: str, rows: Sequence[Sequence[str]]) -> None:
+    """`alignments` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{title}" if title else "")
+    for row in rows:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
+        print(f"  {'  '.join(cells)}".rstrip())
 
 
 @contextmanager

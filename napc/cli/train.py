@@ -140,14 +140,14 @@ def _outliving_the_terminal() -> Iterator[None]:
 def _paths(texts: list[str] | None, flag: str) -> str | dict[str, str] | None:
     named = {}
     for text in texts or ():
-        name, equals, path = text.partition("=")
-        if not (equals and name.isidentifier()) or os.path.lexists(text):
+        name, path = options.split_name(text)
+        if not name:
             if len(texts or ()) > 1:
                 raise typer.BadParameter(f"with several, each needs its name, as in NAME={text}", param_hint=flag)
             return text
         if name in named:
             raise typer.BadParameter(f"{name} is given twice", param_hint=flag)
-        named[name] = os.path.expanduser(path)  # noqa: PTH111 (a shell leaves the ~ after NAME= alone)
+        named[name] = path
     return named or None
 
 

@@ -26,9 +26,6 @@ from napc_runtime import ArgumentError
 Out = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="FILE", help="The layout file; by default NAME.layout.yaml.")
 ]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", "--force", help="Replace a file that napc did not write, or that was edited.")
-]
 Budget = Annotated[float, typer.Option("--budget", metavar="SECONDS", help="How long to search.")]
 
 _MARK = "Written by napc tune."
@@ -52,7 +49,7 @@ def tune(
     settings: options.Constants = None,
     threads: options.Threads = None,
     precision: options.Precision = None,
-    overwrite: Overwrite = False,
+    overwrite: options.OverwriteLayout = False,
 ) -> None:
     """Searches for the layout that makes one kind of call fastest on this machine, and writes it as a file.
 
@@ -102,10 +99,12 @@ def _search(runner: Runner, start: Layout, budget: float) -> tuple[Result, int]:
 def _finding(trial: Trial) -> str:
     if trial.seconds is None:
         return f"{trial.verdict}, so not timed: {trial.cause}"
-    speed = f"  {trial.speedup:.2f}x the best's speed" if trial.speedup else ""
-    return (
-        f"{seconds_text(trial.seconds):>8}{speed}{': kept' if trial.verdict == 'faster' else ''} {trial.cause}".rstrip()
-    )
+    text = f"{seconds_text(trial.seconds):>8}"
+    if trial.speedup:
+        text += f"  {trial.speedup:.2f}x the best's speed"
+    if trial.verdict == "faster":
+        text += ": kept"
+    return f"{text} {trial.cause}".rstrip()
 
 
 def _outcome(result: Result) -> str:

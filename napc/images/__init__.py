@@ -6,7 +6,7 @@ last four are imported only for a file that needs them.
 
 from napc.images.clips import read_frames, video_extent, writing_clip
 from napc.images.marks import written_by_napc
-from napc.images.raster import MOST_PIXELS, USUAL_RATE, Resolution, Timing
+from napc.images.raster import USUAL_RATE, Resolution, Timing
 from napc.images.read import (
     Page,
     Picture,
@@ -14,14 +14,11 @@ from napc.images.read import (
     is_video,
     open_picture,
     page_of,
-    read_pages,
     read_picture,
-    read_planes,
 )
 from napc.images.write import Encoding, check_format, has_pages, is_clip, write_frames, write_picture, writing_pages
 
 __all__ = [
-    "MOST_PIXELS",
     "USUAL_RATE",
     "Encoding",
     "Page",
@@ -36,9 +33,7 @@ __all__ = [
     "open_picture",
     "page_of",
     "read_frames",
-    "read_pages",
     "read_picture",
-    "read_planes",
     "video_extent",
     "write_frames",
     "write_picture",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
+from itertools import pairwise
 from typing import BinaryIO, Protocol
 
 from PIL import GifImagePlugin, Image
@@ -68,7 +69,7 @@ class _WebP(Writer):
 
     def finish(self) -> None:
         self._pages.close()
-        durations = [end - start for start, end in zip(self._ends, self._ends[1:], strict=False)]
+        durations = [end - start for start, end in pairwise(self._ends)]
         with Image.open(self._waiting.name) as frames:
             frames.save(self._file, "WEBP", save_all=True, duration=durations, quality=_WEBP_QUALITY, exif=marks.exif())
 

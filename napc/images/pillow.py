@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 from PIL.ExifTags import Base as Tag
 
-from napc.images.raster import MOST_PIXELS, Raster, StoredPage, resolution, white_of
+from napc.images.raster import MAX_PIXELS, Raster, StoredPage, resolution, white_of
 
 # Pillow has one limit for the whole process, and it would refuse large scans. napc checks its own before decoding.
 if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF", "FLI", "DCX")  # the frames of others are layers, previews or depth maps
-_TOO_SHORT, _INSTEAD = 10, 100  # milliseconds: browsers show a GIF's frames of at most the first for the second
+# In milliseconds. Browsers show a GIF's frame for the default delay if its own is short.
+_SHORT_DELAY, _DEFAULT_DELAY = 10, 100
 
 
 def pages(file: BinaryIO) -> list[StoredPage]:
@@ -35,17 +36,16 @@ def pages(file: BinaryIO) -> list[StoredPage]:
         animation.seek(frame)
         raster = raster_of(animation)  # a WebP tells the duration once it has decoded the frame
         milliseconds = animation.info.get("duration") or 0
-        if animation.format == "GIF" and milliseconds <= _TOO_SHORT:
-            milliseconds = _INSTEAD
+        if animation.format == "GIF" and milliseconds <= _SHORT_DELAY:
+            milliseconds = _DEFAULT_DELAY
         return replace(raster, seconds=Fraction(milliseconds / 1000).limit_denominator())
 
     return [StoredPage(*size, partial(decode_frame, frame), is_frame=True) for frame in range(count)]
 
 
 def raster_of(image: Image.Image) -> Raster:
-    palette = None
     if image.mode == "P":
-        entries = image.crop((0, 0, 256, 1))
+        entries = image.crop((0, 0, 256, 1))  # keeps the palette and its transparency, which Pillow then applies
         entries.frombytes(bytes(range(256)))
         palette = np.asarray(entries.convert("RGBA" if image.has_transparency_data else "RGB"))[0]
         raster = replace(_from_bands(palette[None], 255), samples=np.asarray(image)[..., None], palette=palette)
@@ -68,7 +68,7 @@ def _decode_still(file: BinaryIO) -> Raster:
     """Pillow drops the low byte of 16-bit colour, and misses the transparent shade in grey of other depths than 8."""
     with Image.open(file) as image:
         if image.format == "PNG":
-            file.seek(24)
+            file.seek(24)  # in the chunk IHDR
             bits, colour_type = file.read(2)
             is_grey = colour_type == 0
             if (bits == 16 and not is_grey) or (bits != 8 and is_grey and "transparency" in image.info):

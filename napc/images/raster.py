@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 Planes = NDArray[np.float32]  # [channel, row, column]
 Resolution = tuple[float, float]  # pixels per inch, across and down
 
-MOST_PIXELS = 600_000_000  # of a page; A0 at 600 dpi has 558 million
+MAX_PIXELS = 600_000_000  # of a page; A0 at 600 dpi has 558 million
 USUAL_RATE = 25  # frames a second, where nothing says
+IS_CAMERA_RAW = "it holds a camera's raw data; develop it, and save it as TIFF or JPEG"
+_TRANSPOSED = (5, 6, 7, 8)  # the EXIF orientations that swap rows and columns
 _BAND = 1 << 17  # pixels that are converted at a time, so that temporaries stay in the cache
 
 
@@ -31,14 +33,14 @@ class Raster:
 
     def upright(self, orientation: object) -> Raster:
         """Turned and mirrored as this value of the EXIF tag says, without a copy."""
-        samples, dpi = self.samples, self.dpi
-        if orientation in (5, 6, 7, 8):
-            samples, dpi = samples.swapaxes(0, 1), dpi and (dpi[1], dpi[0])
+        samples = self.samples
+        if orientation in _TRANSPOSED:
+            samples = samples.swapaxes(0, 1)
         if orientation in (2, 3, 6, 7):
             samples = samples[:, ::-1]
         if orientation in (3, 4, 7, 8):
             samples = samples[::-1]
-        return replace(self, samples=samples, dpi=dpi)
+        return replace(self, samples=samples, dpi=upright_resolution(self.dpi, orientation))
 
 
 class StoredPage(NamedTuple):
@@ -64,6 +66,10 @@ def resolution(across: Any, down: Any) -> Resolution | None:
     except (TypeError, ValueError, ZeroDivisionError):
         return None
     return dpi if all(1 < value < 1e7 for value in dpi) else None
+
+
+def upright_resolution(dpi: Resolution | None, orientation: object) -> Resolution | None:
+    return (dpi[1], dpi[0]) if dpi and orientation in _TRANSPOSED else dpi
 
 
 def white_of(samples: NDArray[Any], bits: int) -> int | None:

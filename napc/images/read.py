@@ -14,25 +14,14 @@ from PIL import Image, UnidentifiedImageError
 
 from napc.images import pillow
 from napc.images.colour import planes_of
-from napc.images.raster import MOST_PIXELS, Planes, Raster, Resolution, StoredPage
+from napc.images.raster import IS_CAMERA_RAW, MAX_PIXELS, Planes, Raster, Resolution, StoredPage
 from napc_runtime.errors import ArgumentError
 
 _COMMON = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".npy"}
 # These count as pictures, so that they are reported and not passed over.
 _UNREADABLE = {
-    ".heic",
-    ".heif",
-    ".hif",
-    ".jxl",
-    ".jxr",
-    ".exr",
-    ".hdr",
-    ".pam",
-    ".svg",
-    ".djvu",
-    ".dcm",
-    ".xcf",
-    ".jb2",
+    *(".heic", ".heif", ".hif", ".jxl", ".jxr", ".exr", ".hdr", ".pam"),
+    *(".svg", ".djvu", ".dcm", ".xcf", ".jb2"),
 }
 _CAMERA_RAW = {".arw", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
 _VIDEO = {
@@ -40,7 +29,7 @@ _VIDEO = {
     *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".y4m"),
 }
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_TOO_LARGE = f"napc reads up to {MOST_PIXELS:,} pixels a page; cut it into parts, or reduce its resolution"
+_TOO_LARGE = f"napc reads up to {MAX_PIXELS:,} pixels a page; cut it into parts, or reduce its resolution"
 
 
 class Page(NamedTuple):
@@ -61,18 +50,13 @@ class Picture:
 
     def decode(self, number: int) -> Raster:
         width, height, decode, _ = self.pages[number]
-        if width * height > MOST_PIXELS:
+        if width * height > MAX_PIXELS:
             raise ArgumentError(f"{self.place(number)}: it is {width}x{height}, and {_TOO_LARGE}")
         with reading(self.place(number)):
             return decode()
 
     def read(self, number: int, channels: int) -> Page:
-        raster = self.decode(number)
-        return page_of(raster, channels, self.place(number))
-
-    def check_single(self) -> None:
-        if len(self.pages) > 1:
-            raise ArgumentError(f"{self.path}: it has {len(self.pages)} pages, and one is needed; save each as a file")
+        return page_of(self.decode(number), channels, self.place(number))
 
 
 def page_of(raster: Raster, channels: int, place: str) -> Page:
@@ -103,25 +87,15 @@ def open_picture(path: Path) -> Iterator[Picture]:
         yield Picture(path, pages)
 
 
-def read_pages(path: Path, channels: int) -> Iterator[Page]:
-    with open_picture(path) as picture:
-        for number in range(len(picture.pages)):
-            yield picture.read(number, channels)
-
-
 def read_picture(path: str | PathLike[str], channels: int) -> Planes:
     """A picture of one page as a viewer shows it on white, from 0 to 1. Floats (.npy, TIFF) keep their values.
 
     Colour into one channel is luma; grey into three is repeated; four channels are RGBA.
     """
-    return read_planes(Path(path), channels)[0]
-
-
-def read_planes(path: Path, channels: int) -> tuple[Planes, bool]:
-    """As `read_picture`, and whether the file holds shades from black to white, not floats."""
-    with open_picture(path) as picture:
-        picture.check_single()
-        return picture.read(0, channels)[:2]
+    with open_picture(Path(path)) as picture:
+        if len(picture.pages) > 1:
+            raise ArgumentError(f"{path}: it has {len(picture.pages)} pages, and one is needed; save each as a file")
+        return picture.read(0, channels).planes
 
 
 def _pages(path: Path, file: BinaryIO, stack: ExitStack) -> Sequence[StoredPage]:
@@ -130,7 +104,7 @@ def _pages(path: Path, file: BinaryIO, stack: ExitStack) -> Sequence[StoredPage]
     if not head:
         raise ValueError("it is empty")
     if path.suffix.lower() in _CAMERA_RAW:  # some would pass for a TIFF of their previews
-        raise ValueError("it holds a camera's raw data; develop it, and save it as TIFF or JPEG")
+        raise ValueError(IS_CAMERA_RAW)
     if is_video(path):
         raise ValueError("it is a video, and a picture is needed; save a frame as one")
     if head.startswith(np.lib.format.MAGIC_PREFIX):

@@ -14,7 +14,16 @@ from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from napc.images import pillow
-from napc.images.raster import MOST_PIXELS, Raster, Resolution, StoredPage, resolution, white_of
+from napc.images.raster import (
+    IS_CAMERA_RAW,
+    MAX_PIXELS,
+    Raster,
+    Resolution,
+    StoredPage,
+    resolution,
+    upright_resolution,
+    white_of,
+)
 
 # What it logs is either harmless or found again below, and would name no file.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -57,20 +66,21 @@ def _full_size(chain: list[Any]) -> Iterator[Any]:
 
 def _decode(file: BinaryIO, page: Any) -> Raster:
     if page.photometric in (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW):
-        raise ValueError("it holds a camera's raw data; develop it, and save it as TIFF or JPEG")
-    if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > page.parent.filehandle.size:
+        raise ValueError(IS_CAMERA_RAW)
+    end = max(offset + count for offset, count in zip(page.dataoffsets, page.databytecounts, strict=False))
+    if end > page.parent.filehandle.size:
         raise ValueError("it is truncated")
     if page.imagedepth > 1:
         raise ValueError("it is a volume; save its slices as pages")
-    if page.size > 5 * MOST_PIXELS:
+    if page.size > 5 * MAX_PIXELS:
         raise ValueError(f"it has {page.samplesperpixel:,} samples in each pixel, too many at its size")
     orientation = page.tags.valueof("Orientation")
     for_libtiff = page.photometric in _LIBTIFF_COLOURS or page.compression in _LIBTIFF_COMPRESSIONS
     if for_libtiff and not page.is_subifd:
         with Image.open(file) as image:
             image.seek(page.index)
-            turned = pillow.raster_of(image)  # Pillow turns the pixels of a TIFF, but not its resolution
-        return replace(turned, dpi=replace(turned, dpi=_resolution(page)).upright(orientation).dpi)
+            raster = pillow.raster_of(image)  # Pillow turns the pixels of a TIFF, but not its resolution
+        return replace(raster, dpi=upright_resolution(_resolution(page), orientation))
     return replace(_raster(page), profile=page.iccprofile, dpi=_resolution(page)).upright(orientation)
 
 
@@ -90,7 +100,7 @@ def _raster(page: Any) -> Raster:
     white = white_of(samples, page.bitspersample if isinstance(page.bitspersample, int) else 8)  # 5-6-5 is scaled
     if page.photometric == PHOTOMETRIC.MINISWHITE and white:
         np.subtract(white, samples[..., 0], out=samples[..., 0])
-    if alpha := _ALPHAS.get(page.extrasamples[0]) if page.extrasamples else None:
+    if page.extrasamples and (alpha := _ALPHAS.get(page.extrasamples[0])):
         return Raster(samples[..., : colours + 1], white, model, alpha)
     if model == "rgb" and samples.shape[2] == 4 and not page.extrasamples:
         return Raster(samples, white, model, "straight")

@@ -30,7 +30,7 @@ def test_the_precision_reaches_the_peers(spec, monkeypatch):
 
 def test_without_peers_it_says_how_to_get_them(spec, monkeypatch):
     monkeypatch.setattr("napc.bench.peers.find_spec", lambda _: None)
-    assert 'the extra "bench" brings' in succeed("bench", spec, *QUICK)
+    assert "pip install 'napc[bench]' brings" in succeed("bench", spec, *QUICK)
 
 
 @pytest.mark.parametrize(

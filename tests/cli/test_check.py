@@ -25,6 +25,22 @@ def test_a_shipped_spec_is_named_bare():
     assert 'did you mean the shipped spec "contrast_norm"?' in refusal("check", "contrast_nrom")
 
 
+@pytest.mark.parametrize(
+    ("file", "given", "message"),
+    [
+        ("photo.JPG", "photo.JPG", "this is no spec; name the network first"),
+        ("net.onnx", "net.onnx", "this is an ONNX model; turn it into a spec with `napc import`"),
+        ("net.pt", "net.pt", "this is a PyTorch file; write its model with torch.onnx.export"),
+        ("net.safetensors", "net.safetensors", "these are weights; name their spec"),
+        ("manifest.json", ".", "this is a bundle, which only `napc run` takes"),
+        ("net.yaml", "net", "no such spec; did you mean net.yaml?"),
+    ],
+)
+def test_what_is_given_in_place_of_a_spec_is_named(tmp_path, file, given, message):
+    (tmp_path / file).write_bytes(b"\xff\0")
+    assert refusal("check", given).startswith(f"{given}: {message}")
+
+
 def test_every_fault_is_reported_with_its_place():
     spec = ADDER.replace("from: image", "from: imag").replace("steps: 2", "steps: 0")
     first, second = refusal("check", write_spec("bad.yaml", spec)).splitlines()

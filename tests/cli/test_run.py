@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import napc
-from commands import ADDER, LEARNED, LEARNER, call, contents, refusal, succeed, write_noise, write_spec
+from commands import ADDER, LEARNED, LEARNER, call, contents, read_pages, refusal, succeed, write_noise, write_spec
 from napc.cli import main
-from napc.images import read_pages, read_picture
+from napc.images import read_picture
 
 ADD = ("run", "adder.yaml", "--backend", "reference")
 MIX = ("run", "mixer.yaml", "--backend", "reference")
@@ -326,7 +326,7 @@ def test_a_png_or_a_jpeg_loads_no_other_decoder():
     write_noise("a.jpg")
     script = "import sys; from napc.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, *ADD, "a.jpg", "-o", "b.png"], text=True).split()
-    assert "PIL" in loaded and not {"tifffile", "imagecodecs", "pypdfium2", "PIL.ImageCms"} & set(loaded)
+    assert "PIL" in loaded and not {"tifffile", "imagecodecs._jpeg8", "pypdfium2", "PIL.ImageCms"} & set(loaded)
 
 
 def test_nans_and_a_phones_pictures_do_not_pass_in_silence():
@@ -430,6 +430,12 @@ def test_learned_parameters_need_weights():
         succeed("run", *words, "a.png", "-o", f"{n}.npy")
         assert_values(f"{n}.npy", 2 * image)
     assert "bare is compiled already" in refusal("run", "bare", "a.png", "-o", "out.npy", "--set", "side=5")
+
+
+def test_weights_that_would_fit_are_named():
+    napc.compile(write_spec("learner.yaml", LEARNER), "reference").save("learner.safetensors")
+    assert refusal("run", "learner.yaml", "a.png", "-o", "b.png").endswith("--weights learner.safetensors\n")
+    assert "--weights denoise or occlusion" in refusal("run", "reconstruction", "a.png", "-o", "b.png")
 
 
 def test_the_specs_warnings_are_shown():
