@@ -94,7 +94,9 @@ class _Builder:
         self.network, self.inputs, self.sequences, self.steps = network, inputs, sequences, steps
         onnx = self.onnx = OnnxNodes()
         finest, scale = network.finest_input or (next(iter(inputs)), 1)
-        pixels = (size[0], size[1]) if size else onnx.node("Mul", onnx.node("Shape", finest, start=-2), scale)
+        pixels: Tensor = (size[0], size[1]) if size else onnx.node("Shape", finest, start=-2)
+        if not size and scale > 1:
+            pixels = onnx.node("Mul", pixels, scale)
         self.step = Step(network, weights, onnx, onnx.node("Shape", finest, end=1), pixels)
         self.length: Tensor = [steps] if steps else onnx.node("Shape", min(sequences), start=1, end=2)
         self.given = {name: name if name == finest and len(inputs) == 1 else self._checked(name) for name in inputs}

@@ -31,6 +31,8 @@ class Step:
         """Its rows and columns: a pair, where they are known."""
         if feature.scale is None or isinstance(self.size, tuple):
             return layer_shape(self.size, feature.scale)
+        if feature.scale == 1:  # ONNX Runtime warns when it removes a division by 1 that a loop reads
+            return self.size
         return self.onnx.node("Div", self.onnx.node("Add", self.size, feature.scale - 1), feature.scale)
 
     def shape(self, feature: Feature) -> str:

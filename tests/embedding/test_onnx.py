@@ -62,13 +62,14 @@ def test_conformance(name):
 @pytest.mark.parametrize(
     "name", ["contrast_norm", "data_matrix", "face_localization", "reconstruction", "super_resolution"]
 )
-def test_a_shipped_spec_takes_any_batch_and_any_size_that_it_allows(name):
+def test_a_shipped_spec_takes_any_batch_and_any_size_that_it_allows(name, capfd):
     network = load_network(name)
     parameters = initial_parameters(network)
     run = runner(onnx_model(network, parameters))
     for batch, size in [(1, (4, 4)), (3, (20, 36))]:
         inputs = random_case(network, 0, batch, size=None if network.tied else size)[0]
         assert_close(run(inputs), last_step(reference.run(network, inputs, parameters, network.steps)))
+    assert capfd.readouterr().err == ""  # where ONNX Runtime warns
 
 
 @pytest.mark.parametrize("seed", range(40))
