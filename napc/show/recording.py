@@ -102,7 +102,8 @@ def record(net: Net, inputs: Mapping[str, Any], steps: int, seed: int = 0) -> Re
     planes, strengths = defaultdict(list), defaultdict(list)
     for step, outputs in enumerate(_each_step(net, inputs, steps, seed), 1):
         for name, (activity, *_) in outputs.items():
-            strengths[name].append(np.sqrt(np.square(activity, dtype=np.float64).mean()))
+            squares = np.einsum("chw,chw->", activity, activity, dtype=np.float64)  # needs no copy in float64
+            strengths[name].append(np.sqrt(squares / activity.size))
             if step in kept:
                 planes[name].append([shrunk(plane, MAX_SIDE) for plane in activity[:MAX_CHANNELS]])
     traces = {
