@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import tomllib
@@ -55,7 +54,8 @@ def test_the_runtime_installs_alone_as_it_is_in_napc(folder, tmp_path):
 
 def test_the_wheel_runs_the_demo(folder):
     # -S keeps out the hook of the editable install, which would supply whatever the wheel lacks.
-    path = os.pathsep.join([str(folder / "installed"), *site.getsitepackages()])
+    libraries = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    path = os.pathsep.join([str(folder / "installed"), *libraries])
     for words in (
         ["installed/bin/napc", "compile", "contrast_norm"],
         [ROOT / "examples/demo.py", "build/contrast_norm", "demo.png"],
