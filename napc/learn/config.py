@@ -269,9 +269,9 @@ def _faults(network: Network, recipe: Recipe, written: Mapping[str, Any]) -> Ite
     elif not any(recipe.weights_of(recipe.fewest_steps or recipe.steps or network.steps)):
         yield "step_weights", "no step counts; give at least one a weight above 0"
     elif isinstance(recipe.step_weights, Mapping):
-        for step in recipe.step_weights:
-            if not re.fullmatch("[1-9][0-9]*|last", step):
-                yield "step_weights", f"{quoted(step)} is not a step; use a number from 1, or last"
+        for key in recipe.step_weights:
+            if not re.fullmatch("[1-9][0-9]*|last", key):
+                yield "step_weights", f"{quoted(key)} is not a step; use a number from 1, or last"
     elif recipe.fewest_steps:
         yield "step_weights", "a list fits one number of steps, and `steps` is a range; write as in {4: 0.1, last: 1}"
     elif recipe.steps not in (None, count := len(recipe.step_weights)):
