@@ -25,6 +25,7 @@ from napc.bundle.layout_file import LayoutSource
 from napc.driver import Document, compile, network_of
 from napc.learn.config import Recipe, read_recipe
 from napc.learn.data.feed import open_data
+from napc.learn.data.memory import reuse_freed_arrays
 from napc.learn.files import Files
 from napc.learn.loop import Loop, Result
 from napc.learn.optimization.constraints import Constraints, load_start
@@ -103,6 +104,7 @@ def train(
         # Only rank 0 touches the run's files, so the machines need not share a disk.
         state = ranks.from_first(_start(network, net, recipe, files if resumed else None) if ranks.rank == 0 else None)
         assert state is not None
+        reuse_freed_arrays()
         with displayed(progress and ranks.rank == 0) as display:
             constraints = Constraints(network, recipe, xp)
             rollouts = (PooledRollouts if recipe.pool else Rollouts)(network, net, recipe, data, objective, ranks)
