@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 import napc
 from benchmarks import pages
 from examples import command
-from examples.data_matrix import codes, threshold
+from examples.data_matrix import camera, codes, threshold
 from examples.data_matrix.codes import Picture
 from napc.images import read_picture
 from napc.learn.loop import Result
@@ -26,12 +26,20 @@ from napc.learn.loop import Result
 NAME = "data_matrix"
 TRAINED_ON, TESTED = 1000, 500
 PATCH = 48
-SETTINGS = {"patch": PATCH, "rate": 0.015, "validation": 0.02, "loss": "cross_entropy", "step_weights": "quadratic"}
+SETTINGS = {
+    "optimizer": "muon",
+    "rate": 0.015,
+    "validation": 0.02,
+    "loss": "cross_entropy",
+    "step_weights": "quadratic",
+}
 _GAIN = 6  # training is far quicker on an input that is centred and enlarged
 _TRAINING_LINES = 150  # at most. With the usual few, removing them counts for too little of the loss
+_PHOTOGRAPHS_PER_CODE, _PHOTOGRAPH_SIDE = 4, 80  # in training
+_INK_WEIGHT = 3  # in the loss on scans: a gap in the solid border loses a code, and a dark speck does not
 _TRAINING_STRENGTHS = (0, 0.5, 1, 1, 1)
 _STRENGTHS = {"Scans": 0, "Degraded by a quarter": 0.25, "By half": 0.5, "Fully": 1}
-_TRAINING_SEED, _TEST_SEED = 2, 3
+_TRAINING_SEED, _TEST_SEED, _VALIDATION_SEED = 2, 3, 4
 _PYRAMID = "**Pyramid**"
 
 
@@ -61,7 +69,7 @@ def photographs(folder: Path) -> list[Problem]:
 
 
 def binarization(options: Namespace) -> None:
-    real = {"Photographs": photographs(options.data)} if options.data else {}
+    real = {"Real photographs": photographs(options.data)} if options.data else {}
     if options.weights:
         net, origin = napc.compile(NAME, weights=options.weights, threads=options.threads), ""
     else:
@@ -72,15 +80,15 @@ def binarization(options: Namespace) -> None:
         "Adaptive threshold": threshold.binarised,
         "Adaptive threshold, rows smoothed": partial(threshold.binarised, smoothed=True),
         _PYRAMID: lambda picture: net.run({"image": picture})["binary"][0, 0],
-        "Pyramid, squared, which darkens doubtful pixels": lambda picture: methods[_PYRAMID](picture) ** 2,
     }
-    random = np.random.default_rng(_TEST_SEED)
+    random = np.random.default_rng(_VALIDATION_SEED if options.validate else _TEST_SEED)
     fresh = [codes.scanned(random) for _ in range(TESTED)]
     synthetic = {
         title: [Problem(codes.degraded(code, strength, random), code.content) for code in fresh]
         for title, strength in _STRENGTHS.items()
     }
-    sets = synthetic | real
+    taken = (camera.photographed(random) for _ in range(TESTED))
+    sets = synthetic | {"Synthetic photographs": [Problem(p.picture, p.content) for p in taken]} | real
     outcomes = {name: [_judge(method, problems) for problems in sets.values()] for name, method in methods.items()}
 
     rows = [[name, *(f"{o.read.sum()} ({o.read.mean():.1%})" for o in row)] for name, row in outcomes.items()]
@@ -95,7 +103,7 @@ def binarization(options: Namespace) -> None:
 
 
 def _train(options: Namespace) -> Result:
-    random, inputs, targets = np.random.default_rng(_TRAINING_SEED), [], []
+    random, inputs, targets, masks = np.random.default_rng(_TRAINING_SEED), [], [], []
     # A reader finds a code by its outline, so the upright ones are cut down to that.
     sides = [np.s_[:PATCH], np.s_[-PATCH:], np.s_[:, :PATCH], np.s_[:, -PATCH:]]
     for number in range(TRAINED_ON):
@@ -104,7 +112,14 @@ def _train(options: Namespace) -> Result:
         for part in sides if number % 4 else [np.s_[: codes.SIDE // 2, : codes.SIDE // 2]]:
             inputs.append(_GAIN * (picture[part] - 0.5))
             targets.append(code.cells[part])
-    result = command.train(options, NAME, NAME, inputs, targets, updates=options.updates, **SETTINGS)
+            masks.append(_INK_WEIGHT + (1 - _INK_WEIGHT) * code.cells[part])
+        for _ in range(_PHOTOGRAPHS_PER_CODE):
+            photograph = camera.photographed(random, _PHOTOGRAPH_SIDE)
+            inputs.append(_GAIN * (photograph.picture - 0.5))
+            targets.append(photograph.cells)
+            masks.append(np.ones_like(photograph.cells))
+    settings = SETTINGS | {"patch": PATCH, "masks": masks, "updates": options.updates}
+    result = command.train(options, NAME, NAME, inputs, targets, **settings)
     # The input projection takes over the centring and the gain, so that the network reads plain pictures.
     weights = result.net.parameters["pixels.state.input.weights"]
     weights *= _GAIN
@@ -144,7 +159,10 @@ def _draw(
 
 if __name__ == "__main__":
     parser = command.parser(__doc__)
-    parser.add_argument("--updates", type=int, default=60_000, help="default: %(default)s")
+    parser.add_argument("--updates", type=int, default=50_000, help="default: %(default)s")
     parser.add_argument("--weights", help="judge these weights, a file or data_matrix, and train none")
+    parser.add_argument(
+        "--validate", action="store_true", help="judge on other codes than the test's, to choose settings"
+    )
     parser.add_argument("--data", type=Path, help="a folder of photographs, each with its content in a .txt or .bin")
     command.run(binarization, parser)

@@ -6,7 +6,7 @@ from PIL import Image
 from scipy.ndimage import grey_dilation
 
 import napc
-from examples.data_matrix import binarization, codes, threshold
+from examples.data_matrix import binarization, camera, codes, threshold
 
 
 @pytest.fixture
@@ -57,13 +57,21 @@ def test_the_shipped_weights_read_what_the_threshold_cannot():
     assert read(map(threshold.binarised, pictures)) <= 11
 
 
+def test_the_shipped_weights_do_no_harm_to_photographs():
+    random, net = np.random.default_rng(0), napc.compile("data_matrix", weights="data_matrix")
+    taken = [camera.photographed(random) for _ in range(30)]
+    assert sum(codes.readable(p.cells, p.content) for p in taken) >= 28
+    plain = sum(codes.readable(p.picture, p.content) for p in taken)
+    assert sum(codes.readable(net.run({"image": p.picture})["binary"][0, 0], p.content) for p in taken) >= plain
+
+
 def test_the_example_publishes_what_it_prints(tmp_path, monkeypatch, published, code):
     Image.fromarray(codes.grey_levels(code.scan[1:])).save(tmp_path / "label.png")
     (tmp_path / "label.txt").write_bytes(code.content)
     monkeypatch.setattr(binarization, "TRAINED_ON", 4)
     monkeypatch.setattr(binarization, "TESTED", 1)
-    rows = published(binarization.binarization, "data_matrix", data=tmp_path, updates=2, weights=None)
-    assert "Photographs, of 1" in rows[0] and rows[2].endswith("| 1 (100.0%) |")
+    rows = published(binarization.binarization, "data_matrix", data=tmp_path, updates=2, weights=None, validate=False)
+    assert "Real photographs, of 1" in rows[0] and rows[2].endswith("| 1 (100.0%) |")
     shipped = tmp_path / "specs/weights/data_matrix.safetensors"
     assert not napc.compile("data_matrix", weights=shipped).parameters.untrained
 
