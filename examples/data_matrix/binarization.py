@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from scipy.ndimage import morphological_gradient
 
 import napc
 from benchmarks import pages
@@ -21,23 +22,18 @@ from examples import command
 from examples.data_matrix import camera, codes, threshold
 from examples.data_matrix.codes import Picture
 from napc.images import read_picture
-from napc.learn.loop import Result
 
 NAME = "data_matrix"
 TRAINED_ON, TESTED = 1000, 500
 PATCH = 48
-SETTINGS = {
-    "optimizer": "muon",
-    "rate": 0.015,
-    "validation": 0.02,
-    "loss": "cross_entropy",
-    "step_weights": "quadratic",
-}
+SETTINGS = {"rate": 0.015, "validation": 0, "loss": "cross_entropy", "step_weights": "quadratic"}
 _GAIN = 6  # training is far quicker on an input that is centred and enlarged
 _TRAINING_LINES = 150  # at most. With the usual few, removing them counts for too little of the loss
-_PHOTOGRAPHS_PER_CODE, _PHOTOGRAPH_SIDE = 4, 80  # in training
+_PHOTOGRAPHS_PER_CODE, _PHOTOGRAPH_SIDE = 3, 80  # in training
 _INK_WEIGHT = 3  # in the loss on scans: a gap in the solid border loses a code, and a dark speck does not
-_TRAINING_STRENGTHS = (0, 0.5, 1, 1, 1)
+_EDGE_WEIGHT, _BARE_WEIGHT = 0.5, 0.1  # on photographs, where a bare surface alone does not show if it is dark or light
+_NEAR_AN_EDGE = 13  # pixels across
+_TRAINING_STRENGTHS = (0, 0.25, 0.5, 1, 1)
 _STRENGTHS = {"Scans": 0, "Degraded by a quarter": 0.25, "By half": 0.5, "Fully": 1}
 _TRAINING_SEED, _TEST_SEED, _VALIDATION_SEED = 2, 3, 4
 _PYRAMID = "**Pyramid**"
@@ -71,10 +67,9 @@ def photographs(folder: Path) -> list[Problem]:
 def binarization(options: Namespace) -> None:
     real = {"Real photographs": photographs(options.data)} if options.data else {}
     if options.weights:
-        net, origin = napc.compile(NAME, weights=options.weights, threads=options.threads), ""
+        net = napc.compile(NAME, weights=options.weights, threads=options.threads)
     else:
-        result = _train(options)
-        net, origin = result.net, f"\n\n{command.effort(result)}"
+        net = _train(options)
     methods: dict[str, Callable[[Picture], Picture]] = {
         "zxing-cpp alone": lambda picture: picture,
         "Adaptive threshold": threshold.binarised,
@@ -97,12 +92,12 @@ def binarization(options: Namespace) -> None:
     shown = [problem.picture for problem in synthetic["Fully"][:3]]
     figure = _draw(shown, methods, dict(zip(synthetic, outcomes[_PYRAMID], strict=False)))
     caption = "The first three fully degraded synthetic codes, their binarisations, and the pyramid's confidence"
-    command.report(options, NAME, pages.table(heads, rows) + origin, figure, caption)
+    command.report(options, NAME, pages.table(heads, rows), figure, caption)
     if not options.weights:
         command.ship(options, NAME)
 
 
-def _train(options: Namespace) -> Result:
+def _train(options: Namespace) -> napc.Net:
     random, inputs, targets, masks = np.random.default_rng(_TRAINING_SEED), [], [], []
     # A reader finds a code by its outline, so the upright ones are cut down to that.
     sides = [np.s_[:PATCH], np.s_[-PATCH:], np.s_[:, :PATCH], np.s_[:, -PATCH:]]
@@ -117,7 +112,8 @@ def _train(options: Namespace) -> Result:
             photograph = camera.photographed(random, _PHOTOGRAPH_SIDE)
             inputs.append(_GAIN * (photograph.picture - 0.5))
             targets.append(photograph.cells)
-            masks.append(np.ones_like(photograph.cells))
+            edges = morphological_gradient(photograph.cells, _NEAR_AN_EDGE)
+            masks.append(_BARE_WEIGHT + (_EDGE_WEIGHT - _BARE_WEIGHT) * edges)
     settings = SETTINGS | {"patch": PATCH, "masks": masks, "updates": options.updates}
     result = command.train(options, NAME, NAME, inputs, targets, **settings)
     # The input projection takes over the centring and the gain, so that the network reads plain pictures.
@@ -125,7 +121,7 @@ def _train(options: Namespace) -> Result:
     weights *= _GAIN
     result.net.parameters["pixels.state.bias"] -= 0.5 * weights.sum(axis=(1, 2, 3))
     result.net.save(options.out / f"{NAME}.safetensors")
-    return result
+    return result.net
 
 
 def _judge(method: Callable[[Picture], Picture], problems: Sequence[Problem]) -> Outcome:
