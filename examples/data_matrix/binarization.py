@@ -66,10 +66,7 @@ def photographs(folder: Path) -> list[Problem]:
 
 def binarization(options: Namespace) -> None:
     real = {"Real photographs": photographs(options.data)} if options.data else {}
-    if options.weights:
-        net = napc.compile(NAME, weights=options.weights, threads=options.threads)
-    else:
-        net = _train(options)
+    net = napc.compile(NAME, weights=options.weights, threads=options.threads) if options.weights else _train(options)
     methods: dict[str, Callable[[Picture], Picture]] = {
         "zxing-cpp alone": lambda picture: picture,
         "Adaptive threshold": threshold.binarised,
