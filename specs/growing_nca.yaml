@@ -31,7 +31,7 @@ train: # the paper's recipe, but for the optimizer, the batch (8, with 3 damaged
   pool: {size: 1024, restart: 1, damage: 2}
   batch: 6
   steps: [64, 95]
-  step_weights: {4: 0.1, last: 1} # a seed that dies gives no gradient, so step 4 keeps it well alive
+  step_weights: {"4": 0.1, last: 1} # a seed that dies gives no gradient, so step 4 keeps it well alive
   optimizer: muon
   unit_gradients: true
   clip: 0
