@@ -69,7 +69,7 @@ def binarize(options: argparse.Namespace) -> None:
     if options.validate:
         command.report(options, name, f"{text}, in {updates:,} updates.")
         return
-    text += f". {command.length(result)}"
+    text += f". {command.effort(result)}"
     figure = _draw(methods, synthetic.sample((300, 420), 38, seed=1))
     command.report(options, name, text, figure, "A synthetic page, and what each method makes of it")
     command.ship(options, name)

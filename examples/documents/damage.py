@@ -47,7 +47,7 @@ class Damage:
         if self._happens(0.1 if sheet.is_real else 0.16):
             self._add_solids(light, ink)
         light *= self._exposure()
-        if self._happens(0.33):
+        if self._happens(0.25):
             for turns in self._random.permutation(4)[: self._random.integers(1, 4)]:
                 self._add_edge(np.rot90(light, turns), np.rot90(ink, turns))
         elif self._happens(0.08):
@@ -173,7 +173,7 @@ class Damage:
         width = np.exp(random.uniform(np.log(6), np.log(0.45 * light.shape[1])))
         light, ink = light[:, : int(width) + 100], ink[:, : int(width) + 100]
         beyond = random.uniform(0.7, 1) if self._happens(0.25) else 0.025 + 0.7 * paper * random.random() ** 2.5
-        if self._happens(0.4):  # as straight and crisp as a solid, so that only its place tells them apart
+        if self._happens(0.25):  # as straight and crisp as a solid, so that only its place tells them apart
             light[:, : int(width)], ink[:, : int(width)] = beyond, 0
             return
         distances = self._distances(light.shape, width)

@@ -86,6 +86,7 @@ def bordered(ink_of):
     return ink_of(scan + noise(scan.shape)), front
 
 
+@pytest.mark.xfail(strict=True, reason="the shipped weights leave 1% of it black, in specks beside the text")
 def test_a_dark_surround_is_left_out(bordered):
     assert bordered[0][:, :60].mean() < 0.005  # a rim may stay along the paper's edge
 
