@@ -76,7 +76,7 @@ def test_the_archives_of_several_calls_reach_the_docs(tmp_path, page):
     assert "| speed | passed: 6 of 6 contenders and workloads timed | 2030-01-01 | c0ffee |" in text
     assert "| b | 2 | 4 / 2 | 16 / 8 | 2x / 1x | 2x / 1x |" in text and "| a | 4 | 2.5 (1.6x) |" in text
     assert "4x / 2x over eager PyTorch; 2x / 1x over the best peer" in text
-    assert "Nothing has run on a GPU" not in text and "## The command" in text
+    assert "Nothing has run on a GPU" not in text and "## Running the checks on a GPU" in text
 
 
 def test_what_is_no_archive_is_refused(page, capsys):
